@@ -1,0 +1,1 @@
+"""What the specification defines. No I/O."""

@@ -1,0 +1,45 @@
+"""Blosc compression of whole chunks."""
+
+import struct
+from typing import Any
+
+from zckpt.format.digests import Bytes
+
+LEVELS = {"zstd": 1, "lz4": 5}
+# Blosc's automatic blocks are too small for shuffled weights: they lose about half of the saving.
+BLOSC_BLOCK_BYTES = 512 << 10
+HEADER = struct.Struct("<4xI4xI")
+
+
+def compress(data: Bytes, codec: str, itemsize: int) -> bytes:
+    from numcodecs import blosc
+
+    return bytes(blosc.compress(data, codec.encode(), LEVELS[codec], blosc.SHUFFLE, BLOSC_BLOCK_BYTES, itemsize))
+
+
+def decompress(frame: Bytes, size: int) -> bytes:
+    """Inflate one frame to exactly `size` bytes, or raise ValueError without allocating what it claims."""
+    from numcodecs import blosc
+
+    if len(frame) < HEADER.size:
+        raise ValueError("it is too short for a Blosc frame")
+    inflated, stored = HEADER.unpack_from(frame)
+    if (inflated, stored) != (size, len(frame)):
+        raise ValueError(f"its {len(frame)} bytes should inflate to {size}, but claim {stored} and {inflated}")
+    try:
+        return bytes(blosc.decompress(frame))
+    except RuntimeError as error:
+        raise ValueError(str(error)) from error
+
+
+def zarr_codec(codec: str, itemsize: int) -> dict[str, Any]:
+    return {
+        "name": "blosc",
+        "configuration": {
+            "cname": codec,
+            "clevel": LEVELS[codec],
+            "shuffle": "shuffle",
+            "typesize": itemsize,
+            "blocksize": BLOSC_BLOCK_BYTES,
+        },
+    }

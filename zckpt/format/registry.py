@@ -1,0 +1,99 @@
+"""Types that are stored as a name and a plainer value: the built-in ones, and the user's own."""
+
+import argparse
+import collections
+import datetime
+import decimal
+import pathlib
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Registration:
+    name: str
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A saved object whose type is not registered in this process. Saving it writes the same object again."""
+
+    type: str
+    value: Any
+
+
+BY_TYPE: dict[type, Registration] = {}
+BY_NAME: dict[str, Registration] = {}
+
+
+def register_type(cls: type[T], name: str, *, encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
+    """Let instances of exactly `cls` be saved, under `name`.
+
+    `encode` turns an instance into values that zckpt already stores, tensors included; `decode` turns them back.
+    A checkpoint holds only the name, so the loading process must register it too.
+    """
+    if not isinstance(name, str) or not name or name.partition(".")[0] in ("python", "numpy", "torch"):
+        raise UsageError(f"{name!r} cannot name a type. Use a name of your own, such as 'myproject.Config'.")
+    for other, known in BY_TYPE.items():
+        # The same qualified name is the same class, defined again by a notebook or a reload.
+        if known.name == name and (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise UsageError(f"The name {name!r} is already registered for {other.__qualname__}. Choose another.")
+    add_type(cls, name, encode, decode)
+
+
+def add_type(cls: type, name: str, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> None:
+    BY_TYPE[cls] = BY_NAME[name] = Registration(name, encode, decode)
+
+
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    if dtype.name not in ITEMSIZE or not dtype.isnative:
+        raise UnsupportedValueError(f"the format has no dtype {dtype}")
+    return dtype.name
+
+
+def _dtype_named(name: str) -> np.dtype[Any]:
+    if name not in ITEMSIZE:
+        raise ValueError(f"{name!r} is not a dtype")
+    return numpy_dtype(name)
+
+
+def registration_of(value: object) -> Registration | None:
+    if isinstance(value, np.dtype):  # each dtype has a class of its own
+        return BY_TYPE[np.dtype]
+    return BY_TYPE.get(type(value))
+
+
+add_type(np.dtype, "numpy.dtype", _dtype_name, _dtype_named)
+add_type(np.str_, "numpy.str", str, np.str_)
+add_type(type(pathlib.Path()), "python.Path", str, pathlib.Path)
+add_type(pathlib.PurePosixPath, "python.PurePosixPath", str, pathlib.PurePosixPath)
+add_type(argparse.Namespace, "python.Namespace", vars, lambda fields: argparse.Namespace(**fields))
+add_type(types.SimpleNamespace, "python.SimpleNamespace", vars, lambda fields: types.SimpleNamespace(**fields))
+add_type(range, "python.range", lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts))
+add_type(slice, "python.slice", lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts))
+add_type(decimal.Decimal, "python.Decimal", str, decimal.Decimal)
+add_type(datetime.date, "python.date", datetime.date.isoformat, datetime.date.fromisoformat)
+add_type(datetime.datetime, "python.datetime", datetime.datetime.isoformat, datetime.datetime.fromisoformat)
+add_type(
+    datetime.timedelta,
+    "python.timedelta",
+    lambda delta: [delta.days, delta.seconds, delta.microseconds],
+    lambda parts: datetime.timedelta(*parts),
+)
+add_type(
+    collections.deque,
+    "python.deque",
+    lambda queue: [list(queue), queue.maxlen],
+    lambda parts: collections.deque(list.copy(parts[0]), parts[1]),
+)
