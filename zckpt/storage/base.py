@@ -1,0 +1,158 @@
+"""The interface that the engine sees. Failures are OSError; a missing key is FileNotFoundError."""
+
+import contextlib
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from zckpt.errors import CheckpointExistsError
+from zckpt.format.digests import Bytes
+
+# Fills the buffers, one after another, from an offset.
+ReadInto: TypeAlias = Callable[[int, Sequence[memoryview]], None]
+
+HEARTBEAT_SECONDS = 30.0
+# How long an attempt must be silent to count as dead, where no lock can tell.
+ABANDONED_SECONDS = 600.0
+
+
+class WrongSizeError(OSError):
+    """A file ends before the bytes that were asked for, or is longer than it may be."""
+
+
+class Sink(ABC):
+    """Where one rank puts the files of an attempt. Threads may write different keys at once."""
+
+    @abstractmethod
+    def write(self, key: str, pieces: Iterable[Bytes]) -> None:
+        """Create a file. Each piece is valid only until the next is taken."""
+
+    @abstractmethod
+    def link(self, key: str, source: "Storage", source_key: str) -> bool:
+        """Create a file from another without moving its bytes through this process; False if that cannot be done."""
+
+    @abstractmethod
+    def adopt(self, key: str, size: int, is_right: Callable[["Storage", str], bool]) -> bool:
+        """Keep a file that an interrupted run of this attempt left, if it is whole."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Make all that was written durable."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release what is held, finished or not."""
+
+
+class Attempt(ABC):
+    """An uncommitted checkpoint, held by the coordinator."""
+
+    #: What `Storage.join` needs to find this attempt.
+    ticket: str
+    #: The folder of the attempt's files, seen from where its manifest will lie.
+    root: str
+
+    @abstractmethod
+    def commit(self, manifest: bytes) -> None: ...
+
+    @abstractmethod
+    def abort(self, *, keep_files: bool = False) -> None:
+        """Give the attempt up. Never raises, and never touches what was, or may have been, committed."""
+
+
+class Storage(ABC):
+    """A folder or prefix: one checkpoint, or the directory of a run."""
+
+    url: str
+    remote: bool
+
+    @abstractmethod
+    def child(self, name: str) -> "Storage": ...
+
+    @abstractmethod
+    def children(self) -> list[str]:
+        """The names of the folders directly inside; none if this one does not exist."""
+
+    @abstractmethod
+    def holds_checkpoint(self) -> bool:
+        """Whether a checkpoint was committed here, even if it has been damaged since."""
+
+    def committed(self) -> "Storage":
+        """Where to read the checkpoint from: here, unless an overwrite was interrupted."""
+        return self
+
+    def spooled(self) -> contextlib.AbstractContextManager["Storage"]:
+        """This storage, made ready for reading the same ranges twice."""
+        return contextlib.nullcontext(self)
+
+    @abstractmethod
+    def read(self, key: str, limit: int) -> bytes:
+        """A whole file. Raises WrongSizeError, without reading it, if it is longer than `limit`."""
+
+    @abstractmethod
+    def size(self, key: str) -> int: ...
+
+    @abstractmethod
+    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> contextlib.AbstractContextManager[ReadInto]:
+        """Prepare to read these ascending (start, stop) ranges, each with one call."""
+
+    @abstractmethod
+    def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
+        """Start an attempt. An id that was used before resumes that attempt."""
+
+    @abstractmethod
+    def join(self, ticket: str) -> Sink:
+        """Raises FileNotFoundError if this process cannot see the attempt."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Delete the checkpoint, so that at each moment it is either whole or not there."""
+
+    @abstractmethod
+    def rename(self, name: str) -> None:
+        """Give the checkpoint another name in the same directory."""
+
+    @abstractmethod
+    def sweep(self) -> None:
+        """Remove what dead attempts and interrupted deletions left of the checkpoints in this directory."""
+
+    def free_bytes(self) -> int | None:
+        """None where there is no known limit."""
+        return None
+
+    def reclaimable_bytes(self) -> int:
+        """The space that `remove` would free."""
+        return 0
+
+
+def exists_error(url: str) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        f"A checkpoint already exists at {url}. Choose another path, or pass overwrite=True to replace it."
+    )
+
+
+def lost_race_error(url: str) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        f"Another job saved to {url} while this save ran, and its checkpoint stands. Give each job its own path."
+    )
+
+
+class Heartbeat:
+    """Shows other machines that an attempt is alive."""
+
+    def __init__(self, beat: Callable[[], object]) -> None:
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(beat,), name="zckpt-heartbeat", daemon=True)
+        with contextlib.suppress(RuntimeError):  # see `threads.run_all`
+            self._thread.start()
+
+    def _run(self, beat: Callable[[], object]) -> None:
+        while not self._stopped.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):  # one missed beat is no harm, and the save will meet the fault itself
+                beat()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join()

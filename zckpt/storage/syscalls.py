@@ -1,0 +1,78 @@
+"""System calls that `os` lacks, or that differ between platforms."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import sys
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+_SYNC_FILE_RANGE_WRITE = 2
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+
+if _sync_file_range := getattr(_LIBC, "sync_file_range", None):
+    _sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+
+
+def start_writeback(fd: int, offset: int, length: int) -> None:
+    """Have the disk start on these bytes now. Only a hint: `sync_file` reports any failure."""
+    if _sync_file_range:
+        _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
+
+
+def start_readahead(fd: int, offset: int, length: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED)
+
+
+def sync_file(fd: int) -> None:
+    """Never retry this: after a failure Linux marks the lost pages clean, and a second call succeeds."""
+    os.fsync(fd)
+
+
+def sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:  # SMB and some FUSE file systems cannot sync a folder
+            raise
+    finally:
+        os.close(fd)
+
+
+def flush_drive(path: str) -> None:
+    """Empty the drive's own cache on macOS, where fsync stops short of it."""
+    if sys.platform == "darwin":
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        finally:
+            os.close(fd)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two paths atomically; False where the platform or the file system cannot."""
+    if not hasattr(_LIBC, "renameat2"):
+        return False
+    if _LIBC.renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
+        return True
+    if (code := ctypes.get_errno()) in _UNSUPPORTED:
+        return False
+    raise OSError(code, os.strerror(code), first, None, second)
+
+
+def try_lock(fd: int) -> bool | None:
+    """Whether the lock was free and is now ours; None where the file system has no locks."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
