@@ -1,0 +1,239 @@
+"""The public functions: the engine, joined with torch in a process that has imported it."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal
+
+from zckpt.engine import background, rewrite
+from zckpt.engine import verify as audit
+from zckpt.engine.adapter import Runtime
+from zckpt.engine.checkpoint import Checkpoint
+from zckpt.engine.load import Load, LoadRequest
+from zckpt.engine.manager import Manager
+from zckpt.engine.results import LoadReport, SaveResult
+from zckpt.engine.save import SaveRequest
+from zckpt.engine.selection import Globs, Rename
+from zckpt.engine.source import Source
+from zckpt.engine.team import Team
+from zckpt.engine.verify import VerifyReport
+from zckpt.plan.resplit import Target
+from zckpt.storage import Path, StorageOptions, locate
+
+
+def current_runtime() -> Runtime:
+    """Whoever has torch objects or ranks has imported torch, so zckpt never needs to."""
+    if sys.modules.get("torch") is None:
+        return Runtime()
+    from zckpt.torch.runtime import TorchRuntime
+
+    return TorchRuntime()
+
+
+def save(
+    path: Path,
+    state: dict[Any, Any],
+    *,
+    step: int | None = None,
+    metadata: Mapping[Any, Any] | None = None,
+    compression: Literal["zstd", "lz4"] | None = None,
+    packed: bool = False,
+    overwrite: bool = False,
+    group: Any = None,
+    replicas: Literal["compare", "lowest"] = "compare",
+    timeout: float | None = None,
+    storage_options: StorageOptions = None,
+) -> SaveResult:
+    """Write `state` as a checkpoint, and return once it is durable. Every rank of `group` must call this.
+
+    Args:
+        path: A folder that does not exist yet, or an s3://, gs:// or az:// URL.
+        state: A nested dict of modules, optimizers, objects with `state_dict`, tensors, arrays and plain values.
+        step: Recorded in the manifest.
+        metadata: Plain values to record; rank 0's are the ones kept.
+        compression: Compress each chunk with Blosc.
+        packed: Write a few large files per rank instead of a file per chunk.
+        overwrite: Replace a checkpoint at `path`, atomically.
+        group: The process group; by default all ranks, or this process alone if torch.distributed is not running.
+        replicas: Where several ranks hold one name, "compare" requires them to agree; "lowest" takes the lowest rank's.
+        timeout: Seconds to wait for other ranks in each phase; by default the group's own timeout.
+        storage_options: Keyword arguments for obstore, such as `endpoint` and `region`.
+    """
+    runtime = current_runtime()
+    request = SaveRequest(
+        path=path,
+        state=state,
+        step=step,
+        metadata=metadata,
+        compression=compression,
+        packed=packed,
+        overwrite=overwrite,
+        replicas=replicas,
+        storage_options=storage_options,
+    )
+    return background.save(runtime, runtime.communicator(group, timeout), request)
+
+
+def async_save(
+    path: Path,
+    state: dict[Any, Any],
+    *,
+    step: int | None = None,
+    metadata: Mapping[Any, Any] | None = None,
+    compression: Literal["zstd", "lz4"] | None = None,
+    packed: bool = False,
+    overwrite: bool = False,
+    group: Any = None,
+    replicas: Literal["compare", "lowest"] = "compare",
+    timeout: float | None = None,
+    storage_options: StorageOptions = None,
+) -> Future[SaveResult]:
+    """Like `save`, but return as soon as the state has been copied and may change again.
+
+    One save runs at a time: this waits for the one before. An error that nobody takes from the future is raised by
+    the next save, or ends the process with status 1.
+    """
+    runtime = current_runtime()
+    request = SaveRequest(
+        path=path,
+        state=state,
+        step=step,
+        metadata=metadata,
+        compression=compression,
+        packed=packed,
+        overwrite=overwrite,
+        replicas=replicas,
+        storage_options=storage_options,
+    )
+    return background.async_save(runtime, runtime.communicator(group, timeout), request)
+
+
+def load(
+    path: Path,
+    state: dict[Any, Any],
+    *,
+    reshard: bool = False,
+    verify: Literal["full", "fast"] = "full",
+    strict: bool = True,
+    group: Any = None,
+    include: Globs | None = None,
+    exclude: Globs | None = None,
+    rename: Rename | None = None,
+    cast: Globs | bool = False,
+    pad: Globs | bool = False,
+    dry_run: bool = False,
+    timeout: float | None = None,
+    storage_options: StorageOptions = None,
+) -> LoadReport:
+    """Load a checkpoint into `state`, in place. Every rank of `group` must call this.
+
+    After any error but `PartialLoadError`, the state is as it was on every rank.
+
+    Args:
+        path: The checkpoint's folder or URL.
+        state: As for `save`. Tensors and objects are filled; plain values are replaced in their dict.
+        reshard: Allow another world size than the checkpoint's.
+        verify: "full" checks SHA-256 on all ranks before the state is touched; "fast" checks XXH3 as blocks land.
+        strict: Refuse a state that does not match. Otherwise load what does, and report the rest.
+        group: As for `save`.
+        include: Load only the names that match these patterns.
+        exclude: Leave the names that match these patterns as they are.
+        rename: Maps saved names, or whole components of them, to the state's.
+        cast: Convert to the state's dtype: True, or patterns.
+        pad: Where shapes differ, load the overlap and leave the rest: True, or patterns.
+        dry_run: Check and report, without reading tensors or changing anything.
+        timeout: As for `save`.
+        storage_options: As for `save`.
+    """
+    runtime = current_runtime()
+    request = LoadRequest(
+        path=path,
+        state=state,
+        reshard=reshard,
+        verify=verify,
+        strict=strict,
+        include=include,
+        exclude=exclude,
+        rename=rename,
+        cast=cast,
+        pad=pad,
+        dry_run=dry_run,
+        storage_options=storage_options,
+    )
+    background.settle()
+    team = Team(runtime.communicator(group, timeout))
+    return Load(team, runtime.adapter(team.size), request).run()
+
+
+def open(path: Path, *, storage_options: StorageOptions = None) -> Checkpoint:
+    """Open a checkpoint for reading with numpy. Only its manifest is read now."""
+    current_runtime()  # registers torch's value types, where torch is in use
+    return Checkpoint(Source.open(locate(path, storage_options)))
+
+
+def verify(path: Path, *, quick: bool = False, storage_options: StorageOptions = None) -> VerifyReport:
+    """Check every file of a checkpoint, and report what is damaged. With `quick`, chunks are measured but not read."""
+    return audit.verify(locate(path, storage_options), quick=quick)
+
+
+def reshard(
+    src: Path,
+    dst: Path,
+    *,
+    world_size: int,
+    mesh: Sequence[int] | None = None,
+    axis: int | Sequence[int | None] | None = None,
+    rechunk: bool = False,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Write a checkpoint for `world_size` ranks over the same chunk files, in one process and without torch.
+
+    Args:
+        src: The checkpoint.
+        dst: Where the new one goes. On the same file system its chunks are hard links.
+        world_size: The new number of ranks.
+        mesh: The ranks as a mesh, whose sizes multiply to `world_size`.
+        axis: The tensor axis to split; with a mesh, one for each dimension, or None where that replicates. By default
+            tensors keep the axes that they were split along, and replicated ones stay replicated.
+        rechunk: Also rewrite the chunks, so that they follow the new ranks.
+        overwrite: Replace a checkpoint at `dst`.
+        storage_options: As for `save`.
+    """
+    target = Target.parse(world_size, mesh, axis)
+    source = Source.open(locate(src, storage_options))
+    rewrite.reshard(source, locate(dst, storage_options), target, rechunk=rechunk, overwrite=overwrite)
+
+
+def copy(src: Path, dst: Path, *, overwrite: bool = False, storage_options: StorageOptions = None) -> None:
+    """Copy a checkpoint, verifying every block. The manifest goes last, and an interrupted copy resumes."""
+    rewrite.copy(Source.open(locate(src, storage_options)), locate(dst, storage_options), overwrite=overwrite)
+
+
+def register_zarr_dtypes() -> None:
+    """Teach zarr-python bfloat16 and the float8 types. From zarr 3.4.1 on it finds them by itself."""
+    from zckpt.engine import zarr_dtypes
+
+    zarr_dtypes.register()
+
+
+class CheckpointManager(Manager):
+    """Keeps a run's checkpoints in `directory`, as `step_00001000` and so on. Use it as a context manager.
+
+    Args:
+        directory: A folder or URL.
+        keep: How many checkpoints exist at most, counting the one being written; None keeps all. The newest good one
+            is never removed before its successor commits.
+        keep_every: Also keep the steps that are multiples of this.
+        keep_best: Also keep the checkpoint with the best value under this key of its metadata.
+        best: Whether the least or the greatest value is best.
+        every_steps: Let `save` skip the steps that are not multiples of this.
+        every_seconds: Let `save` skip until this much time has passed. With both intervals, either will do.
+        save_on_sigterm: After a SIGTERM to any rank, the next `save` saves on all, waits, and sets `should_stop`.
+        background: Save as `async_save` does.
+        mirror: Copy each checkpoint to this folder or URL in the background, and restore from there if need be.
+
+    The other arguments are those of `save`.
+    """
+
+    _runtime = staticmethod(current_runtime)

@@ -1,0 +1,1 @@
+"""Save, load, open, verify, reshard and the manager: a plan carried out on a storage."""

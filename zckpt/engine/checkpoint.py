@@ -1,0 +1,189 @@
+"""An open checkpoint, for reading with numpy alone."""
+
+import difflib
+import functools
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zckpt.engine.lazy import LazyArray, read_boxes
+from zckpt.engine.source import Source
+from zckpt.errors import CheckpointError, UsageError
+from zckpt.format.dtypes import Array
+from zckpt.format.layouts import FlatLayout, Layout
+from zckpt.format.ranks import RankList
+from zckpt.format.registry import BY_NAME, Opaque
+from zckpt.format.values import Decoder
+from zckpt.plan.boxes import Box, shape_of, span_boxes, volume, whole
+from zckpt.plan.ownership import boxes_of, owned_boxes
+from zckpt.plan.resplit import Target, resplit_all
+
+if TYPE_CHECKING:
+    import zarr
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box of a tensor, and the ranks that own it."""
+
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    ranks: tuple[int, ...]
+
+
+class Checkpoint(Mapping[str, LazyArray]):
+    """The tensors of a checkpoint by name. Get one from `zckpt.open`; it holds no file open."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._manifest = source.manifest
+        self.path = source.storage.url
+        self.world_size = source.manifest.world_size
+        self.step = source.manifest.step
+        self.format_version = source.manifest.format_version
+
+    @functools.cached_property
+    def metadata(self) -> dict[Any, Any]:
+        return dict(ReadingDecoder(self._source).decode(self._manifest.metadata))
+
+    @functools.cached_property
+    def state(self) -> dict[Any, Any]:
+        """The saved tree: plain values as they were, tensors as lazy arrays, per-rank values as sequences."""
+        state: dict[Any, Any] = ReadingDecoder(self._source).decode(self._manifest.state)
+        return state
+
+    def __getitem__(self, name: str) -> LazyArray:
+        if name not in self._manifest.tensors:
+            raise KeyError(_NoSuchTensor(name, self))
+        return LazyArray(self._source, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._manifest.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._manifest.tensors)
+
+    def __len__(self) -> int:
+        return len(self._manifest.tensors)
+
+    # A Mapping would compare by contents.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self._source,)
+
+    def regions(self, name: str) -> list[Region]:
+        """Who owns what of a tensor. A flat range appears as the few boxes that it is made of."""
+        layout = self._manifest.layouts[self._manifest.tensors[self[name].name].layout]
+        return [Region(tuple(start for start, _ in box), shape_of(box), ranks) for box, ranks in owned_boxes(layout)]
+
+    def read_rank(self, rank: int, *, world_size: int | None = None) -> dict[str, Any]:
+        """One rank's region of each tensor that it owns any of; with `world_size`, as `reshard` would assign them.
+
+        A flat range comes as an array with one axis, and several regions of one tensor as a list of arrays.
+        """
+        size = self.world_size if world_size is None else world_size
+        layouts = {name: self._manifest.layouts[info.layout] for name, info in self._manifest.tensors.items()}
+        if size != self.world_size:
+            layouts = resplit_all(self._manifest, Target.parse(size))
+        if not 0 <= operator.index(rank) < size:
+            raise UsageError(f"There is no rank {rank} among {size}. Pass a rank from 0 to {size - 1}.")
+        found = {name: self._read_regions(name, layout, rank) for name, layout in layouts.items()}
+        return {name: arrays if len(arrays) > 1 else arrays[0] for name, arrays in found.items() if arrays}
+
+    def _read_regions(self, name: str, layout: Layout, rank: int) -> list[Array]:
+        if not isinstance(layout, FlatLayout):
+            return [self._read_box(name, box) for box in boxes_of(layout, rank)]
+        return [
+            np.concatenate([self._read_box(name, box).reshape(-1) for box in boxes])
+            for span in layout.regions
+            if rank in RankList(span.ranks)
+            and (boxes := span_boxes((span.start, span.start + span.length), layout.shape))
+        ]
+
+    def _read_box(self, name: str, box: Box) -> Array:
+        return read_boxes(self._source, name, shape_of(box), [(box, whole(shape_of(box)))] if volume(box) else [])
+
+    def zarr(self) -> "zarr.Group":
+        """The tensors as a read-only Zarr group, whose store verifies every chunk and raises on a missing one."""
+        from zckpt.engine.zarr_store import open_group
+
+        return open_group(self._source)
+
+    def __repr__(self) -> str:
+        size = sum(info.nbytes for info in self._manifest.arrays().values())
+        unit = min(5, int(math.log10(max(size, 1))) // 3)
+        shown = f"{size / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[unit]}"
+        return (
+            f"<zckpt.Checkpoint {self.path!r}: {len(self)} tensors, {shown}, "
+            f"world_size={self.world_size}, step={self.step}>"
+        )
+
+
+class _NoSuchTensor:
+    """A KeyError's message. It looks for near names only if someone reads it, which `get` never does."""
+
+    def __init__(self, name: object, checkpoint: Checkpoint) -> None:
+        self._name, self._checkpoint = name, checkpoint
+
+    def __repr__(self) -> str:
+        near = difflib.get_close_matches(str(self._name), list(self._checkpoint)[:20_000])
+        hint = f"Did you mean one of {near}?" if near else "Values that are not tensors are in `.state`."
+        return f"{self._checkpoint.path} has no tensor {self._name!r}. {hint}"
+
+
+class ReadingDecoder(Decoder):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def tensor(self, name: str) -> LazyArray:
+        return LazyArray(self._source, name)
+
+    def per_rank(self, name: str, world_size: int) -> "_RankValues":
+        return _RankValues(self._source, name, world_size)
+
+    def object(self, name: str, value: Any) -> Any:
+        if name not in BY_NAME or _has_lazy(value):
+            return Opaque(name, value)
+        try:
+            return BY_NAME[name].decode(value)
+        except Exception as error:
+            raise CheckpointError(
+                f"Cannot rebuild a {name} from {self._source.storage.url}: {error!r:.200}. Check its decode."
+            ) from error
+
+
+def _has_lazy(value: Any) -> bool:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return isinstance(value, LazyArray | _RankValues) or any(map(_has_lazy, inside))
+
+
+class _RankValues(Sequence[Any]):
+    """Each saving rank's value, read when it is asked for. None for a rank that had none."""
+
+    def __init__(self, source: Source, name: str, world_size: int) -> None:
+        self._source, self._name, self._ranks = source, name, range(world_size)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __getitem__(self, rank: Any) -> Any:
+        if isinstance(rank, slice):
+            return [self[one] for one in self._ranks[rank]]
+        return ReadingDecoder(self._source).decode(
+            self._source.rank_values(self._ranks[rank], self._name).get(self._name)
+        )
+
+    def __repr__(self) -> str:
+        return f"<per-rank values {self._name!r} of {len(self)} ranks>"

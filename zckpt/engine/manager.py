@@ -1,0 +1,303 @@
+"""A run's checkpoints: saving on a schedule, rotation, and recovery."""
+
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from zckpt.engine import background as lane
+from zckpt.engine.adapter import Runtime
+from zckpt.engine.load import Load, LoadRequest
+from zckpt.engine.mirror import Mirror
+from zckpt.engine.results import LoadReport, SaveResult, log
+from zckpt.engine.retention import Retention, require_count
+from zckpt.engine.run import Run
+from zckpt.engine.save import SaveRequest, check_step, require_space
+from zckpt.engine.selection import Globs, Rename
+from zckpt.engine.team import Team, as_checkpoint_error, require_same
+from zckpt.engine.writer import Encoding
+from zckpt.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UsageError,
+)
+from zckpt.storage import Path, StorageOptions, locate
+from zckpt.storage.base import Storage
+
+
+class Manager:
+    """Every rank makes the same calls, except `steps`, which any may call alone."""
+
+    #: Set by the public subclass, since the engine does not know torch.
+    _runtime: Callable[[], Runtime] = Runtime
+
+    def __init__(
+        self,
+        directory: Path,
+        keep: int | None = 3,
+        *,
+        keep_every: int | None = None,
+        keep_best: str | None = None,
+        best: Literal["min", "max"] = "min",
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        save_on_sigterm: bool = False,
+        background: bool = True,
+        mirror: Path | None = None,
+        compression: Literal["zstd", "lz4"] | None = None,
+        packed: bool = False,
+        replicas: Literal["compare", "lowest"] = "compare",
+        group: Any = None,
+        timeout: float | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._retention = Retention(keep, keep_every, keep_best, best)
+        require_count("every_steps", every_steps)
+        if every_seconds is not None and not (isinstance(every_seconds, int | float) and every_seconds > 0):
+            raise UsageError(f"every_seconds is {every_seconds!r}. It must be more than zero, or None.")
+        self._encoding = Encoding(compression, packed)
+        self._run = Run(locate(directory, storage_options))
+        self._mirror = None
+        if mirror is not None:
+            self._mirror = Mirror(self._run, Run(locate(mirror, storage_options)), self._retention)
+            if self._mirror.run.directory.url == self._run.directory.url:
+                raise UsageError(f"The mirror is the directory itself, {self._run.directory.url}. Choose another.")
+        self._runs = [self._run, self._mirror.run] if self._mirror else [self._run]
+        self._every_steps, self._every_seconds = every_steps, every_seconds
+        self._background, self._replicas, self._group, self._timeout = background, replicas, group, timeout
+        self._last_time = time.monotonic()
+        self._result: Callable[[], SaveResult | None] = lambda: None
+        self._is_signalled = False
+        self._hears_sigterm = save_on_sigterm
+        self._old_handler: Any = None
+        if save_on_sigterm:
+            if threading.current_thread() is not threading.main_thread():
+                raise UsageError(
+                    "save_on_sigterm needs the main thread, where Python handles signals. Create it there."
+                )
+            self._old_handler = signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL
+        #: True on every rank once a SIGTERM to any of them has led to a committed save.
+        self.should_stop = False
+        #: The report of the last `restore`.
+        self.report: LoadReport | None = None
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._is_signalled = True
+
+    def _team(self, channel: str = "main") -> Team:
+        return Team(type(self)._runtime().communicator(self._group, self._timeout, channel))
+
+    def steps(self) -> list[int]:
+        """The steps that are committed in the directory or its mirror, ascending."""
+        try:
+            return sorted({step for run in self._runs for step in run.steps()})
+        except OSError as error:
+            raise as_checkpoint_error(error, "list the steps") from error
+
+    def save(
+        self, step: int, state: dict[Any, Any], *, metadata: Mapping[Any, Any] | None = None, force: bool = False
+    ) -> bool:
+        """Save, unless an interval was set and has not passed. Returns whether it did."""
+        is_due, is_last = self._is_due(step)
+        if not (is_due or is_last or force):
+            return False
+        is_step = isinstance(step, int) or hasattr(step, "__index__")
+
+        def precondition() -> None:
+            check_step(step)
+            self._retention.score(metadata if isinstance(metadata, Mapping) else {})
+            if self._mirror:
+                self._mirror.raise_unseen()
+
+        request = SaveRequest(
+            path=self._run.at(int(step)) if is_step else self._run.directory,
+            state=state,
+            step=step,
+            metadata=metadata,
+            compression=self._encoding.compression,
+            packed=self._encoding.packed,
+            replicas=self._replicas,
+            precondition=precondition,
+            check_destination=lambda: self._require_newest(int(step)),
+            make_room=self._make_room,
+            after_commit=lambda: self._after_commit(int(step)),
+        )
+        runtime = type(self)._runtime()
+        communicator = runtime.communicator(self._group, self._timeout)
+        if self._background and not is_last:
+            pending = lane.async_save(runtime, communicator, request)
+            self._result = lambda: None if pending.exception() else pending.result()
+        else:
+            result = lane.save(runtime, communicator, request)
+            self._result = lambda: result
+        self._last_time = time.monotonic()
+        self.should_stop |= is_last
+        return True
+
+    def _is_due(self, step: int) -> tuple[bool, bool]:
+        """Whether a save is due, and whether it is the last. Clocks and signals differ by rank, so those are agreed."""
+        is_due = check_step(step) % self._every_steps == 0 if self._every_steps else self._every_seconds is None
+        if self._every_seconds is None and not self._hears_sigterm:
+            return is_due, False
+
+        def decide(ballots: list[Any]) -> tuple[bool, bool]:
+            require_same("the step", [own for own, _ in ballots])
+            is_time = self._every_seconds is not None and time.monotonic() - self._last_time >= self._every_seconds
+            return is_due or is_time, any(signalled for _, signalled in ballots)
+
+        # On a channel of its own, since a background save may be using the main one.
+        agreed = self._team("schedule").vote("decide to save", lambda: (check_step(step), self._is_signalled), decide)
+        return agreed[0], agreed[1]
+
+    def _require_newest(self, step: int) -> None:
+        if (steps := self._run.steps()) and steps[-1] >= step:
+            raise CheckpointExistsError(
+                f"Cannot save step {step}: {self._run.directory.url} already has step {steps[-1]}. To continue that "
+                "run call restore() first; to go back call rollback(step); for a new run use a new directory."
+            )
+
+    def _make_room(self, storage: Storage, need: int) -> None:
+        self._run.directory.sweep()
+        doomed = self._run.doomed(self._retention, incoming=1)
+        if (free := storage.free_bytes()) is not None and need > free:
+            require_space(storage, need, sum(self._run.at(step).reclaimable_bytes() for step in doomed))
+        for step in doomed:
+            if self._mirror:
+                self._mirror.wait(step)
+            self._run.remove(step)
+
+    def _after_commit(self, step: int) -> None:
+        self._run.trusted.add(step)
+        self._run.rotate(self._retention, self._mirror.wait if self._mirror else lambda _: None)
+        if self._mirror:
+            self._mirror.start(step)
+
+    def wait(self) -> SaveResult | None:
+        """Wait until the last save is committed and mirrored, and return its figures. Raises what it raised."""
+        lane.raise_unseen()
+        if mirror := self._mirror:
+            self._team().vote("wait for the mirror", mirror.finish)
+        return self._result()
+
+    def restore(
+        self,
+        state: dict[Any, Any],
+        reshard: bool = False,
+        *,
+        step: int | None = None,
+        strict: bool = True,
+        include: Globs | None = None,
+        exclude: Globs | None = None,
+        rename: Rename | None = None,
+        cast: Globs | bool = False,
+        pad: Globs | bool = False,
+    ) -> int | None:
+        """Load the newest checkpoint that verifies, or just `step`. Returns its step; None if the run has none."""
+        self.wait()
+        team = self._team()
+        candidates = team.vote("list the steps", lambda: self._intent(step), self._candidates)
+        options: dict[str, Any] = {"include": include, "exclude": exclude, "rename": rename, "cast": cast, "pad": pad}
+        damaged: list[tuple[int, int, str]] = []
+        for found, place in candidates:
+            request = LoadRequest(
+                path=self._runs[place].at(found), state=state, reshard=reshard, strict=strict, **options
+            )
+            try:
+                self.report = Load(team, type(self)._runtime().adapter(team.size), request).run()
+            except CorruptCheckpointError as error:
+                damaged.append((found, place, str(error)))
+                continue
+            # Only now: if nothing loads, the next restart must find the same checkpoints and fail the same way.
+            team.vote("set aside", lambda: None, lambda _: self._set_aside(damaged))
+            for bad, _, cause in damaged:
+                text = f"Step {bad} is damaged and was set aside; step {found} was restored instead. {cause}"
+                log.warning("%s", text)
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
+            self._runs[place].trusted.add(found)
+            self._last_time = time.monotonic()
+            return int(found)
+        if damaged:
+            causes = "".join(f"\n  step {bad}: {cause}" for bad, _, cause in damaged)
+            raise CorruptCheckpointError(
+                f"No checkpoint in {self._run.directory.url} can be loaded:{causes}\n"
+                "Repair one, or move them away to start from scratch."
+            )
+        return None
+
+    def _intent(self, step: int | None) -> Any:
+        return [run.directory.url for run in self._runs], None if step is None else check_step(step)
+
+    def _agreed_step(self, intents: list[Any]) -> int | None:
+        require_same("the directory", [urls for urls, _ in intents])
+        require_same("the step", steps := [step for _, step in intents])
+        if steps[0] is not None and steps[0] not in (known := self.steps()):
+            raise CheckpointNotFoundError(f"{self._run.directory.url} has no step {steps[0]}. It has {known}.")
+        return None if steps[0] is None else int(steps[0])
+
+    def _candidates(self, intents: list[Any]) -> list[tuple[int, int]]:
+        """Each step with the run that has it: the newest first, and the directory before its mirror."""
+        wanted = self._agreed_step(intents)
+        self._run.directory.sweep()
+        found = [
+            (step, place) for place, run in enumerate(self._runs) for step in run.steps() if wanted in (None, step)
+        ]
+        if not found and (corrupt := [name for run in self._runs for name in run.corrupt()]):
+            raise CorruptCheckpointError(
+                f"{self._run.directory.url} holds only checkpoints that were set aside as damaged: {corrupt}. "
+                "Repair one, or move them away to start from scratch."
+            )
+        return sorted(found, key=lambda one: (-one[0], one[1]))
+
+    def _set_aside(self, damaged: list[tuple[int, int, str]]) -> None:
+        for step, place, _ in damaged:
+            try:
+                self._runs[place].set_aside(step, "corrupt")
+            except OSError as error:  # a read-only run can still be restored from
+                log.warning("Could not set %s aside: %s", self._runs[place].at(step).url, error)
+
+    def rollback(self, step: int) -> None:
+        """Make `step` the newest. Later checkpoints are renamed out of the way, not deleted."""
+        self.wait()
+
+        def set_aside(intents: list[Any]) -> None:
+            self._agreed_step(intents)
+            later = [(one, place) for place, run in enumerate(self._runs) for one in run.steps() if one > step]
+            for one, place in sorted(later, reverse=True):
+                self._runs[place].set_aside(one, "rolled-back")
+
+        self._team().vote("roll back", lambda: self._intent(check_step(step)), set_aside)
+
+    def close(self) -> None:
+        """Wait for the last save, free its buffers, and give SIGTERM back."""
+        try:
+            self.wait()
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        lane.release_memory()
+        if self._old_handler is not None:
+            signal.signal(signal.SIGTERM, self._old_handler)
+            self._old_handler = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+            return
+        # Other ranks may not be here, so nothing is voted on; and the first error stays the one that is raised.
+        try:
+            lane.raise_unseen()
+        except CheckpointError as second:
+            error.add_note(f"The last background save also failed: {second}")
+        finally:
+            self._release()

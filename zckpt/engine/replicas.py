@@ -1,0 +1,61 @@
+"""Prove that ranks which hold the same region of a tensor hold the same values."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+import xxhash
+
+from zckpt.engine.buffers import WINDOW, Buffer, array_in, bytes_of, scratch
+from zckpt.engine.merge import REMEDY
+from zckpt.engine.tensors import Tensor
+from zckpt.errors import ReplicaMismatchError
+from zckpt.format.dtypes import ITEMSIZE
+from zckpt.plan.boxes import Box, shape_of, shifted, slabs, volume, within
+from zckpt.threads import run_all, thread_count
+
+_DIGESTS = msgspec.msgpack.Decoder(list[tuple[str, Box, bytes]])
+
+
+def digest_of(buffer: Buffer, box: Box, dtype: str) -> bytes:
+    """`box` is measured in the buffer."""
+    digest = xxhash.xxh3_128()
+    with scratch() as memory:
+        for slab in slabs(shape_of(box), WINDOW // ITEMSIZE[dtype]):
+            slab = shifted(slab, box)
+            values = buffer.view(slab)
+            if values is None or not values.flags.c_contiguous:
+                buffer.read(slab, values := array_in(memory, slab, dtype))
+            digest.update(bytes_of(values))
+    return digest.digest()
+
+
+def replica_digests(tensors: Mapping[str, Tensor], names: Iterable[str]) -> bytes:
+    pieces = [
+        (name, box, buffer, tensor.dtype)
+        for name in names
+        if (tensor := tensors.get(name)) and tensor.dtype
+        for box, buffer in tensor.pieces
+        if volume(box)
+    ]
+    digests = run_all(
+        lambda one: (one[0], one[1], digest_of(one[2], within(one[1], one[1]), one[3])), pieces, thread_count()
+    )
+    return msgspec.msgpack.encode(digests)
+
+
+def compare_replicas(digests_by_rank: Sequence[bytes]) -> None:
+    first_rank: dict[bytes, int] = {}
+    for rank, blob in enumerate(digests_by_rank):
+        first_rank.setdefault(blob, rank)
+    seen: dict[tuple[str, Box], tuple[int, bytes]] = {}
+    different: dict[str, str] = {}
+    for blob, rank in first_rank.items():
+        for name, box, digest in _DIGESTS.decode(blob):
+            other, expected = seen.setdefault((name, box), (rank, digest))
+            if digest != expected:
+                different.setdefault(name, f"{name!r} (rank {other} and rank {rank})")
+    if different:
+        more = f" and {len(different) - 10} more" if len(different) > 10 else ""
+        raise ReplicaMismatchError(
+            f"Ranks hold different values under one name: {', '.join(list(different.values())[:10])}{more}. {REMEDY}"
+        )

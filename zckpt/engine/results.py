@@ -1,0 +1,63 @@
+"""What saves and loads return, and the line that each logs."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+log = logging.getLogger("zckpt")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveResult:
+    path: str
+    step: int | None
+    #: Chunk bytes that all ranks wrote.
+    bytes: int
+    #: Tensor bytes that ranks sent to one another.
+    bytes_exchanged: int
+    #: From the call to the commit.
+    seconds: float
+    #: How long the caller was held up.
+    pause: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadReport:
+    path: str
+    step: int | None
+    metadata: dict[Any, Any]
+    saved_world_size: int
+    world_size: int
+    #: Chunk bytes that this rank needed, each counted once.
+    bytes: int
+    seconds: float
+    #: In the state but not in the checkpoint; left as they were.
+    missing: tuple[str, ...]
+    #: In the checkpoint, inside something that was loaded, but in no rank's state.
+    unexpected: tuple[str, ...]
+    #: Of another shape, dtype or kind; left as they were.
+    mismatched: tuple[str, ...]
+    #: Not asked for: left out by `include` or `exclude`, or a top-level entry that the state lacks.
+    skipped: tuple[str, ...]
+    #: Per-rank values that stayed as they were, because the world size changed.
+    kept: tuple[str, ...]
+    cast: tuple[str, ...]
+    padded: tuple[str, ...]
+
+
+def log_save(result: SaveResult, rank: int) -> None:
+    log.log(
+        logging.DEBUG if rank else logging.INFO,
+        "saved %s: %d bytes in %.3f s, pause %.3f s",
+        *(result.path, result.bytes, result.seconds, result.pause),
+    )
+
+
+def log_load(report: LoadReport, rank: int) -> None:
+    left = {kind: len(getattr(report, kind)) for kind in ("missing", "unexpected", "mismatched", "skipped", "kept")}
+    log.log(
+        logging.DEBUG if rank else logging.INFO,
+        "loaded %s on %d ranks (saved on %d): %d bytes on this rank in %.3f s%s",
+        *(report.path, report.world_size, report.saved_world_size, report.bytes, report.seconds),
+        "".join(f", {count} {kind}" for kind, count in left.items() if count),
+    )
