@@ -1,0 +1,1 @@
+"""Adapters for torch's own checkpoint interfaces. Importing this package imports torch."""

@@ -1,0 +1,134 @@
+"""Every use of a private torch API. `tests/torch/test_internals.py` fails if torch changes one."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+def loaded(module: str, name: str) -> tuple[type, ...]:
+    """A class for isinstance, without importing it: while its module is not loaded, nothing can be an instance."""
+    found = getattr(sys.modules.get(module), name, None)
+    return (found,) if isinstance(found, type) else ()
+
+
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def group_timeout(group: dist.ProcessGroup) -> timedelta:
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            timeout: timedelta = group._get_backend(device).options._timeout
+            return timeout
+    return dist.default_pg_timeout
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local` without autograd's overhead."""
+    local = dtensor._local_tensor
+    if isinstance(local, loaded("torch.distributed._functional_collectives", "AsyncCollectiveTensor")):
+        local = local.wait()  # type: ignore[attr-defined]
+    assert isinstance(local, torch.Tensor)
+    return local
+
+
+def split_factor(placement: object) -> int | None:
+    """For a strided shard, the number of pieces that the axis is cut into first; None for other placements."""
+    strided = loaded("torch.distributed.tensor.placement_types", "_StridedShard")
+    return int(placement.split_factor) if isinstance(placement, strided) else None  # type: ignore[attr-defined]
+
+
+def is_sharded_tensor(value: object) -> bool:
+    return isinstance(value, loaded("torch.distributed._shard.sharded_tensor.api", "ShardedTensor"))
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    return isinstance(module, loaded("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"))
+
+
+def wrapped_child(module: nn.Module) -> tuple[str, bool] | None:
+    """For a wrapper, the attribute that holds the real module, and whether `state_dict` keys show it."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module", True
+    if isinstance(module, loaded("torch._dynamo.eval_frame", "OptimizedModule")):
+        return "_orig_mod", True
+    wrapper = loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
+    if isinstance(module, wrapper):
+        return "_checkpoint_wrapped_module", False
+    return ("_fsdp_wrapped_module", False) if is_fsdp1(module) else None
+
+
+@dataclass(frozen=True)
+class FlatMember:
+    """One original parameter inside an FSDP1 flat parameter, and this rank's elements of it."""
+
+    module: nn.Module
+    attribute: str
+    shape: tuple[int, ...]
+    #: Where this rank's elements begin, in the original parameter and in the flat parameter's local shard.
+    start: int
+    offset: int
+    length: int
+    #: With `use_orig_params`, the parameter that the optimizer sees.
+    param: nn.Parameter | None
+
+
+def flat_members(module: nn.Module) -> Iterator[tuple[nn.Parameter, list[FlatMember]]]:
+    """The flat parameter that an FSDP1 wrapper manages itself, if any, with its members."""
+    if (handle := getattr(module, "_handle", None)) is None:
+        return
+    flat = handle.flat_param
+    originals = flat._params or [None] * len(flat._shapes)
+    yield (
+        flat,
+        [
+            FlatMember(
+                info.module,
+                info.param_name,
+                tuple(shape),
+                shard.intra_param_start_idx or 0,
+                shard.offset_in_shard or 0,
+                shard.numel_in_shard or 0,
+                param,
+            )
+            for info, shape, shard, param in zip(
+                flat._param_infos, flat._shapes, flat._shard_param_infos, originals, strict=True
+            )
+        ],
+    )
+
+
+def pending_loader_state(loader: Any) -> dict[str, Any] | None:
+    """What an idle StatefulDataLoader will start from; None once it has started.
+
+    Asking an idle one for its `state_dict` would start it, and draw its seed from the global generator.
+    """
+    return (loader.next_iter_state or {}) if loader._iterator is None else None
+
+
+def around_next_iterator(loader: Any, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+    """Have a StatefulDataLoader create its next iterator, and only that one, inside a context."""
+    vars(loader).pop("_get_iterator", None)
+    create = loader._get_iterator
+
+    def once() -> Any:
+        del loader._get_iterator
+        with context():
+            return create()
+
+    loader._get_iterator = once
+
+
+def cancel_around_next_iterator(loader: Any) -> None:
+    vars(loader).pop("_get_iterator", None)

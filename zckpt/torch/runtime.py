@@ -1,0 +1,133 @@
+"""The engine's view of a process that has torch."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from zckpt.engine.adapter import Accessors, Adapter, Holder, Runtime
+from zckpt.engine.team import Communicator, Solo
+from zckpt.engine.tensors import Tensor
+from zckpt.engine.wrappers import PerRank
+from zckpt.errors import UsageError
+from zckpt.format.limits import MAX_DEPTH
+from zckpt.format.manifest import TensorInfo
+from zckpt.format.names import Keys
+from zckpt.format.registry import add_type
+from zckpt.torch import internals
+from zckpt.torch.gloo import GlooCommunicator
+from zckpt.torch.loader import LoaderHolder
+from zckpt.torch.modules import Member, ModuleHolder
+from zckpt.torch.optimizers import OptimizerHolder
+from zckpt.torch.tensors import DTYPES, Describer, is_dtensor
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    if not isinstance(found := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"{name!r} is not a torch dtype")
+    return found
+
+
+add_type(torch.dtype, "torch.dtype", lambda dtype: str(dtype).removeprefix("torch."), _dtype_named)
+add_type(torch.device, "torch.device", str, torch.device)
+add_type(torch.Size, "torch.Size", list, torch.Size)
+add_type(torch.torch_version.TorchVersion, "torch.version", str, torch.torch_version.TorchVersion)
+
+
+class TorchAdapter(Adapter):
+    def __init__(self, world_size: int) -> None:
+        super().__init__(world_size)
+        self._describer = Describer()
+        self._modules: dict[int, ModuleHolder] = {}
+        #: What each parameter stands for, by its id.
+        self._members: dict[int, list[Member]] = {}
+        self._loose: dict[int, list[Member]] = {}
+        self._seen: dict[int, Any] = {}
+
+    def scan(self, value: Any, keys: Keys) -> None:
+        """Find the modules first, since an optimizer needs their names wherever it stands."""
+        if isinstance(value, torch.Tensor):
+            if keys and (value.requires_grad or isinstance(value, nn.Parameter)):
+                self._loose.setdefault(id(value), [Member(keys)])
+        elif isinstance(value, PerRank):
+            self.scan(value.value, keys)
+        elif isinstance(value, nn.Module):
+            self._module(value, keys)
+        elif isinstance(value, dict | list | tuple) and len(keys) < MAX_DEPTH and id(value) not in self._seen:
+            self._seen[id(value)] = value
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                self.scan(item, (*keys, key))
+
+    def _module(self, module: nn.Module, keys: Keys) -> ModuleHolder:
+        if id(module) not in self._modules:
+            holder = self._modules[id(module)] = ModuleHolder(module, keys, self)
+            for tensor, members in holder.members():
+                self._members.setdefault(id(tensor), members)
+        return self._modules[id(module)]
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) or super().is_tensor(value)
+
+    def tensor(self, value: Any, name: str) -> Tensor | None:
+        return self._describer.describe(value, name) if isinstance(value, torch.Tensor) else super().tensor(value, name)
+
+    def holder(self, value: Any) -> Holder | None:
+        if value is None or isinstance(value, int | float | str):
+            return None
+        if isinstance(value, nn.Module):
+            return self._module(value, ())
+        if isinstance(value, torch.optim.Optimizer):
+            return OptimizerHolder(value, self._loose | self._members)
+        if isinstance(value, torch.Generator):
+            return Accessors(value.get_state, value.set_state)
+        if isinstance(value, internals.loaded("torchdata.stateful_dataloader", "StatefulDataLoader")):
+            return LoaderHolder(value, self)
+        return super().holder(value)
+
+    def allocate(self, info: TensorInfo, like: Any = None) -> Any:
+        if isinstance(like, torch.Tensor) or (like is None and info.library == "torch"):
+            return torch.empty(info.shape, dtype=DTYPES[info.dtype], device="cpu" if like is None else like.device)
+        return super().allocate(info, like)
+
+    def touched(self, tensors: list[Tensor]) -> None:
+        """Let autograd notice the change, as it would after `copy_`."""
+        values = [tensor.value for tensor in tensors if isinstance(tensor.value, torch.Tensor)]
+        plain = [
+            internals.local_tensor(one) if is_dtensor(one) else one
+            for one in values
+            if not internals.is_sharded_tensor(one)
+        ]
+        torch.autograd.graph.increment_version([one for one in plain if not one.is_inference()])
+
+    def rng_state(self) -> dict[str, Any]:
+        state = super().rng_state() | {"torch": torch.get_rng_state().numpy().tobytes()}
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
+        return state
+
+    def set_rng_state(self, state: dict[str, Any]) -> None:
+        super().set_rng_state(state)
+        if "torch" in state:
+            torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8))
+
+
+class TorchRuntime(Runtime):
+    def communicator(self, group: Any, timeout: float | None, channel: str = "main") -> Communicator:
+        if not (dist.is_available() and dist.is_initialized()):
+            return super().communicator(group, timeout, channel)
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise UsageError(f"group is {group!r}. Pass a process group, and call only on the ranks that are in it.")
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+            raise UsageError(f"timeout is {timeout!r}. Give it in seconds, more than zero.")
+        if group.size() == 1:
+            return Solo()
+        limit = internals.group_timeout(group) if timeout is None else timedelta(seconds=timeout)
+        return GlooCommunicator(group, limit, channel)
+
+    def adapter(self, world_size: int) -> Adapter:
+        return TorchAdapter(world_size)
