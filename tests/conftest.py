@@ -2,6 +2,8 @@ import importlib.util
 
 from hypothesis import HealthCheck, settings
 
+from tests.support.minio import minio, proxy, s3  # noqa: F401
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )

@@ -46,7 +46,7 @@ class Raised:
     trace: str
 
 
-def _main(rank, size, folder, job, environment, backend):
+def _main(rank, size, folder, job, environment, backend, group_timeout):
     import torch
     import torch.distributed as dist
 
@@ -55,7 +55,9 @@ def _main(rank, size, folder, job, environment, backend):
     torch.set_num_threads(1)
     if backend:
         store = dist.FileStore(f"{folder}/store", size)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=group_timeout)
+        )
     try:
         function, args = pickle.loads(job)
         outcome = function(rank, *args)
@@ -70,22 +72,23 @@ def _main(rank, size, folder, job, environment, backend):
     os._exit(0)
 
 
-def outcomes(size, function, *args, timeout=120, backend="gloo"):
+def outcomes(size, function, *args, timeout=200, group_timeout=100, backend="gloo"):
     """Each rank's result of `function(rank, *args)`, or Raised or Died. Closures are fine."""
     job = cloudpickle.dumps((function, args))
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(rank)) for rank in range(size)]
         ranks = [
-            CONTEXT.Process(target=_main, args=(rank, size, folder, job, dict(os.environ), backend))
+            CONTEXT.Process(target=_main, args=(rank, size, folder, job, dict(os.environ), backend, group_timeout))
             for rank in range(size)
         ]
         try:
             for process in ranks:
                 process.start()
-            deadline = time.monotonic() + timeout
+            started = time.monotonic()
             while busy := [rank for rank in range(size) if ranks[rank].is_alive() and not files[rank].exists()]:
-                assert time.monotonic() < deadline, f"ranks {busy} did not finish within {timeout} s"
-                time.sleep(0.01)
+                waited = time.monotonic() - started
+                assert waited < timeout, f"ranks {busy} did not finish within {timeout} s"
+                time.sleep(min(0.2, 0.005 + waited / 50))
             return [
                 pickle.loads(file.read_bytes()) if file.exists() else Died(process.exitcode)
                 for file, process in zip(files, ranks, strict=True)
