@@ -1,0 +1,55 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+# The newest Python 3.12+ here, if there is one: it gets the newest zarr, and no torch.
+NEWEST = $(shell sh .ci/newest-python)
+MINIO = $(or $(ZCKPT_MINIO),$(shell command -v minio),$(CURDIR)/.tools/minio/bin/minio)
+
+.PHONY: demo test test-with-torch test-without-torch lint bench release-check minio zarrita
+
+demo: .venv/.demo
+	.venv/bin/python examples/demo.py
+
+test: test-with-torch test-without-torch
+
+test-with-torch: .venv/.dev minio zarrita
+	ZCKPT_MINIO=$(wildcard $(MINIO)) ZCKPT_ZARRITA=$(wildcard $(CURDIR)/.tools/zarrita) .venv/bin/python -m pytest
+
+test-without-torch: .venv-readers/.ready
+	ZCKPT_REQUIRE_MINIO= .venv-readers/bin/python -m pytest
+
+lint: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv/.dev minio
+	.venv/bin/pip install -q --group bench
+	ZCKPT_MINIO=$(wildcard $(MINIO)) .venv/bin/python -m benchmarks $(BENCH)
+
+release-check:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) bash .ci/release-check
+
+.venv/.demo: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q 'pip>=25.1'
+	.venv/bin/pip install -q '$(TORCH)' -e '.[torch]'
+	touch $@
+
+.venv/.dev: .venv/.demo
+	.venv/bin/pip install -q '$(TORCH)' -e '.[all]' --group dev
+	touch $@
+
+.venv-readers/.ready: pyproject.toml
+	$(or $(NEWEST),$(PYTHON)) -m venv .venv-readers
+	.venv-readers/bin/pip install -q 'pip>=25.1'
+	.venv-readers/bin/pip install -q -e . --group readers
+	touch $@
+
+# Without these two, the tests that need them skip and say so.
+minio:
+	@if [ ! -x '$(MINIO)' ] && command -v micromamba >/dev/null; then \
+		micromamba create -q -y -p '$(CURDIR)/.tools/minio' -c conda-forge minio-server; fi
+
+zarrita:
+	@if [ ! -d .tools/zarrita/node_modules/zarrita ] && command -v npm >/dev/null; then \
+		npm install --silent --no-audit --no-fund --prefix .tools/zarrita zarrita@0.7; fi
