@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zckpt.engine.lazy import LazyArray, read_boxes
+from zckpt.engine import zarr_tree
+from zckpt.engine.lazy import LazyArray
 from zckpt.engine.source import Source
 from zckpt.errors import CheckpointError, UsageError
 from zckpt.format.dtypes import Array
 from zckpt.format.layouts import FlatLayout, Layout
 from zckpt.format.ranks import RankList
 from zckpt.format.registry import BY_NAME, Opaque
-from zckpt.format.values import Decoder
-from zckpt.plan.boxes import Box, shape_of, span_boxes, volume, whole
+from zckpt.format.values import Decoder, Node, references, tag_of
+from zckpt.plan.boxes import shape_of, slices, span_boxes
 from zckpt.plan.ownership import boxes_of, owned_boxes
 from zckpt.plan.resplit import Target, resplit_all
 
@@ -89,37 +90,43 @@ class Checkpoint(Mapping[str, LazyArray]):
         return [Region(tuple(start for start, _ in box), shape_of(box), ranks) for box, ranks in owned_boxes(layout)]
 
     def read_rank(self, rank: int, *, world_size: int | None = None) -> dict[str, Any]:
-        """One rank's region of each tensor that it owns any of; with `world_size`, as `reshard` would assign them.
+        """One rank's region of each tensor that it has a share in; with `world_size`, as `reshard` would assign them.
 
         A flat range comes as an array with one axis, and several regions of one tensor as a list of arrays.
+        Where there are fewer rows than ranks, a share may be empty.
         """
-        size = self.world_size if world_size is None else world_size
+        target = Target.parse(self.world_size if world_size is None else world_size)
+        size, rank = target.world_size, operator.index(rank)
+        if not 0 <= rank < size:
+            raise UsageError(f"There is no rank {rank} among {size}. Pass a rank from 0 to {size - 1}.")
         layouts = {name: self._manifest.layouts[info.layout] for name, info in self._manifest.tensors.items()}
         if size != self.world_size:
-            layouts = resplit_all(self._manifest, Target.parse(size))
-        if not 0 <= operator.index(rank) < size:
-            raise UsageError(f"There is no rank {rank} among {size}. Pass a rank from 0 to {size - 1}.")
+            layouts = resplit_all(self._manifest, target)
         found = {name: self._read_regions(name, layout, rank) for name, layout in layouts.items()}
         return {name: arrays if len(arrays) > 1 else arrays[0] for name, arrays in found.items() if arrays}
 
     def _read_regions(self, name: str, layout: Layout, rank: int) -> list[Array]:
         if not isinstance(layout, FlatLayout):
-            return [self._read_box(name, box) for box in boxes_of(layout, rank)]
+            return [self[name][slices(box)] for box in boxes_of(layout, rank)]
         return [
-            np.concatenate([self._read_box(name, box).reshape(-1) for box in boxes])
+            np.concatenate([self[name][slices(box)].reshape(-1) for box in boxes])
             for span in layout.regions
             if rank in RankList(span.ranks)
             and (boxes := span_boxes((span.start, span.start + span.length), layout.shape))
         ]
-
-    def _read_box(self, name: str, box: Box) -> Array:
-        return read_boxes(self._source, name, shape_of(box), [(box, whole(shape_of(box)))] if volume(box) else [])
 
     def zarr(self) -> "zarr.Group":
         """The tensors as a read-only Zarr group, whose store verifies every chunk and raises on a missing one."""
         from zckpt.engine.zarr_store import open_group
 
         return open_group(self._source)
+
+    def references(self) -> dict[str, Any]:
+        """Kerchunk references to the chunks, through which stock zarr and fsspec read even a packed checkpoint.
+
+        The result is plain JSON. It holds absolute paths or URLs, and nothing read through it is verified.
+        """
+        return zarr_tree.references(self._source)
 
     def __repr__(self) -> str:
         size = sum(info.nbytes for info in self._manifest.arrays().values())
@@ -137,8 +144,14 @@ class _NoSuchTensor:
     def __init__(self, name: object, checkpoint: Checkpoint) -> None:
         self._name, self._checkpoint = name, checkpoint
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (repr(self),)
+
     def __repr__(self) -> str:
-        near = difflib.get_close_matches(str(self._name), list(self._checkpoint)[:20_000])
+        names = list(self._checkpoint)
+        below = [name for name in names if name.startswith(f"{self._name}/")]
+        short = [name for name in names[:20_000] if len(name) < 300]
+        near = below[:3] or difflib.get_close_matches(str(self._name), short)
         hint = f"Did you mean one of {near}?" if near else "Values that are not tensors are in `.state`."
         return f"{self._checkpoint.path} has no tensor {self._name!r}. {hint}"
 
@@ -153,8 +166,14 @@ class ReadingDecoder(Decoder):
     def per_rank(self, name: str, world_size: int) -> "_RankValues":
         return _RankValues(self._source, name, world_size)
 
+    def decode(self, node: Node, depth: int = 0) -> Any:
+        # Python's own containers hold lazy arrays as well as any; the `decode` of another type expects real ones.
+        if tag_of(node) == "object" and not node["type"].startswith("python.") and any(references(node)):
+            return Opaque(node["type"], self.decode(node["value"], depth + 1))
+        return super().decode(node, depth)
+
     def object(self, name: str, value: Any) -> Any:
-        if name not in BY_NAME or _has_lazy(value):
+        if name not in BY_NAME:
             return Opaque(name, value)
         try:
             return BY_NAME[name].decode(value)
@@ -162,11 +181,6 @@ class ReadingDecoder(Decoder):
             raise CheckpointError(
                 f"Cannot rebuild a {name} from {self._source.storage.url}: {error!r:.200}. Check its decode."
             ) from error
-
-
-def _has_lazy(value: Any) -> bool:
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return isinstance(value, LazyArray | _RankValues) or any(map(_has_lazy, inside))
 
 
 class _RankValues(Sequence[Any]):

@@ -1,18 +1,19 @@
 """A saved tensor that reads like a numpy array."""
 
+import bisect
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from zckpt.engine.buffers import HostBuffer, Piece
+from zckpt.engine.buffers import Buffer, HostBuffer, Piece
 from zckpt.engine.fetch import fetch, plan_reads
 from zckpt.engine.source import Source
 from zckpt.errors import CheckpointError
 from zckpt.format.dtypes import Array, carrier, numpy_dtype
-from zckpt.plan.boxes import Box, slices
-from zckpt.plan.indexing import plan_gather
+from zckpt.plan.boxes import Box, shape_of, slices
+from zckpt.plan.indexing import Patch, plan_gather
 
 
 class LazyArray:
@@ -22,6 +23,8 @@ class LazyArray:
         self._source = source
         self._info = source.manifest.tensors[name]
         self.name = name
+        #: The array's folder, seen from the checkpoint's: where stock readers find it, unless that is packed.
+        self.path = source.manifest.key(self._info.path)
         self.shape = self._info.shape
         self.chunks = self._info.chunks
         self.ndim = len(self.shape)
@@ -33,12 +36,20 @@ class LazyArray:
         return numpy_dtype(self._info.dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        gather = plan_gather(index, self.shape, self._source.manifest.block_size // self._info.itemsize)
-        packed = read_boxes(self._source, self.name, gather.shape, list(gather.boxes()))
-        result = packed[gather.index]
-        # A strided view would keep all that it skips alive.
-        is_sparse = isinstance(result, np.ndarray) and not (result.flags.c_contiguous and result.size == packed.size)
-        return result.copy() if is_sparse else result
+        source, info = self._source, self._info
+        # A compressed chunk is one block.
+        block = (info.chunk_bytes if source.manifest.compression else source.manifest.block_size) // info.itemsize
+        gather = plan_gather(index, self.shape, self.chunks, block)
+        nbytes = math.prod(gather.shape) * info.itemsize
+        source.require_backing(self.name, (patch.box for patch in gather.patches()), nbytes)
+        try:
+            gathered = np.empty(gather.shape, carrier(info.dtype))
+        except MemoryError as error:
+            raise CheckpointError(f"{nbytes:,} bytes of {self.name!r} do not fit in memory. Read slices.") from error
+        pieces = [Piece(patch.box, _buffer(patch, gathered)) for patch in gather.patches()]
+        fetch(source, plan_reads(source, [(self.name, pieces)]), "sha256", copy=True)
+        result = gathered.view(self.dtype)[gather.index]
+        return result.copy() if isinstance(result, np.ndarray) and not result.flags.c_contiguous else result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -68,15 +79,29 @@ class LazyArray:
         return f"<zckpt.LazyArray {self.name!r} {self._info.dtype}{list(self.shape)}>"
 
 
-def read_boxes(source: Source, name: str, shape: tuple[int, ...], boxes: list[tuple[Box, Box]]) -> Array:
-    """A new array of `shape`, filled from pairs of a box of the tensor and its place in that array."""
-    info = source.manifest.tensors[name]
-    nbytes = math.prod(shape) * info.itemsize
-    source.require_backing(name, [box for box, _ in boxes], nbytes)
-    try:
-        result = np.empty(shape, carrier(info.dtype))
-    except MemoryError as error:
-        raise CheckpointError(f"{nbytes:,} bytes of {name!r} do not fit in memory. Read it in slices.") from error
-    pieces = [Piece(box, HostBuffer(result[slices(place)])) for box, place in boxes]
-    fetch(source, plan_reads(source, [(name, pieces)]), "sha256", copy=True)
-    return result.view(numpy_dtype(info.dtype))
+def _buffer(patch: Patch, gathered: Array) -> Buffer:
+    out = gathered[slices(patch.place)]
+    return HostBuffer(out) if out.shape == shape_of(patch.box) else _Sieve(patch, out)
+
+
+class _Sieve(Buffer):
+    """Stands for a patch's bounding box, and keeps only the picked elements of what is written to it."""
+
+    def __init__(self, patch: Patch, out: Array) -> None:
+        self._patch, self._out = patch, out
+
+    def read(self, box: Box, out: Array) -> None:
+        raise NotImplementedError("a sieve does not hold all of its box")
+
+    def write(self, box: Box, values: Array) -> None:
+        place = []
+        for axis, (picks, (start, stop)) in enumerate(zip(self._patch.picks, box, strict=True)):
+            origin = picks[0] + start
+            low, high = bisect.bisect_left(picks, origin), bisect.bisect_left(picks, picks[0] + stop)
+            if low == high:
+                return
+            here = picks[low:high]
+            own = slice(here[0] - origin, None, here.step) if isinstance(here, range) else here - origin
+            values = values[(*[slice(None)] * axis, own)]
+            place.append((low, high))
+        self._out[slices(tuple(place))] = values

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,12 +15,17 @@ from zckpt.format.limits import MAX_MANIFEST_BYTES
 from zckpt.format.manifest import NodeChecker, TensorInfo, decode_manifest, lfs_remedy, malformed
 from zckpt.format.names import MANIFEST, part_key
 from zckpt.format.ranks import RankList
-from zckpt.plan.boxes import Box, Index, chunks_touching, position
+from zckpt.plan.boxes import Box, Index, position, whole
+from zckpt.plan.indexing import chunks_in
 from zckpt.storage.base import Storage, WrongSizeError
 from zckpt.threads import run_all, thread_count
 
 # Allocations above this size must first be shown to have files behind them.
 _LARGE_BYTES = 16 << 20
+# Chunks are looked up this many at a time: their parts are fetched together, and a false claim is found early.
+_BATCH_CHUNKS = 4096
+# A manifest begins with its own digest, so these bytes tell it from any other.
+_HEAD_BYTES = 96
 
 
 def read_manifest(storage: Storage) -> tuple[Storage, bytes]:
@@ -67,18 +74,14 @@ class Source:
         return Source(*read_manifest(storage))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.storage, self.manifest.id)
+        return _reopen, (self.storage, self.raw[:_HEAD_BYTES])
 
     def url(self, file: str) -> str:
         return f"{self.storage.url}/{self.manifest.key(file)}"
 
     def damage(self, file: str, what: str, needed_for: str) -> CheckpointError:
         """The error for a file that is not as the manifest says. `needed_for` names the tensor or value."""
-        try:
-            is_gone = self.storage.read(MANIFEST, MAX_MANIFEST_BYTES) != self.raw
-        except OSError as error:
-            is_gone = isinstance(error, FileNotFoundError)
-        if is_gone:
+        if self._is_gone():
             return CheckpointNotFoundError(
                 f"The checkpoint at {self.storage.url} was removed or replaced while {needed_for!r} was being read "
                 "from it, or lies on storage that is not shared by all ranks. Open it again, or take a newer one."
@@ -89,6 +92,15 @@ class Source:
         return CorruptCheckpointError(
             f"{self.url(file)}, needed for {needed_for!r}, {what}. Restore it from a copy, or use another checkpoint."
         )
+
+    def _is_gone(self) -> bool:
+        head = bytearray(_HEAD_BYTES)
+        try:
+            with self.storage.open(MANIFEST, [(0, len(head))]) as read_into:
+                read_into(0, [memoryview(head)])
+        except OSError as error:
+            return isinstance(error, FileNotFoundError | WrongSizeError)
+        return not self.raw.startswith(head)
 
     @contextlib.contextmanager
     def reading(self, file: str, needed_for: str) -> Iterator[str]:
@@ -139,16 +151,30 @@ class Source:
     def writer(self, info: TensorInfo, index: Index) -> int:
         return self._writers[info.writers][position(index, info.grid)]
 
-    def entry(self, name: str, index: Index, writer: int | None = None) -> Entry:
+    def listed(self, rank: int, name: str) -> dict[Index, Entry]:
+        """The chunks of a tensor that one rank's part lists."""
         info = self.manifest.tensors[name]
-        rank = self.writer(info, index) if writer is None else writer
-        if (listed := self._entries.get((rank, info.path))) is None or index not in listed:
+        if (rank, info.path) not in self._entries:
             part = self.part(rank, name)
+            with malformed(f"{self.url(part_key(rank))}, needed for {name!r},"):
+                self._entries[rank, info.path] = decode_entries(part, info, self.manifest)
+        return self._entries[rank, info.path]
+
+    def entry(self, name: str, index: Index, writer: int | None = None) -> Entry:
+        rank = self.writer(self.manifest.tensors[name], index) if writer is None else writer
+        if index not in (listed := self.listed(rank, name)):
             with malformed(self.url(part_key(rank))):
-                listed = self._entries[rank, info.path] = decode_entries(part, info, self.manifest)
-                if index not in listed:
-                    raise ValueError(f"it has no entry for chunk {list(index)} of {name!r}")
+                raise ValueError(f"it has no entry for chunk {list(index)} of {name!r}")
         return listed[index]
+
+    def entries(self, name: str, boxes: Iterable[Box] | None = None) -> Iterator[tuple[int, Entry]]:
+        """The writer and the entry of each chunk that these boxes touch; by default, of all chunks in C order."""
+        info = self.manifest.tensors[name]
+        boxes = [whole(info.shape)] if boxes is None else boxes
+        indices = (index for box in boxes for index in chunks_in(box, info.chunks))
+        while batch := [(index, self.writer(info, index)) for index in itertools.islice(indices, _BATCH_CHUNKS)]:
+            self.load_parts({writer: name for _, writer in batch})
+            yield from ((writer, self.entry(name, index, writer)) for index, writer in batch)
 
     def require_length(self, file: str, length: int, needed_for: str) -> None:
         with self.reading(file, needed_for) as key:
@@ -156,28 +182,31 @@ class Source:
                 raise WrongSizeError(f"it has {size} bytes, and should have at least {length}")
 
     def require_backing(self, name: str, boxes: Iterable[Box], nbytes: int) -> None:
-        """Before `nbytes` are allocated for these boxes, check that the manifest has not merely claimed them."""
-        if nbytes <= _LARGE_BYTES:
-            return
+        """Before reads are planned and `nbytes` allocated for these boxes, check that they are more than a claim."""
         ends: dict[str, int] = {}
-        for box in boxes:
-            for index in chunks_touching(box, self.manifest.tensors[name].chunks):
-                entry = self.entry(name, index)
-                ends[entry.file] = max(ends.get(entry.file, 0), entry.offset + entry.length)
-        run_all(lambda file: self.require_length(file, ends[file], name), list(ends), self.threads)
+        for _, entry in self.entries(name, boxes):
+            ends[entry.file] = max(ends.get(entry.file, 0), entry.offset + entry.length)
+        if nbytes > _LARGE_BYTES:
+            run_all(lambda file: self.require_length(file, ends[file], name), list(ends), self.threads)
+
+    def require_plausible(self, name: str) -> None:
+        """For those that cannot say what they will read: a large tensor must at least have its last chunk listed."""
+        info = self.manifest.tensors[name]
+        if info.nbytes > _LARGE_BYTES or math.prod(info.grid) > _BATCH_CHUNKS:
+            self.entry(name, tuple(count - 1 for count in info.grid))
 
 
-def _reopen(storage: Storage, checkpoint_id: str) -> Source:
+def _reopen(storage: Storage, head: bytes) -> Source:
     """Unpickling, as in each task of a dask worker, reads the manifest once per process."""
-    slot = _reopened(storage.url, checkpoint_id)
+    slot = _reopened(storage.url, head)
     if not slot:
         source = Source.open(storage)
-        if source.manifest.id != checkpoint_id:
+        if not source.raw.startswith(head):
             raise CheckpointNotFoundError(f"The checkpoint at {storage.url} was replaced. Open it again.")
         slot.append(source)
     return slot[0]
 
 
 @functools.lru_cache(maxsize=4)
-def _reopened(url: str, checkpoint_id: str) -> list[Source]:
+def _reopened(url: str, head: bytes) -> list[Source]:
     return []

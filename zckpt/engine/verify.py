@@ -1,8 +1,9 @@
 """Check a whole checkpoint, and report all damage instead of raising the first."""
 
 import contextlib
-import itertools
+import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,9 +13,11 @@ from zckpt.engine.fetch import inflate, read_stored, whole_chunk
 from zckpt.engine.source import Source
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from zckpt.format import zarr_metadata
-from zckpt.format.index import Entry, decode_entries
+from zckpt.format.index import Entry, Part
 from zckpt.format.manifest import malformed
-from zckpt.format.names import ZARR_JSON, part_key
+from zckpt.format.names import ZARR_JSON
+from zckpt.format.ranks import RankList
+from zckpt.plan.boxes import whole
 from zckpt.storage.base import Storage, WrongSizeError
 from zckpt.threads import run_all
 
@@ -56,10 +59,7 @@ class Meter:
 
 def all_entries(source: Source, name: str) -> Iterator[tuple[int, Entry]]:
     """Each chunk of a tensor, with its writer."""
-    info = source.manifest.tensors[name]
-    for index in itertools.product(*map(range, info.grid)) if all(info.grid) else ():
-        writer = source.writer(info, index)
-        yield writer, source.entry(name, index, writer)
+    return source.entries(name)
 
 
 def verify(storage: Storage, *, quick: bool = False, progress: Progress | None = None) -> VerifyReport:
@@ -72,10 +72,8 @@ def verify(storage: Storage, *, quick: bool = False, progress: Progress | None =
     total = sum(entry.length for _, entry in entries)
     present = audit.sizes(entries)
     if not quick:
-        meter = Meter(total, progress)
-        run_all(
-            lambda one: audit.chunk(*one, meter), [one for one in entries if one[1].file in present], source.threads
-        )
+        meter = Meter(sum(entry.length for _, entry in present), progress)
+        run_all(lambda one: audit.chunk(*one, meter), present, source.threads)
     audit.documents()
     return VerifyReport(path=storage.url, problems=sorted(audit.problems), chunks=len(entries), bytes=total)
 
@@ -84,6 +82,7 @@ class _Audit:
     def __init__(self, source: Source) -> None:
         self._source = source
         self.problems: set[str] = set()
+        self._is_index_whole = False
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
@@ -95,52 +94,66 @@ class _Audit:
             self.problems.add(str(error))
 
     def index(self) -> list[tuple[str, Entry]]:
+        """Go by what the intact parts list, so that the work follows the files and not what the manifest claims."""
         source, manifest = self._source, self._source.manifest
         arrays = manifest.arrays()
-        first_need = {
-            runs[0][0]: name for name, info in reversed(arrays.items()) if (runs := manifest.writers[info.writers])
-        }
-        intact = set()
+        names = {info.path: name for name, info in arrays.items()}
+        found: dict[str, list[Entry]] = {name: [] for name in arrays}
 
         def read_part(rank: int) -> None:
             with self._noting():
-                source.part(rank, first_need.get(rank, f"the chunks and values of rank {rank}"))
-                intact.add(rank)
+                for name in [names[path] for path in self._part(rank).arrays if path in names]:
+                    with self._noting():
+                        listed = source.listed(rank, name).items()
+                        found[name].extend([one for at, one in listed if source.writer(arrays[name], at) == rank])
 
-        ranks = [part.rank for part in manifest.parts]
-        run_all(read_part, ranks, source.threads)
-        entries = []
-        for name, info in arrays.items():
-            with self._noting():
-                if len(intact) == len(ranks):
-                    entries += [(name, entry) for _, entry in all_entries(source, name)]
-                    continue
-                # Go by what the intact parts list: a damaged one has been reported once already.
-                for rank in sorted(intact):
-                    with malformed(source.url(part_key(rank))):
-                        listed = decode_entries(source.part(rank, name), info, manifest)
-                    entries += [(name, entry) for entry in listed.values()]
-        return entries
+        run_all(read_part, [part.rank for part in manifest.parts], source.threads)
+        if not self.problems:  # else a gap has been reported already, as its damaged part
+            for name, info in arrays.items():
+                if len(found[name]) < math.prod(info.grid):
+                    with self._noting():
+                        source.require_backing(name, [whole(info.shape)], 0)
+        self._is_index_whole = not self.problems
+        return [(name, entry) for name, entries in found.items() for entry in entries]
 
-    def sizes(self, entries: list[tuple[str, Entry]]) -> set[str]:
-        """The files that are long enough to be read."""
+    def _part(self, rank: int) -> Part:
+        """Finding a tensor that a part is needed for is slow, so that is left until the part has failed."""
+        source, manifest = self._source, self._source.manifest
+        purpose = f"the values of rank {rank}"
+        with contextlib.suppress(CorruptCheckpointError):
+            return source.part(rank, purpose)
+        own = {number for number, runs in enumerate(manifest.writers) if rank in RankList(runs)}
+        return source.part(
+            rank, next((name for name, info in manifest.tensors.items() if info.writers in own), purpose)
+        )
+
+    def sizes(self, entries: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
+        """The chunks whose files are long enough to hold them."""
+        files: defaultdict[str, list[tuple[str, Entry]]] = defaultdict(list)
+        for name, entry in sorted(entries, key=lambda one: one[1].offset):
+            files[entry.file].append((name, entry))
+        measured = run_all(lambda file: self._measure(file, files[file]), list(files), self._source.threads)
+        return [one for present in measured for one in present]
+
+    def _measure(self, file: str, contents: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
         source = self._source
-        ends = {
-            entry.file: (entry.offset + entry.length, name)
-            for name, entry in sorted(entries, key=lambda one: one[1].offset)
-        }
-        present = set()
-
-        def measure(file: str) -> None:
-            end, name = ends[file]
-            with self._noting(), source.reading(file, name) as key:
-                if (size := source.storage.size(key)) >= end:
-                    present.add(file)
-                if size != end:
-                    raise WrongSizeError(f"it has {size} bytes, and should have {end}")
-
-        run_all(measure, list(ends), source.threads)
-        return present
+        ends = [entry.offset + entry.length for _, entry in contents]
+        try:
+            size = source.storage.size(source.manifest.key(file))
+            fault: OSError = WrongSizeError(f"it has {size} bytes, and should have {max(ends)}")
+        except OSError as error:
+            size, fault = 0, error
+        harmed = {name for (name, _), end in zip(contents, ends, strict=True) if end > size}
+        # In a pack, only a whole index accounts for every byte.
+        if size > max(ends) and (self._is_index_whole or not source.manifest.packed):
+            harmed.add(contents[-1][0])
+        for name in harmed:
+            with self._noting(), source.reading(file, name):
+                raise fault.with_traceback(None)
+        if self._is_index_whole and [entry.offset for _, entry in contents] != [0, *ends[:-1]]:
+            with self._noting(), malformed(f"The index of {source.url(file)}, needed for {contents[0][0]!r},"):
+                raise ValueError("its chunks do not lie end to end")
+        return [one for one, end in zip(contents, ends, strict=True) if end <= size]
 
     def chunk(self, name: str, entry: Entry, meter: Meter) -> None:
         with self._noting():

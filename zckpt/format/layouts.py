@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from zckpt.format.limits import MAX_CHUNKS, Positive, Shape, Size
+from zckpt.format.limits import MAX_OWNERS, Positive, Shape, Size
 from zckpt.format.ranks import RankList, Runs
 
 
@@ -56,15 +56,25 @@ def check_layout(layout: Layout, world_size: int) -> None:
             raise ValueError("its cuts do not add up to its shape")
         if not all(layout.cuts) or RankList(layout.ranks).length != layout.replicas * math.prod(layout.cells):
             raise ValueError("it does not have one rank for each replica of each cell")
-        owners = [RankList(layout.ranks)]
     else:
         if not all(_lies_inside(region, layout.shape) for region in layout.regions):
             raise ValueError("a region lies outside its shape")
-        owners = [RankList(region.ranks) for region in layout.regions]
-    if sum(ranks.length for ranks in owners) > MAX_CHUNKS:
-        raise ValueError(f"it has more owners than the limit of {MAX_CHUNKS}")
-    if not all(ranks.length and ranks.all_below(world_size) for ranks in owners):
+        sizes = (one.length if isinstance(one, OwnedSpan) else math.prod(one.shape) for one in layout.regions)
+        if sum(sizes) != math.prod(layout.shape):
+            raise ValueError("its regions do not add up to its shape")
+    if count_owners(layout) > MAX_OWNERS:
+        raise ValueError(f"it has more owners than the limit of {MAX_OWNERS}")
+    if not all(ranks.length and ranks.all_below(world_size) for ranks in _owners(layout)):
         raise ValueError(f"a region has no owner, or one outside the {world_size} ranks")
+
+
+def count_owners(layout: Layout) -> int:
+    """A rank counts once for each region that it owns."""
+    return sum(ranks.length for ranks in _owners(layout))
+
+
+def _owners(layout: Layout) -> list[RankList]:
+    return [RankList(one.ranks) for one in ([layout] if isinstance(layout, MeshLayout) else layout.regions)]
 
 
 def _lies_inside(region: OwnedBox | OwnedSpan, shape: tuple[int, ...]) -> bool:

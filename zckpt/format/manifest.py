@@ -19,7 +19,7 @@ from zckpt.errors import (
 from zckpt.format import limits
 from zckpt.format.digests import sha256
 from zckpt.format.dtypes import ITEMSIZE
-from zckpt.format.layouts import Layout, check_layout
+from zckpt.format.layouts import Layout, check_layout, count_owners
 from zckpt.format.limits import Positive, Shape, Size
 from zckpt.format.names import ARRAYS, is_safe_key, parents
 from zckpt.format.ranks import RankList, Runs
@@ -100,7 +100,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
 class _Version(Struct):
     format_version: Annotated[str, Meta(pattern=r"^(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})\Z")]
-    required_features: tuple[str, ...] = ()
+    # Another major version may give it any form.
+    required_features: Any = ()
 
 
 def seal(body: bytes) -> bytes:
@@ -110,6 +111,12 @@ def seal(body: bytes) -> bytes:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
+    for layout in manifest.layouts:
+        if count_owners(layout) > limits.MAX_OWNERS:
+            raise UnsupportedValueError(
+                f"A tensor of shape {list(layout.shape)} is held in more pieces, on all ranks together, than the "
+                f"limit of {limits.MAX_OWNERS}. Use fewer, larger pieces."
+            )
     members = msgspec.structs.asdict(manifest).items()
     lines = b",\n".join(b'"%s":%s' % (name.encode(), msgspec.json.encode(value)) for name, value in members)
     data = seal(b"{\n" + lines + b"}\n")
@@ -161,7 +168,7 @@ def _is_sealed(data: bytes) -> bool:
 def _too_new(version: _Version) -> str | None:
     if version.format_version.partition(".")[0] != FORMAT_VERSION.partition(".")[0]:
         return f"has format version {version.format_version}, and this zckpt reads versions 1.x"
-    if unknown := sorted(set(version.required_features) - KNOWN_FEATURES):
+    if unknown := sorted(msgspec.convert(version.required_features, set[str]) - KNOWN_FEATURES):
         return f"requires features that this zckpt lacks: {unknown[:10]}"
     return None
 

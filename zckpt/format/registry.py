@@ -32,6 +32,13 @@ class Opaque:
     type: str
     value: Any
 
+    def __hash__(self) -> int:
+        """It may stand for a key or a set's member, whatever its value is made of."""
+        try:
+            return hash((self.type, self.value))
+        except TypeError:
+            return hash(self.type)
+
 
 BY_TYPE: dict[type, Registration] = {}
 BY_NAME: dict[str, Registration] = {}
@@ -43,13 +50,19 @@ def register_type(cls: type[T], name: str, *, encode: Callable[[T], Any], decode
     `encode` turns an instance into values that zckpt already stores, tensors included; `decode` turns them back.
     A checkpoint holds only the name, so the loading process must register it too.
     """
-    if not isinstance(name, str) or not name or name.partition(".")[0] in ("python", "numpy", "torch"):
+    if not (isinstance(cls, type) and callable(encode) and callable(decode)):
+        raise UsageError(f"Cannot register {cls!r:.80}. Pass a class, and functions as encode and decode.")
+    if not isinstance(name, str) or not name or not name.isprintable() or is_built_in(name):
         raise UsageError(f"{name!r} cannot name a type. Use a name of your own, such as 'myproject.Config'.")
     for other, known in BY_TYPE.items():
         # The same qualified name is the same class, defined again by a notebook or a reload.
         if known.name == name and (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
             raise UsageError(f"The name {name!r} is already registered for {other.__qualname__}. Choose another.")
     add_type(cls, name, encode, decode)
+
+
+def is_built_in(name: str) -> bool:
+    return name.partition(".")[0] in ("python", "numpy", "torch")
 
 
 def add_type(cls: type, name: str, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> None:
@@ -74,26 +87,37 @@ def registration_of(value: object) -> Registration | None:
     return BY_TYPE.get(type(value))
 
 
-add_type(np.dtype, "numpy.dtype", _dtype_name, _dtype_named)
-add_type(np.str_, "numpy.str", str, np.str_)
+def _from(cls: type[T], build: Callable[[T], Any]) -> Callable[[Any], Any]:
+    """Constructors take more than was saved, and some of it, such as a long range, makes them allocate or spin."""
+
+    def decode(value: Any) -> Any:
+        if type(value) is not cls:
+            raise ValueError(f"an object's value is a {type(value).__name__}, and should be a {cls.__name__}")
+        return build(value)
+
+    return decode
+
+
+add_type(np.dtype, "numpy.dtype", _dtype_name, _from(str, _dtype_named))
+add_type(np.str_, "numpy.str", str, _from(str, np.str_))
 add_type(type(pathlib.Path()), "python.Path", str, pathlib.Path)
 add_type(pathlib.PurePosixPath, "python.PurePosixPath", str, pathlib.PurePosixPath)
 add_type(argparse.Namespace, "python.Namespace", vars, lambda fields: argparse.Namespace(**fields))
 add_type(types.SimpleNamespace, "python.SimpleNamespace", vars, lambda fields: types.SimpleNamespace(**fields))
-add_type(range, "python.range", lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts))
-add_type(slice, "python.slice", lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts))
-add_type(decimal.Decimal, "python.Decimal", str, decimal.Decimal)
+add_type(range, "python.range", lambda r: [r.start, r.stop, r.step], _from(list, lambda parts: range(*parts)))
+add_type(slice, "python.slice", lambda s: [s.start, s.stop, s.step], _from(list, lambda parts: slice(*parts)))
+add_type(decimal.Decimal, "python.Decimal", str, _from(str, decimal.Decimal))
 add_type(datetime.date, "python.date", datetime.date.isoformat, datetime.date.fromisoformat)
 add_type(datetime.datetime, "python.datetime", datetime.datetime.isoformat, datetime.datetime.fromisoformat)
 add_type(
     datetime.timedelta,
     "python.timedelta",
     lambda delta: [delta.days, delta.seconds, delta.microseconds],
-    lambda parts: datetime.timedelta(*parts),
+    _from(list, lambda parts: datetime.timedelta(*parts)),
 )
 add_type(
     collections.deque,
     "python.deque",
     lambda queue: [list(queue), queue.maxlen],
-    lambda parts: collections.deque(list.copy(parts[0]), parts[1]),
+    _from(list, lambda parts: collections.deque(list.copy(parts[0]), parts[1])),
 )

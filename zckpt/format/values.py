@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from zckpt.errors import UnsupportedValueError
+from zckpt.errors import CheckpointError, UnsupportedValueError
 from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
 from zckpt.format.limits import MAX_DEPTH, MAX_INTEGER
 from zckpt.format.names import Keys, name_of
-from zckpt.format.registry import BY_NAME, Opaque, registration_of
+from zckpt.format.registry import BY_NAME, Opaque, is_built_in, registration_of
 
 Node: TypeAlias = Any
 
@@ -143,8 +143,10 @@ def references(node: Node) -> Iterable[Node]:
     stack = [node]
     while stack:
         node = stack.pop()
-        if tag_of(node) in ("tensor", "per_rank"):
+        if (tag := tag_of(node)) in ("tensor", "per_rank"):
             yield node
+        elif tag is not None:
+            stack.append(node["value"])  # its other fields hold no references, and unknown ones are to be ignored
         elif type(node) is dict:
             stack.extend(reversed(node.values()))
         elif type(node) is list:
@@ -211,9 +213,17 @@ class _KeyDecoder(Decoder):
     """Keys and set members must be hashable, so registered objects are built even where others stay opaque."""
 
     def object(self, name: str, value: Any) -> Any:
-        if name in BY_NAME:
-            return BY_NAME[name].decode(value)
-        return Opaque(name, repr(value) if isinstance(value, list | dict | set) else value)
+        if name not in BY_NAME:
+            return Opaque(name, value)
+        try:
+            built = BY_NAME[name].decode(value)
+            hash(built)
+        except Exception as error:
+            if is_built_in(name):
+                raise ValueError(f"a key is not a {name}: {error}") from error
+            # The fault may well lie in this process, so the checkpoint must not be taken for damaged.
+            raise CheckpointError(f"Cannot rebuild a {name} as a key: {error!r:.200}. Check its decode.") from error
+        return built
 
 
 _KEY_DECODER = _KeyDecoder()

@@ -1,55 +1,112 @@
-"""A numpy index as boxes to read, and the index that then picks the result from those boxes packed together."""
+"""A numpy index as the elements to gather from a tensor, and the index that then picks the result from those.
 
+Nothing here is listed ahead of need: a shape is only a manifest's claim until its chunks have been found.
+"""
+
+import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from zckpt.format.dtypes import Array
 from zckpt.plan.boxes import Box, Index
 
-Interval = tuple[int, int]
+T = TypeVar("T")
+
+# Positions along one axis, ascending.
+Picks: TypeAlias = range | Array
+
+
+class _Side(NamedTuple):
+    axis: int
+    picks: Picks
+    #: Where the first of them goes in the gathered array.
+    place: int
+
+
+_Factor: TypeAlias = Callable[[], Iterable[Sequence[_Side]]]
+
+
+class Patch(NamedTuple):
+    """Every combination of `picks`. They lie so close that their bounding box touches no block in vain."""
+
+    picks: tuple[Picks, ...]
+    #: The box of the gathered array that they fill.
+    place: Box
+
+    @property
+    def box(self) -> Box:
+        return tuple([(int(axis[0]), int(axis[-1]) + 1) for axis in self.picks])
 
 
 @dataclass(frozen=True)
 class Gather:
-    """`intervals` are read along each axis and laid end to end; `index` is applied to that."""
+    """The patches fill an array of `shape`, which holds no element that the result lacks; `index` is applied to it."""
 
-    intervals: list[list[Interval]]
+    shape: Index
     index: tuple[Any, ...]
+    _factors: Sequence[_Factor]
 
-    @property
-    def shape(self) -> Index:
-        return tuple(sum(stop - start for start, stop in axis) for axis in self.intervals)
-
-    def boxes(self) -> Iterator[tuple[Box, Box]]:
-        """Each box of the tensor, with its place in the packed array."""
-        axes = []
-        for intervals in self.intervals:
-            places = itertools.pairwise(itertools.accumulate((stop - start for start, stop in intervals), initial=0))
-            axes.append(list(zip(intervals, places, strict=True)))
-        for sides in itertools.product(*axes):
-            yield tuple(side[0] for side in sides), tuple(side[1] for side in sides)
+    def patches(self) -> Iterator[Patch]:
+        for groups in _product(self._factors) if all(self.shape) else ():
+            sides = sorted(itertools.chain(*groups), key=operator.itemgetter(0))
+            yield Patch(
+                tuple(side.picks for side in sides), tuple((side.place, side.place + len(side.picks)) for side in sides)
+            )
 
 
-def plan_gather(index: Any, shape: Index, block: int) -> Gather:
-    """Gaps that cannot hold a whole block of `block` elements are read through. Raises IndexError as numpy does."""
-    terms = _terms(index if isinstance(index, tuple) else (index,), shape)
-    intervals: list[list[Interval]] = []
-    packed: list[Any] = []
-    for term in terms:
+def chunks_in(box: Box, chunks: Index) -> Iterator[Index]:
+    """The chunks that a box touches, in C order, one at a time."""
+    if all(start < stop for start, stop in box):
+        pairs = zip(box, chunks, strict=True)
+        yield from _product([partial(range, start // edge, -(-stop // edge)) for (start, stop), edge in pairs])
+
+
+def _product(factors: Sequence[Callable[[], Iterable[T]]]) -> Iterator[tuple[T, ...]]:
+    """Unlike `itertools.product`, this holds no factor in memory."""
+    if not factors:
+        yield ()
+        return
+    for head in _product(factors[:-1]):
+        for last in factors[-1]():
+            yield (*head, last)
+
+
+def plan_gather(index: Any, shape: Index, chunks: Index, block: int) -> Gather:
+    """`block` is the number of elements in a block. Raises IndexError as numpy does."""
+    # Neighbours that lie no further apart than this, in one chunk, have no whole block between them.
+    bridges = [max(1, block // math.prod(chunks[axis + 1 :])) for axis in range(len(shape))]
+    sizes: list[int] = []
+    inner: list[Any] = []
+    factors: list[_Factor] = []
+    arrays: dict[int, Array] = {}
+    last_array = 0
+    for term in _terms(index if isinstance(index, tuple) else (index,), shape):
+        axis = len(sizes)
         if term is None or term is Ellipsis or isinstance(term, bool):
-            packed.append(term)
-            continue
-        axis = len(intervals)
-        size, bridge = shape[axis], max(1, block // max(1, math.prod(shape[axis + 1 :])))
-        found, own = _slice(term, size, bridge) if isinstance(term, slice) else _picks(term, size, axis, bridge)
-        intervals.append(found)
-        packed.append(own)
-    return Gather(intervals, tuple(packed))
+            inner.append(term)
+        elif isinstance(term, np.ndarray):
+            arrays[axis], last_array = term, len(inner)
+            sizes.append(1)
+            inner.append(0)
+        else:
+            picks, own = _basic(term, axis, shape[axis])
+            factors.append(partial(_strided, axis, picks, chunks[axis], bridges[axis]))
+            sizes.append(len(picks))
+            inner.append(own)
+    if arrays:
+        # Index arrays name points together. The distinct points are laid along the last of their axes.
+        axis = max(arrays)
+        points, inner[last_array] = _points(arrays, shape)
+        sizes[axis] = len(points[axis])
+        factors.insert(0, partial(_scattered, points, chunks[axis], bridges[axis]))
+    return Gather(tuple(sizes), tuple(inner), factors)
 
 
 def _terms(given: tuple[Any, ...], shape: Index) -> list[Any]:
@@ -81,11 +138,12 @@ def _term(term: Any) -> Any:
     array = np.asarray(term)
     if array.dtype == bool:
         return array if array.ndim else bool(array)
-    if array.dtype.kind not in "iu" and (array.size or isinstance(term, np.ndarray)):
-        raise IndexError(
-            f"{term!r:.80} is no index: use integers, slices, ..., None, or arrays of integers or booleans"
-        )
-    return array.astype(np.int64) if array.ndim else operator.index(array)
+    if not array.ndim:
+        with contextlib.suppress(TypeError):
+            return operator.index(term if array.dtype == object else array)
+    elif array.dtype.kind in "iu" or not (array.size or isinstance(term, np.ndarray)):
+        return array.astype(np.int64)
+    raise IndexError(f"{term!r:.80} is no index: use integers, slices, ..., None, or arrays of integers or booleans")
 
 
 def _width(term: Any) -> int:
@@ -94,25 +152,54 @@ def _width(term: Any) -> int:
     return term.ndim if isinstance(term, np.ndarray) and term.dtype == bool else 1
 
 
-def _slice(term: slice, size: int, bridge: int) -> tuple[list[Interval], slice]:
-    picked = range(size)[term]
-    if not picked:
-        return [], slice(None)
-    if abs(picked.step) > bridge:
-        return [(at, at + 1) for at in sorted(picked)], slice(None, None, 1 if picked.step > 0 else -1)
-    return [(min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1)], slice(None, None, picked.step)
+def _out_of_bounds(at: int, axis: int, size: int) -> IndexError:
+    return IndexError(f"index {at} is out of bounds for axis {axis} with size {size}")
 
 
-def _picks(term: Any, size: int, axis: int, bridge: int) -> tuple[list[Interval], Any]:
-    picks = np.asarray(term, np.int64)
-    if (outside := picks[(picks < -size) | (picks >= size)]).size:
-        raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {size}")
-    if not picks.size:
-        return [], picks
-    picks = np.where(picks < 0, picks + size, picks)
-    unique = np.unique(picks)
-    breaks = np.flatnonzero(np.diff(unique) > bridge)
-    starts, stops = unique[np.r_[0, breaks + 1]], unique[np.r_[breaks, -1]] + 1
-    shifts = np.cumsum(stops - starts) - stops
-    places = picks + shifts[np.searchsorted(starts, picks, side="right") - 1]
-    return list(zip(starts.tolist(), stops.tolist(), strict=True)), places if picks.ndim else int(places)
+def _basic(term: slice | int, axis: int, size: int) -> tuple[range, slice | int]:
+    if isinstance(term, slice):
+        picks = range(size)[term]
+        if len(picks) == 1:
+            return range(picks[0], picks[0] + 1), slice(None)
+        return (picks, slice(None)) if picks.step > 0 else (picks[::-1], slice(None, None, -1))
+    if not -size <= term < size:
+        raise _out_of_bounds(term, axis, size)
+    return range(term % size, term % size + 1), 0
+
+
+def _strided(axis: int, picks: range, edge: int, bridge: int) -> Iterator[list[_Side]]:
+    place = 0
+    while rest := picks[place:]:
+        if picks.step > 1:
+            rest = rest[: 1 if picks.step > bridge else -(-(edge - rest[0] % edge) // picks.step)]
+        yield [_Side(axis, rest, place)]
+        place += len(rest)
+
+
+def _points(arrays: dict[int, Array], shape: Index) -> tuple[dict[int, Array], Array]:
+    """The coordinates of the distinct points, in C order, and which of them each place of the result takes."""
+    try:
+        together = dict(zip(arrays, np.broadcast_arrays(*arrays.values()), strict=True))
+    except ValueError:
+        raise IndexError(f"index arrays of shapes {[one.shape for one in arrays.values()]} do not broadcast") from None
+    flat = np.zeros(together[max(arrays)].shape, np.int64)
+    for axis, at in together.items():
+        size = shape[axis]
+        if (outside := at[(at < -size) | (at >= size)]).size:
+            raise _out_of_bounds(outside[0], axis, size)
+        flat = flat * size + np.where(at < 0, at + size, at)
+    distinct, inverse = np.unique(flat, return_inverse=True)
+    coordinates = np.unravel_index(distinct, [max(1, shape[axis]) for axis in arrays])
+    return dict(zip(arrays, coordinates, strict=True)), inverse.reshape(flat.shape)
+
+
+def _scattered(points: dict[int, Array], edge: int, bridge: int) -> Iterator[list[_Side]]:
+    *leading, axis = points
+    along = points[axis]
+    gaps = np.diff(along)
+    breaks = (gaps > bridge) | ((gaps > 1) & (np.diff(along // edge) > 0))
+    for other in leading:
+        breaks |= np.diff(points[other]) != 0
+    for start, stop in itertools.pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(along)]):
+        fixed = [_Side(other, points[other][start : start + 1], 0) for other in leading]
+        yield [*fixed, _Side(axis, along[start:stop], start)]
