@@ -31,12 +31,14 @@ def thread_count(*, remote: bool = False) -> int:
 
 def run_all(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     """Return `work(item)` for each item. The first error stops the rest, and is raised once no thread is busy."""
+    if threads == 1 or len(items) < 2:
+        return [work(item) for item in items]
     results: dict[int, R] = {}
     errors: list[BaseException] = []
     queue = enumerate(items)
     lock = threading.Lock()
 
-    def drain() -> None:
+    def drain(done: threading.Event) -> None:
         try:
             while not errors:
                 with lock:
@@ -46,21 +48,27 @@ def run_all(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]
                 results[job[0]] = work(job[1])
         except BaseException as error:
             errors.append(error)
+        finally:
+            done.set()
 
-    helpers = []
-    # Early Python 3.12 starts no thread after the main one has ended; the caller then works alone.
-    with contextlib.suppress(RuntimeError):
-        for _ in range(min(threads, len(items)) - 1):
-            helper = threading.Thread(target=drain, name="zckpt-io")
-            helper.start()
-            helpers.append(helper)
-    drain()
-    for helper in helpers:
-        while helper.is_alive():
-            try:
-                helper.join()
-            except KeyboardInterrupt as interrupt:
-                errors.insert(0, interrupt)
+    # Events, because a `join` that Ctrl-C interrupts takes its thread for ended.
+    helpers: list[tuple[threading.Thread, threading.Event]] = []
+    try:
+        # Early Python 3.12 starts no thread after the main one has ended; the caller then works alone.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(min(threads, len(items)) - 1):
+                done = threading.Event()
+                (helper := threading.Thread(target=drain, args=(done,), name="zckpt-io")).start()
+                helpers.append((helper, done))
+        drain(threading.Event())
+    except BaseException as interrupt:
+        errors.insert(0, interrupt)
+    while helpers:
+        try:
+            helpers[-1][1].wait()
+            helpers.pop()[0].join()
+        except BaseException as interrupt:
+            errors.insert(0, interrupt)
     if errors:
         raise errors[0]
     return [results[position] for position in range(len(items))]
