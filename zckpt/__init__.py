@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from zckpt.api import CheckpointManager, async_save, copy, load, open, register_zarr_dtypes, reshard, save, verify
+
+# The function takes the place of its package here; `from zckpt.convert import ...` still finds the package.
+from zckpt.convert import convert
 from zckpt.engine.checkpoint import Checkpoint, Region
 from zckpt.engine.lazy import LazyArray
 from zckpt.engine.results import LoadReport, SaveResult
@@ -50,6 +53,7 @@ __all__ = [
     "WorldSizeMismatchError",
     "__version__",
     "async_save",
+    "convert",
     "copy",
     "load",
     "open",

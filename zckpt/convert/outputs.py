@@ -1,0 +1,162 @@
+"""Foreign files and folders, which appear durably and whole, or not at all.
+
+They are built in a hidden folder that is named and locked as a save's attempt is, so that the same sweep removes what
+a killed conversion leaves.
+"""
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from zckpt.errors import CheckpointExistsError
+from zckpt.storage import local_commit, syscalls
+from zckpt.storage.base import lost_race_error
+
+
+@dataclass(frozen=True)
+class FolderKind:
+    """Which of a folder's files make up a checkpoint. All others are the user's, and stay."""
+
+    own: re.Pattern[str]
+    #: The files by which readers find the rest.
+    entry_points: tuple[str, ...]
+
+
+def check_free(path: str, kind: FolderKind | None, overwrite: bool) -> bool:
+    """Whether there is something to replace at the place of a file, or of a folder of some kind."""
+    if not os.path.lexists(path):
+        return False
+    if not (os.path.isdir(path) if kind else os.path.isfile(path)) or local_commit.holds_checkpoint(path):
+        raise CheckpointExistsError(
+            f"{path} exists and is not a {'folder' if kind else 'file'} of the target's format, so it is never "
+            "replaced. Choose another path."
+        )
+    if kind and not any(map(kind.own.fullmatch, os.listdir(path))):
+        return False
+    if not overwrite:
+        raise CheckpointExistsError(
+            f"{path} is taken. Choose another path, or pass overwrite=True (--overwrite) to replace it."
+        )
+    return True
+
+
+@contextlib.contextmanager
+def durable_file(path: str) -> Iterator[BinaryIO]:
+    with open(path, "xb") as file:
+        yield file
+        file.flush()
+        syscalls.sync_file(file.fileno())
+
+
+@contextlib.contextmanager
+def new_file(path: str, overwrite: bool) -> Iterator[BinaryIO]:
+    parent, name = os.path.split(path)
+    with _workshop(parent, name) as workshop:
+        with durable_file(draft := f"{workshop}/data") as file:
+            yield file
+        syscalls.flush_drive(workshop)
+        if check_free(path, None, overwrite):
+            os.replace(draft, path)
+        else:
+            _place(draft, path)
+        _sync(parent)
+
+
+@contextlib.contextmanager
+def new_folder(path: str, kind: FolderKind, overwrite: bool) -> Iterator[str]:
+    """Gives a folder to fill with durable files."""
+    parent, name = os.path.split(path)
+    # A folder that has just a configuration, say, is not exchanged: it may be a mount point, or someone's home.
+    joins = os.path.isdir(path) and not check_free(path, kind, overwrite)
+    with _workshop(path if joins else parent, name) as workshop:
+        os.mkdir(draft := f"{workshop}/data")
+        yield draft
+        _sync(draft)
+        if joins:
+            _move_in(draft, path, kind)
+            return
+        if check_free(path, kind, overwrite):
+            _carry_over(path, draft, kind.own)
+            if not syscalls.exchange(draft, path):
+                os.rename(path, f"{workshop}/previous")
+                os.rename(draft, path)
+        else:
+            os.rename(draft, path)
+        _sync(parent)
+
+
+@contextlib.contextmanager
+def _workshop(parent: str, name: str) -> Iterator[str]:
+    _make_folder(parent)
+    label = name if len(os.fsencode(name)) <= 200 else "convert"
+    local_commit.sweep(parent, only=label)
+    folder = os.path.join(parent, f".{label}.zckpt-{secrets.token_hex(16)}")
+    try:
+        os.mkdir(folder)
+        with open(f"{folder}/lock", "wb") as lock:
+            syscalls.try_lock(lock.fileno())
+            yield folder
+    finally:
+        final = os.path.join(parent, name)
+        if os.path.isdir(f"{folder}/previous") and not os.path.lexists(final):
+            os.rename(f"{folder}/previous", final)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _make_folder(path: str) -> None:
+    if not os.path.isdir(path):
+        _make_folder(os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        _sync(os.path.dirname(path))
+
+
+def _sync(folder: str) -> None:
+    syscalls.sync_folder(folder)
+    syscalls.flush_drive(folder)
+
+
+def _place(draft: str, path: str) -> None:
+    """Give a file its name, unless that is taken."""
+    try:
+        os.link(draft, path)
+    except OSError as error:
+        if os.path.lexists(path):
+            raise lost_race_error(path) from error
+        os.rename(draft, path)  # the file system has no links
+
+
+def _move_in(draft: str, path: str, kind: FolderKind) -> None:
+    placed = []
+    try:
+        for name in sorted(os.listdir(draft), key=kind.entry_points.__contains__):
+            if name in kind.entry_points:
+                _sync(path)
+            _place(f"{draft}/{name}", f"{path}/{name}")
+            placed.append(f"{path}/{name}")
+    except BaseException:
+        for file in reversed(placed):
+            os.unlink(file)
+        raise
+    _sync(path)
+
+
+def _carry_over(old: str, new: str, own: re.Pattern[str]) -> None:
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            with open(source, "rb") as original, durable_file(target) as copy:
+                shutil.copyfileobj(original, copy)
+            shutil.copystat(source, target)
+
+    def skipped(folder: str, names: list[str]) -> list[str]:
+        return list(filter(own.fullmatch, names)) if folder == old else []
+
+    shutil.copytree(old, new, symlinks=True, ignore=skipped, copy_function=link, dirs_exist_ok=True)
+    for folder, _, _ in os.walk(new):
+        _sync(folder)
