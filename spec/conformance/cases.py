@@ -1,0 +1,239 @@
+"""What each golden checkpoint holds, described whole and without zckpt, so that expectations owe nothing to it."""
+
+import argparse
+import collections
+import datetime
+import decimal
+import math
+import pathlib
+import random
+import struct
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+
+CORE_DTYPES = ["bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))]
+CORE_DTYPES += ["float16", "float32", "float64", "complex64", "complex128"]
+ML_DTYPES = ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
+RNG_SEED = 7
+s = np.s_
+
+
+@dataclass
+class Split:
+    """A tensor, with each rank's boxes of it; with `flat`, each rank's slices of its elements."""
+
+    whole: np.ndarray
+    by_rank: list[list]
+    flat: bool = False
+
+
+@dataclass
+class Each:
+    """A value for each rank."""
+
+    values: list
+
+
+@dataclass
+class Custom:
+    """An object of an application's own type."""
+
+    type: str
+    value: object
+
+
+class GlobalGenerators:
+    """Stands for the global random generators, just after `seed_generators`."""
+
+
+@dataclass
+class Case:
+    world_size: int
+    state: Callable[[], dict]
+    options: dict = field(default_factory=dict)
+    block_size: int | None = None
+    #: What the ranks save, where that is not `state` itself.
+    live: Callable[[], dict] | None = None
+    #: For a checkpoint that is resharded afterwards: the state as its new ranks own it, and their number.
+    reshard: tuple[Callable[[], dict], int] | None = None
+    overwrites_object_store: bool = False
+    newer_minor: bool = False
+
+
+def ramp(*shape, dtype="float32", start=1):
+    return np.arange(start, start + math.prod(shape)).reshape(shape).astype(dtype)
+
+
+def rows(array, *stops):
+    return Split(array, [[s[start:stop]] for start, stop in zip((0, *stops), stops, strict=False)])
+
+
+def example():
+    return {"model": {"w": rows(ramp(5, 3, dtype="int16"), 3, 5)}, "lr": 0.001, "cursor": Each([40, 41])}
+
+
+def mixed():
+    blocks = [[s[:2, :3]], [s[:2, 3:]], [s[2:, :3]], [s[2:, 3:]]]
+    return {
+        "rows": rows(ramp(7, 2), 2, 4, 6, 7),
+        "few_rows": rows(ramp(2, 3, dtype="int8"), 1, 2, 2, 2),
+        "grid": Split(ramp(3, 5, dtype="float64"), blocks),
+        "columns": Split(ramp(2, 3, 2, dtype="uint16"), [[s[:, :2]], [s[:, 2:]]] * 2),
+        "backwards": Split(ramp(4, dtype="int64"), [[s[3:]], [s[2:3]], [s[1:2]], [s[:1]]]),
+        "listed": [np.zeros(3, "float32"), np.array(2.5), np.zeros((0, 3), "int32")],
+    }
+
+
+def compressible():
+    noise = np.frombuffer(random.Random(0).randbytes(24), "uint8")
+    return {"smooth": rows(ramp(9, 32, dtype="int32") // 8, 5, 9), "noise": noise}
+
+
+def irregular():
+    pinwheel = [[s[:2, :3], s[2:3, 2:3]], [s[:3, 3:], s[3:, 2:]], [s[2:, :2], s[2:3, 2:3]]]
+    return {"pinwheel": Split(ramp(5, 5, dtype="int16"), pinwheel), "uneven": rows(ramp(10, 2), 4, 7, 10)}
+
+
+def flat():
+    return {
+        "matrix": Split(ramp(4, 5), [[s[:7]], [s[7:13]], [s[13:]]], flat=True),
+        "vector": Split(ramp(9, dtype="int16"), [[s[:2], s[6:]], [s[2:6]], [s[2:6]]], flat=True),
+    }
+
+
+def per_rank():
+    buffers = [{"seen": ramp(rank + 1, dtype="int32", start=10 * rank), "at": (rank, 0.5)} for rank in range(3)]
+    return {"loader": Each(buffers), "nested": {"host": Each(["a", None, "c"])}}
+
+
+def before_reshard():
+    return {"w": rows(ramp(7, 2), 3, 6, 7), "bias": ramp(2), "cursor": Each([5, 6, 7])}
+
+
+def after_reshard():
+    return before_reshard() | {"w": rows(ramp(7, 2), 4, 7)}
+
+
+def tied():
+    weight = rows(ramp(4, 2), 2, 4)
+    return {"embed": {"weight": weight}, "head": {"weight": weight}}
+
+
+def names():
+    keys = ["", ".", "..", "a/b", "__x", "zarr.json", "Twin", "twin", "-41", "nul", "é 日\U0001f600", "$", '%"\\\n']
+    state = {key: ramp(1, dtype="uint8", start=at) for at, key in enumerate([*keys, "\uffff", "x" * 121, 7, (1, "t")])}
+    deep = ramp(1, dtype="uint8", start=99)
+    for _ in range(5):
+        deep = {"d" * 120: deep}
+    return state | deep
+
+
+def dtypes():
+    state = {"bool": np.array([True, False, True])}
+    for dtype in [*map(np.dtype, CORE_DTYPES[1:]), *(np.dtype(getattr(ml_dtypes, name)) for name in ML_DTYPES)]:
+        # One, all bits set (a NaN with a payload, for most floats), and bytes that show their order.
+        size = dtype.itemsize
+        data = np.ones(1, dtype).tobytes() + b"\xff" * size + bytes(range(0x31, 0x31 + size))
+        state[dtype.name] = np.frombuffer(data, dtype)
+    return state
+
+
+def values():
+    import torch
+
+    versioned = collections.OrderedDict(b=1, a=2)
+    versioned._metadata = {"": {"version": 1}}
+    (payload_nan,) = struct.unpack(">d", bytes.fromhex("fff8000000000abc"))
+    factories = (None, dict, list, set, int, float, str)
+    return {
+        "plain": [None, True, False, "", "é\u0000\r\n\ufffe\U0001f600", [], {}, {"2": 0, "1": 0, "b": 0, "a": 0}],
+        "ints": [0, 1, -1, 2**53 - 1, -(2**53) + 1, 2**53, -(2**127)],
+        "floats": [0.0, 1.0, 0.1, 1e16, 5e-324, 1.7976931348623157e308, -0.0, math.inf, -math.inf, math.nan],
+        "payload_nan": payload_nan,
+        "complex": [1 + 2j, complex(math.inf, -0.0)],
+        "text": [b"", b"\x00\xfb\xff", bytearray(b"ab"), "lone \udc80"],
+        "collections": [(), (1, (2.0,)), {3, "x", (1, 2)}, frozenset({None})],
+        "keys": {1: "int", 2.5: "float", None: "null", False: "bool", (1, "a"): "tuple", b"k": "bytes"},
+        "dollar": {"$": "tensor", "name": "not one"},
+        "ordered": [collections.OrderedDict(z=1), versioned],
+        "counter": collections.Counter({30: 1, 10: 2}),
+        "default": [collections.defaultdict(factory, k=1) for factory in factories],
+        "scalars": [np.bool_(True), np.int8(-2), np.float64(0.1), np.complex64(1j), ml_dtypes.bfloat16(1.5)],
+        "numpy": [np.dtype("float16"), np.str_("s")],
+        "paths": [pathlib.Path("/data/x"), pathlib.PurePosixPath("a/b")],
+        "namespaces": [argparse.Namespace(lr=0.1), types.SimpleNamespace(on=True)],
+        "ranges": [range(1, 10, 2), slice(None, 5), collections.deque([1, 2], 3), collections.deque()],
+        "decimal": decimal.Decimal("1.10"),
+        "times": [
+            datetime.date(2020, 2, 29),
+            datetime.datetime(2020, 2, 29, 1, 2, 3, 4, datetime.UTC),
+            datetime.timedelta(days=-1, seconds=2, microseconds=3),
+        ],
+        "torch": [torch.bfloat16, torch.device("cuda:1"), torch.Size([2, 3]), type(torch.__version__)("2.1.0")],
+        "custom": Custom("myproject.Config", {"depth": 3, "table": ramp(2)}),
+    }
+
+
+def blocks():
+    return {"uneven": rows(ramp(9, 5), 5, 9), "exact": ramp(4, dtype="complex128")}
+
+
+def small():
+    return {"w": rows(ramp(4, 2), 2, 4), "betas": (0.9, 0.99), "cursor": Each([1, 2])}
+
+
+def training_objects(seed=0, steps=2):
+    import torch
+
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    optim = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for _ in range(steps):
+        optim.zero_grad()
+        model(torch.randn(4, 3)).pow(3).sum().backward()
+        optim.step()
+    return {"model": model, "optim": optim}
+
+
+def training(objects=None):
+    """The module and its optimizer as torch reports them, arranged as state.md says."""
+    model, optim = (objects or training_objects()).values()
+    weights = model.state_dict()
+    weights.update({key: tensor.numpy() for key, tensor in weights.items()})
+    named = dict(model.named_parameters())
+    state = {name: {key: one.numpy() for key, one in optim.state[param].items()} for name, param in named.items()}
+    options = {key: value for key, value in optim.param_groups[0].items() if key != "params"}
+    return {"model": weights, "optim": {"state": state, "param_groups": [options | {"params": list(named)}]}}
+
+
+def seed_generators():
+    import torch
+
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(RNG_SEED)
+
+
+CASES = {
+    "example": Case(2, example, {"step": 1000, "metadata": {"run": "demo"}}, block_size=16),
+    "plain": Case(4, mixed, {"step": 0}),
+    "packed": Case(4, mixed, {"packed": True}),
+    "zstd": Case(2, compressible, {"compression": "zstd"}, block_size=16),
+    "lz4": Case(2, compressible, {"compression": "lz4", "packed": True}),
+    "irregular": Case(3, irregular),
+    "flat": Case(3, flat),
+    "per-rank": Case(3, per_rank, {"packed": True}),
+    "resharded": Case(3, before_reshard, reshard=(after_reshard, 2)),
+    "tied": Case(2, tied),
+    "names": Case(1, names),
+    "dtypes": Case(1, dtypes),
+    "values": Case(1, values, {"packed": True, "step": 2**53 - 1, "metadata": {"loss": math.nan, 1: (2,)}}),
+    "blocks": Case(2, blocks, {"packed": True}, block_size=32),
+    "root": Case(2, small, overwrites_object_store=True),
+    "newer-minor": Case(2, small, {"packed": True}, newer_minor=True),
+    "training": Case(2, training, {"packed": True, "step": 2}, live=training_objects),
+    "rng": Case(1, lambda: {"rng": GlobalGenerators()}, {"packed": True}),
+}

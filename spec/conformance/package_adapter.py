@@ -1,0 +1,62 @@
+"""The zckpt package, speaking the conformance protocol: `python -m spec.conformance.package_adapter`."""
+
+import json
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+import zckpt
+from spec.conformance.neutral import owned_form, tensor_form, value_form
+
+KINDS = {
+    zckpt.UnsupportedVersionError: "unsupported",
+    zckpt.CorruptCheckpointError: "corrupt",
+    zckpt.CheckpointNotFoundError: "not_found",
+}
+
+
+def describe(value, keys):
+    if isinstance(value, zckpt.LazyArray):
+        return ["tensor", value.name]
+    if isinstance(value, zckpt.Opaque):
+        return ["object", value.type, value_form(value.value, describe)]
+    if isinstance(value, Sequence):
+        return ["per_rank", [value_form(own, describe) for own in value]]
+    raise TypeError(f"{value!r} has no neutral form")
+
+
+def owners(checkpoint, name):
+    owned = np.zeros((checkpoint.world_size, *checkpoint[name].shape), bool)
+    for region in checkpoint.regions(name):
+        box = [slice(start, start + length) for start, length in zip(region.offset, region.shape, strict=True)]
+        owned[(list(region.ranks), *box)] = True
+    return [owned_form(own) for own in owned]
+
+
+def answer(op, path=None, name=None):
+    if op == "features":
+        return {"unsupported": []}
+    if op == "verify":
+        report = zckpt.verify(path)
+        return {"ok": True} if report.ok else {"error": "corrupt", "message": report.problems[0]}
+    checkpoint = zckpt.open(path)
+    if op == "tensor":
+        return tensor_form(np.asarray(checkpoint[name]))
+    if op == "owners":
+        return {"owners": owners(checkpoint, name)}
+    return {
+        "world_size": checkpoint.world_size,
+        "step": checkpoint.step,
+        "metadata": value_form(checkpoint.metadata, describe),
+        "state": value_form(checkpoint.state, describe),
+    }
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        try:
+            result = answer(**json.loads(line))
+        except tuple(KINDS) as error:
+            result = {"error": next(KINDS[cls] for cls in KINDS if isinstance(error, cls)), "message": str(error)}
+        print(json.dumps(result), flush=True)

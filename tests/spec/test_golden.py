@@ -1,0 +1,96 @@
+"""Checkpoints of format 1.0 stay readable. If one of these fails, mend the package, never the golden checkpoint."""
+
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import pytest
+
+import zckpt
+from spec.conformance import package_adapter, run
+from spec.conformance.cases import CASES, Custom, seed_generators, training, training_objects
+from spec.conformance.neutral import tensor_form, value_form
+from zckpt.format import registry
+
+EXPECTED = {name: run.read_json(run.GOLDEN / f"{name}.json") for name in CASES}
+
+
+def blank(saved):
+    """A state with the structure of a saved one, and none of its values."""
+    if isinstance(saved, zckpt.LazyArray):
+        return np.frombuffer(bytearray(b"\x55" * saved.nbytes), saved.dtype).reshape(saved.shape)
+    if type(saved) is dict:
+        return {key: blank(item) for key, item in saved.items()}
+    if isinstance(saved, Sequence) and type(saved).__module__.startswith("zckpt."):
+        return zckpt.PerRank(None, on_reshard=list)
+    return None
+
+
+def assert_holds(state, expected):
+    tensors = {}
+
+    def describe(value, keys):
+        if isinstance(value, zckpt.PerRank):
+            return ["per_rank", [value_form(own, describe, (*keys, rank)) for rank, own in enumerate(value.value)]]
+        if isinstance(value, Custom):
+            return ["object", value.type, value_form(value.value, describe, keys)]
+        tensors[name := "/".join(map(str, keys))] = tensor_form(value)
+        return ["tensor", name]
+
+    wanted = run.Check("state", {}, [{"state": expected["values"]["state"]}], set())
+    assert run.fault(wanted, {"state": value_form(state, describe)}) is None
+    assert tensors == expected["tensors"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_opens_and_verifies(name):
+    assert set(zckpt.open(run.GOLDEN / name)) == set(EXPECTED[name]["tensors"])
+    for check in run.valid_checks(name, run.GOLDEN / name, EXPECTED[name]):
+        assert run.fault(check, package_adapter.answer(**check.request)) is None
+
+
+@pytest.mark.parametrize("verify", ["full", "fast"])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("training", "rng")])
+def test_it_loads_whole(name, verify, monkeypatch):
+    if name == "values":
+        pytest.importorskip("torch")
+        own = registry.Registration("myproject.Config", vars, lambda value: Custom("myproject.Config", value))
+        monkeypatch.setitem(registry.BY_NAME, own.name, own)
+    state = blank(zckpt.open(run.GOLDEN / name).state)
+    report = zckpt.load(run.GOLDEN / name, state, reshard=True, verify=verify)
+    assert report.step == EXPECTED[name]["values"]["step"]
+    assert_holds(state, EXPECTED[name])
+
+
+def test_a_fresh_module_and_optimizer_load():
+    pytest.importorskip("torch")
+    objects = training_objects(seed=1, steps=0)
+    objects["optim"].param_groups[0]["lr"] = 5.0
+    zckpt.load(run.GOLDEN / "training", objects, reshard=True)
+    state = training(objects)
+    # A later torch may have more options.
+    (saved,) = zckpt.open(run.GOLDEN / "training").state["optim"]["param_groups"]
+    state["optim"]["param_groups"] = [{key: state["optim"]["param_groups"][0][key] for key in saved}]
+    assert_holds(state, EXPECTED["training"])
+
+
+def test_the_generators_resume():
+    torch = pytest.importorskip("torch")
+
+    def draw():
+        return random.random(), np.random.random(), torch.rand(1).item()
+
+    seed_generators()
+    first = draw()
+    zckpt.load(run.GOLDEN / "rng", {"rng": zckpt.RngState()})
+    assert draw() == first
+
+
+@pytest.mark.parametrize("leftover", ["example", "example.json"])
+def test_the_generator_never_replaces_a_case(leftover, tmp_path):
+    from spec.conformance.generate import generate
+
+    (tmp_path / leftover).write_text("kept")
+    with pytest.raises(SystemExit, match="never replaced"):
+        generate("example", tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["kept"]
