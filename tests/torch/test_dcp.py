@@ -132,6 +132,13 @@ def test_live_objects_are_saved_as_zckpt_saves_them(tmp_path, save):
     assert contents(train(first, 3)) == contents(train(second, 3)) == wanted
 
 
+def test_an_optimizer_saved_by_position_loads_into_a_live_one(tmp_path):
+    state, fresh = train(build(0), 2), build(1)
+    blocking({key: value.state_dict() for key, value in state.items()}, tmp_path / "c")
+    zckpt.load(tmp_path / "c", fresh)
+    assert contents(train(fresh, 2)) == contents(train(state, 2))
+
+
 def test_moments_keep_their_dtype(tmp_path):
     state = train(build(0), 1)
     state["model"].bfloat16()
@@ -288,7 +295,8 @@ def test_a_state_may_be_part_of_the_checkpoint_but_must_match_it(tmp_path):
 def test_a_missing_checkpoint_or_path_is_named(tmp_path):
     error = failure(dcp.load, {"step": 0}, storage_reader=StorageReader(), checkpoint_id=tmp_path / "none")
     assert isinstance(error, zckpt.CheckpointNotFoundError)
-    assert "pass checkpoint_id" in str(failure(blocking, {"step": 0}, None))
+    errors = on_ranks(2, lambda rank: str(failure(blocking, {"step": 0}, None if rank else tmp_path / "c")))
+    assert all("rank 1: There is no path" in error for error in errors)
     assert StorageWriter.validate_checkpoint_id(tmp_path)
     assert not StorageReader.validate_checkpoint_id("")
 

@@ -43,15 +43,16 @@ class Call:
         return {**self.converted, **self.live()}
 
     def path(self, default: Path | None) -> Path:
-        if (path := default if self.checkpoint_id is None else self.checkpoint_id) is None:
-            raise UsageError("There is no path. Give one to the writer or reader, or pass checkpoint_id.")
-        return path
+        return self.checkpoint_id or default or ""
 
     def communicator(self, timeout: float | None) -> Communicator:
         return Solo() if self.is_alone else TorchRuntime().communicator(self.group, timeout)
 
-    def require_planner(self, default: type) -> None:
-        if self.planner is not None and type(self.planner) is not default:
+    def check(self, path: Path | None, stock_planner: type) -> None:
+        """To be called only where the other ranks will hear of an error."""
+        if not self.path(path):
+            raise UsageError("There is no path. Give one to the writer or reader, or pass checkpoint_id.")
+        if self.planner is not None and type(self.planner) is not stock_planner:
             raise UsageError(
                 f"zckpt plans by itself, so what {type(self.planner).__name__} does would be lost. Leave the planner "
                 "out, and change the state before the call; to load under other names, give the reader rename=."
@@ -90,7 +91,7 @@ def _locals(function: Callable[..., Any]) -> _Locals:
 def _call(public: Callable[..., Any], private: Callable[..., Any]) -> Call:
     inner = _locals(private)
     # The deprecated save_state_dict and load_state_dict convert nothing, and take no checkpoint_id.
-    outer = _locals(public) if _find(public) else {"state_dict": inner["state_dict"], "checkpoint_id": None}
+    outer = _locals(public) if _find(public) else _Locals(inner, checkpoint_id=None)
     return Call(
         given=outer["state_dict"],
         converted=inner["state_dict"],

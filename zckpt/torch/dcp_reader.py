@@ -71,9 +71,8 @@ class StorageReader(dcp.StorageReader):
         return _describe(Source.open(locate(self.path, self._options.storage_options)))
 
     def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        call = dcp_calls.load_call()
         try:
-            call.require_planner(dcp.DefaultLoadPlanner)
+            dcp_calls.load_call().check(self.path, dcp.DefaultLoadPlanner)
         except UsageError:
             self._reveal()
             raise

@@ -65,7 +65,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
             self._options,
             path=call.path(self.path),
             state=call.state(),
-            precondition=lambda: call.require_planner(dcp.DefaultSavePlanner),
+            precondition=lambda: call.check(self.path, dcp.DefaultSavePlanner),
         )
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
