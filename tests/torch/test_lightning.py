@@ -1,0 +1,176 @@
+"""Real Trainers, saving and resuming through the plug-in."""
+
+import os
+from argparse import Namespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import zckpt
+from tests.support.ranks import on_ranks
+
+lightning = pytest.importorskip("lightning")
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
+
+from zckpt.torch import CheckpointIO  # noqa: E402
+
+# The validation score by epoch. The best two are those of epochs 1 and 3, and two worse ones follow.
+SCORES = [5.0, 2.0, 3.0, 1.0, 4.0, 6.0, 7.0, 8.0]
+
+
+def new_model(package, seed, **hparams):
+    class Model(package.LightningModule):
+        def __init__(self, width=6, options=None):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 4))
+
+        def training_step(self, batch, index):
+            return (self.net(batch) - batch.sin()).square().mean()
+
+        def validation_step(self, batch, index):
+            self.log("score", SCORES[self.current_epoch])
+
+        def configure_optimizers(self):
+            optim = torch.optim.AdamW(self.parameters(), lr=0.1)
+            return [optim], [torch.optim.lr_scheduler.MultiStepLR(optim, [1, 5], gamma=0.5)]
+
+    torch.manual_seed(seed)
+    return Model(**hparams)
+
+
+def fit(package, folder, epochs, *, seed=0, resume=None, save_last=True, plugin=None, **options):
+    callbacks = package.callbacks
+    trainer = package.Trainer(
+        plugins=[plugin or CheckpointIO()],
+        callbacks=[
+            callbacks.ModelCheckpoint(folder, "{epoch}", monitor="score", save_top_k=2, save_last=save_last),
+            callbacks.EarlyStopping("score", patience=3),
+        ],
+        max_epochs=epochs,
+        accelerator="cpu",
+        default_root_dir=folder,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        num_sanity_val_steps=0,
+        use_distributed_sampler=False,
+        **options,
+    )
+    data = torch.randn(16, 4, generator=torch.Generator().manual_seed(trainer.global_rank))
+    model = new_model(package, seed, options=Namespace(betas=(0.9, 0.99)))
+    trainer.fit(model, DataLoader(data, 8), DataLoader(data, 16), ckpt_path=resume)
+    return trainer
+
+
+def outcome(trainer):
+    optim = trainer.optimizers[0]
+    moments = [one for state in optim.state.values() for one in state.values()]
+    tensors = [one.tolist() for one in (*trainer.lightning_module.state_dict().values(), *moments)]
+    return tensors, optim.param_groups[0]["lr"], trainer.global_step
+
+
+def resume_and_compare(package, folder, **options):
+    whole = fit(package, folder / "whole", 8, **options)
+    assert whole.current_epoch == 7  # stopped early
+    fit(package, folder / "parts", 3, **options)
+    resumed = fit(package, folder / "parts", 8, seed=1, resume="last", **options)
+    assert resumed.ckpt_path == str(folder / "parts/last.ckpt")
+    assert outcome(resumed) == outcome(whole)
+    assert sorted(os.listdir(folder / "parts")) == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
+    return resumed
+
+
+@pytest.mark.parametrize(("name", "save_last"), [("lightning.pytorch", True), ("pytorch_lightning", "link")])
+def test_a_trainer_resumes_bit_identically_and_keeps_the_best(tmp_path, name, save_last):
+    trainer = resume_and_compare(pytest.importorskip(name), tmp_path, save_last=save_last)
+    best = trainer.checkpoint_callback.best_model_path
+    assert zckpt.verify(best).ok
+    assert zckpt.open(best).step == 8
+    trainer.validate(dataloaders=DataLoader(torch.ones(2, 4), 2), ckpt_path="best", verbose=False)
+    assert trainer.lightning_module.net[0].weight.tolist() == zckpt.open(best)["state_dict/net.0.weight"][...].tolist()
+
+
+def test_ddp_resumes_bit_identically(tmp_path):
+    def job(rank):
+        # With LOCAL_RANK, Lightning starts no processes. It finds the group running, and so never uses the port.
+        os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        return resume_and_compare(lightning.pytorch, tmp_path, strategy="ddp", devices=2).world_size
+
+    assert on_ranks(2, job, timeout=280) == [2, 2]
+
+
+def test_early_stopping_remembers_its_wait_behind_the_async_wrapper(tmp_path):
+    package = lightning.pytorch
+    plugin = package.plugins.AsyncCheckpointIO(CheckpointIO(compression="zstd"))
+    trainer = fit(package, tmp_path / "run", 6, plugin=CheckpointIO())
+    trainer.strategy.checkpoint_io = plugin
+    trainer.save_checkpoint(tmp_path / "waiting.ckpt")
+    plugin.teardown()
+    assert trainer.early_stopping_callback.wait_count == 2
+    resumed = fit(package, tmp_path / "run", 8, resume=tmp_path / "waiting.ckpt")
+    assert resumed.global_step == trainer.global_step + 2
+
+
+def test_a_model_is_rebuilt_from_its_hyperparameters(tmp_path):
+    trained = fit(lightning.pytorch, tmp_path, 1).lightning_module
+    checkpoint = CheckpointIO().load_checkpoint(tmp_path / "last.ckpt", map_location="cpu")
+    assert checkpoint["hyper_parameters"] == {"width": 6, "options": Namespace(betas=(0.9, 0.99))}
+    model = new_model(lightning.pytorch, 1, **checkpoint["hyper_parameters"])
+    model.load_state_dict(checkpoint["state_dict"])
+    torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0, atol=0)
+    with pytest.raises(IsADirectoryError):  # as the docs warn: this method never asks a plug-in
+        type(model).load_from_checkpoint(tmp_path / "last.ckpt")
+
+
+def test_fabric_saves_and_loads(tmp_path):
+    fabric = lightning.Fabric(accelerator="cpu", plugins=[CheckpointIO()])
+    config = lightning.fabric.utilities.AttributeDict
+    saved, fresh = (config(model=fabric.setup(nn.Linear(2, 2)), config=config(seed=seed)) for seed in (0, 1))
+    fabric.save(tmp_path / "c", saved)
+    fabric.load(tmp_path / "c", fresh)
+    assert torch.equal(fresh.model.weight, saved.model.weight)
+    assert fresh.config.seed == 0
+    assert zckpt.verify(tmp_path / "c").ok
+
+
+def test_an_object_that_would_not_come_back_is_refused(tmp_path):
+    with pytest.raises(zckpt.CheckpointError, match=r"hyper_parameters/loss.*ignore="):
+        CheckpointIO().save_checkpoint({"hyper_parameters": {"loss": nn.MSELoss()}}, tmp_path / "c")
+    assert not os.listdir(tmp_path)
+
+
+def test_a_link_is_replaced_or_removed_but_never_its_target(tmp_path):
+    plugin, best, last = CheckpointIO(), tmp_path / "best.ckpt", tmp_path / "last.ckpt"
+    plugin.save_checkpoint({"epoch": 1}, best)
+    last.symlink_to(best.name)
+    plugin.remove_checkpoint(last)
+    last.symlink_to(best.name)
+    with pytest.raises(zckpt.CheckpointError):
+        plugin.save_checkpoint({"epoch": object()}, last)
+    assert plugin.load_checkpoint(last) == {"epoch": 1}
+    plugin.save_checkpoint({"epoch": 2}, last)
+    assert [plugin.load_checkpoint(path)["epoch"] for path in (best, last)] == [1, 2]
+
+
+def test_what_is_not_a_checkpoint_is_neither_unpickled_nor_emptied(tmp_path):
+    plugin = CheckpointIO()
+    torch.save({"epoch": 1}, tmp_path / "old.ckpt")
+    with pytest.raises(zckpt.CheckpointError, match="zckpt convert"):
+        plugin.load_checkpoint(tmp_path / "old.ckpt")
+    with pytest.raises(zckpt.CheckpointNotFoundError):
+        plugin.load_checkpoint(tmp_path / "none.ckpt")
+    plugin.remove_checkpoint(tmp_path / "none.ckpt")
+    plugin.remove_checkpoint(tmp_path)
+    assert os.listdir(tmp_path) == ["old.ckpt"]
+    plugin.remove_checkpoint(tmp_path / "old.ckpt")
+    assert not os.listdir(tmp_path)
+
+
+def test_damage_is_refused(tmp_path):
+    CheckpointIO().save_checkpoint({"w": torch.ones(4)}, tmp_path / "c")
+    (tmp_path / "c/arrays/w/c.0").write_bytes(bytes(16))
+    with pytest.raises(zckpt.CorruptCheckpointError):
+        CheckpointIO().load_checkpoint(tmp_path / "c")
