@@ -31,7 +31,7 @@ def locate(path: Path, storage_options: StorageOptions = None) -> Storage:
     if scheme == "file":
         if urlsplit(text).netloc not in ("", "localhost"):
             raise UsageError(f"{text} names a host. Write an absolute path as file:///path.")
-        text = unquote("/" + text.split("/", 3)[-1])
+        text = unquote("/" + text.partition("://")[2].partition("/")[2], errors="surrogateescape")
     elif scheme:
         raise UsageError(f"{text} has an unknown scheme. Use a path, or one of file://, s3://, gs:// and az://.")
     elif text.startswith(tuple(f"{known}:/" for known in _REMOTE_SCHEMES)):

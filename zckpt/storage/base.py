@@ -78,6 +78,10 @@ class Storage(ABC):
     def holds_checkpoint(self) -> bool:
         """Whether a checkpoint was committed here, even if it has been damaged since."""
 
+    def is_occupied(self) -> bool:
+        """Whether something is here that no unfinished save can have left. False where that cannot be told."""
+        return False
+
     def committed(self) -> "Storage":
         """Where to read the checkpoint from: here, unless an overwrite was interrupted."""
         return self

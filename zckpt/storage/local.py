@@ -14,6 +14,7 @@ from zckpt.storage.local_sink import LocalSink
 
 # NFS may answer from a cache that predates the attempt.
 _VISIBILITY_SECONDS = 5.0
+_IOV_MAX = 1024
 
 
 class LocalStorage(Storage):
@@ -34,6 +35,9 @@ class LocalStorage(Storage):
 
     def holds_checkpoint(self) -> bool:
         return local_commit.holds_checkpoint(self.url)
+
+    def is_occupied(self) -> bool:
+        return bool(local_commit.listing(self.url))
 
     def committed(self) -> "LocalStorage":
         return LocalStorage(local_commit.displaced(self.url) or self.url)
@@ -69,7 +73,7 @@ class LocalStorage(Storage):
             if len(ranges) < 64:
                 for start, stop in ranges:
                     syscalls.start_readahead(fd, start, stop - start)
-            yield lambda offset, buffers: _read_fully(fd, offset, list(buffers))
+            yield lambda offset, buffers: _read_fully(fd, offset, [one for one in buffers if len(one)])
 
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
         # The checkpoint takes the place of the folder that a link points to, not of the link.
@@ -130,7 +134,7 @@ def _file_size(status: os.stat_result, path: str) -> int:
 
 def _read_fully(fd: int, offset: int, buffers: list[memoryview]) -> None:
     while buffers:
-        if not (count := os.preadv(fd, buffers, offset)):
+        if not (count := os.preadv(fd, buffers[:_IOV_MAX], offset)):
             raise WrongSizeError(f"it ends after {offset} bytes")
         offset += count
         while buffers and count >= len(buffers[0]):

@@ -15,7 +15,9 @@ import re
 import secrets
 import shutil
 import socket
+import stat
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from zckpt.errors import CheckpointExistsError, UsageError
@@ -23,7 +25,7 @@ from zckpt.format.manifest import SEAL
 from zckpt.format.names import ARRAYS, INDEX, MANIFEST, PACKS, ZARR_JSON
 from zckpt.storage import base, syscalls
 from zckpt.storage.base import Attempt, Heartbeat, exists_error, lost_race_error
-from zckpt.storage.local_sink import write_fully
+from zckpt.storage.local_sink import create, write_fully
 
 log = logging.getLogger("zckpt")
 
@@ -34,13 +36,17 @@ _MAX_NAME_BYTES = 200
 
 
 def holds_checkpoint(path: str) -> bool:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        names = os.listdir(path)
-        if INDEX in names and any(re.fullmatch(r"\d{5,}\.json", name) for name in os.listdir(f"{path}/{INDEX}")):
+    names = listing(path)
+    if INDEX in names:
+        parts = listing(f"{path}/{INDEX}")
+        if any(re.fullmatch(r"\d{5,}\.json", name) for name in parts):
             return True
-        if MANIFEST in names and os.path.isfile(f"{path}/{MANIFEST}"):
-            with open(f"{path}/{MANIFEST}", "rb") as file:
-                return SEAL[1:-2] in file.read(128) or ZARR_JSON in names
+        # The purge of a scratch file system takes the files, and leaves the folders.
+        if not parts and {ARRAYS, PACKS} & set(names) and all(map(_OWN.fullmatch, names)):
+            return True
+    if MANIFEST in names and os.path.isfile(f"{path}/{MANIFEST}"):
+        with contextlib.suppress(FileNotFoundError), open(f"{path}/{MANIFEST}", "rb") as file:
+            return ZARR_JSON in names or SEAL[1:-2] in file.read(128)
     return False
 
 
@@ -49,32 +55,49 @@ def displaced(path: str) -> str | None:
     if os.path.lexists(path):
         return None
     parent, name = os.path.split(path)
-    for folder in _listing(parent):
-        if (match := _ATTEMPT.fullmatch(folder)) and match[1] == name:
-            previous = os.path.join(parent, folder, "previous")
-            if os.path.isdir(previous):
-                return previous
+    for folder in listing(parent):
+        if (match := _ATTEMPT.fullmatch(folder)) and match[1] == name and _is_mid_swap(os.path.join(parent, folder)):
+            return os.path.join(parent, folder, "previous")
     return None
+
+
+def _is_mid_swap(folder: str) -> bool:
+    """Once `data` has been committed, `previous` is rubbish, even if the user then deletes its successor."""
+    return {"previous", "data"} <= set(listing(folder))
 
 
 def discard(path: str) -> None:
     """Delete a folder, after a durable rename, so that no half of it is ever seen under its name."""
+    # Its successor may come from a process that died between its rename and its fsync.
+    syscalls.sync_folder(os.path.dirname(path))
+    _empty_trash(_to_trash(path))
+
+
+def _to_trash(path: str) -> str:
     trash = os.path.join(os.path.dirname(path), f".zckpt-trash-{secrets.token_hex(16)}")
     os.rename(path, trash)
-    _empty_trash(trash)
+    return trash
 
 
 def _empty_trash(trash: str) -> None:
     syscalls.sync_folder(os.path.dirname(trash))
-    if os.path.islink(trash):
-        os.unlink(trash)
-    else:
-        shutil.rmtree(trash, ignore_errors=True)  # what stays is met again by the next sweep
+    syscalls.flush_drive(os.path.dirname(trash))
+    _delete(trash)
+
+
+def _delete(path: str) -> None:
+    if os.path.islink(path):
+        os.unlink(path)
+        return
+    with contextlib.suppress(OSError):  # some errors get past `ignore_errors`
+        shutil.rmtree(path, ignore_errors=True)
+    if os.path.lexists(path):
+        log.warning("Could not delete all of %s; a later save will try again.", path)
 
 
 def sweep(directory: str, *, only: str | None = None, spare: str | None = None) -> None:
     """Remove trash and dead attempts; with `only`, just the attempts at that name."""
-    for folder in _listing(directory):
+    for folder in listing(directory):
         path = os.path.join(directory, folder)
         try:
             if _TRASH.fullmatch(folder):
@@ -94,7 +117,7 @@ def _remove_if_dead(folder: str, final: str) -> None:
     try:
         free = syscalls.try_lock(lock)
         # Some network file systems lock within one machine only, so elsewhere the heartbeat decides.
-        is_local = free and os.pread(lock, 512, 0) in (b"", _machine())
+        is_local = free and _machine().startswith(os.pread(lock, 512, 0))
         if is_local or (free is not False and time.time() - os.fstat(lock).st_mtime > base.ABANDONED_SECONDS):
             _retire(folder, final)
     finally:
@@ -102,12 +125,21 @@ def _remove_if_dead(folder: str, final: str) -> None:
 
 
 def _retire(folder: str, final: str) -> None:
-    if os.path.isdir(f"{folder}/previous") and not os.path.lexists(final):
+    if _is_mid_swap(folder) and not _exists(final):
         os.rename(f"{folder}/previous", final)
     discard(folder)
 
 
-def _listing(directory: str) -> list[str]:
+def _exists(path: str) -> bool:
+    """Unlike `os.path.lexists`, does not take a failing disk for an answer."""
+    try:
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def listing(directory: str) -> list[str]:
     try:
         return os.listdir(directory)
     except (FileNotFoundError, NotADirectoryError):
@@ -141,8 +173,12 @@ class LocalAttempt(Attempt):
         self.ticket = f"{own}/data"
         self._folder = os.path.join(self._parent, own)
         self._data = f"{self._folder}/data"
+        #: Whether the path has changed in a way that may not last.
+        self._is_unsettled = False
         _make_folders(self._parent)
-        sweep(self._parent, only=name, spare=own)
+        # An attempt that came as far as its commit may hold the old checkpoint, and is not one to resume.
+        is_spent = _exists(f"{self._data}/{MANIFEST}") or _exists(f"{self._folder}/previous")
+        sweep(self._parent, only=name, spare=None if is_spent else own)
         self._check_destination()
         self._lock: int | None = self._take_lock()
         self._heartbeat = Heartbeat(lambda: os.utime(f"{self._folder}/lock"))
@@ -155,7 +191,11 @@ class LocalAttempt(Attempt):
 
     def _check_destination(self) -> bool:
         """Whether there is a checkpoint to replace. Raises if whatever is there must stay."""
-        if not os.path.lexists(self._final) or (os.path.isdir(self._final) and not os.listdir(self._final)):
+        if previous := displaced(self._final):  # by a job on another machine, which cannot be called dead yet
+            if not self._overwrite:
+                raise exists_error(self._final)
+            os.rename(previous, self._final)
+        if not _exists(self._final) or (os.path.isdir(self._final) and not os.listdir(self._final)):
             return False
         if not holds_checkpoint(self._final):
             raise CheckpointExistsError(
@@ -166,6 +206,14 @@ class LocalAttempt(Attempt):
         return True
 
     def _take_lock(self) -> int:
+        try:
+            return self._wait_for_lock()
+        except OSError:
+            if not os.path.lexists(self._data):
+                _delete(self._folder)
+            raise
+
+    def _wait_for_lock(self) -> int:
         # Until the lock is held, another job's sweep may take the folder for dead.
         for _ in range(20):
             with contextlib.ExitStack() as undo, contextlib.suppress(FileNotFoundError):
@@ -184,7 +232,7 @@ class LocalAttempt(Attempt):
         raise CheckpointExistsError(f"Another process is writing this same checkpoint to {self._final}. Wait for it.")
 
     def commit(self, manifest: bytes) -> None:
-        fd = os.open(f"{self._data}/{MANIFEST}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        fd = create(f"{self._data}/{MANIFEST}")
         try:
             write_fully(fd, manifest)
             syscalls.sync_file(fd)
@@ -193,13 +241,13 @@ class LocalAttempt(Attempt):
         replaces = self._overwrite and self._check_destination()
         if replaces:
             self._carry_over()
+        with contextlib.suppress(OSError):  # a private folder stays private, where the file system has modes
+            os.chmod(self._data, stat.S_IMODE(os.stat(self._final).st_mode) | stat.S_IRWXU)
         syscalls.sync_folder(self._data)
         syscalls.flush_drive(self._data)
+        self._is_unsettled = True
         try:
-            if replaces:
-                self._swap()
-            else:
-                os.rename(self._data, self._final)
+            undo = self._swap() if replaces else self._move_in()
         except OSError as error:
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
                 raise lost_race_error(self._final) from error
@@ -207,9 +255,11 @@ class LocalAttempt(Attempt):
         try:
             syscalls.sync_folder(self._parent)
             syscalls.flush_drive(self._parent)
-        except BaseException:
-            self.abort(keep_files=True)  # the rename may not last, so the old checkpoint must
+        except OSError:
+            with contextlib.suppress(OSError):
+                undo()  # nobody must rely on a checkpoint that may not last
             raise
+        self._is_unsettled = False
         self.abort()
 
     def _carry_over(self) -> None:
@@ -218,13 +268,20 @@ class LocalAttempt(Attempt):
             if not _OWN.fullmatch(name) and not os.path.lexists(f"{self._data}/{name}"):
                 _clone(f"{self._final}/{name}", f"{self._data}/{name}")
 
-    def _swap(self) -> None:
+    def _move_in(self) -> Callable[[], object]:
+        """Like `_swap`, returns the way back."""
+        os.rename(self._data, self._final)
+        return lambda: os.rename(self._final, self._data)
+
+    def _swap(self) -> Callable[[], object]:
         if syscalls.exchange(self._data, self._final):
-            return
+            return lambda: syscalls.exchange(self._data, self._final)
+        # Readers find the old checkpoint through the attempt's folder, which therefore must last.
         syscalls.sync_folder(self._parent)
+        syscalls.sync_folder(self._folder)
         os.rename(self._final, f"{self._folder}/previous")
         syscalls.sync_folder(self._folder)
-        os.rename(self._data, self._final)
+        return self._move_in()
 
     def abort(self, *, keep_files: bool = False) -> None:
         if (lock := self._lock) is None:
@@ -235,8 +292,14 @@ class LocalAttempt(Attempt):
         with contextlib.suppress(OSError):
             os.close(lock)
         try:
-            if not keep_files:
+            if self._is_unsettled:
                 _retire(self._folder, self._final)
+            elif not keep_files:
+                # Nothing here is needed after a crash, so a disk that fails every fsync still gets its space back.
+                doomed = self._folder
+                with contextlib.suppress(OSError):  # the rename stops late writers, but may need space itself
+                    doomed = _to_trash(doomed)
+                _delete(doomed)
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -6,12 +6,15 @@ import os
 import resource
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from zckpt.format.digests import Bytes
 from zckpt.format.names import parents
 from zckpt.storage import syscalls
 from zckpt.storage.base import Sink, Storage
 from zckpt.threads import run_all
+
+T = TypeVar("T")
 
 _WRITEBACK_BYTES = 8 << 20
 # The kernel merges the cache flushes of fsyncs that wait together.
@@ -45,7 +48,7 @@ class LocalSink(Sink):
 
     def write(self, key: str, pieces: Iterable[Bytes]) -> None:
         path = self._place(key)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        fd = create(path)
         try:
             written = started = 0
             for piece in pieces:
@@ -81,9 +84,10 @@ class LocalSink(Sink):
         if source.remote:
             return False
         origin = f"{source.url}/{source_key}"
+        # link() does not follow a symbolic link, and a relative one would dangle in its new place.
+        origin, path = os.path.realpath(origin) if os.path.islink(origin) else origin, self._place(key)
         try:
-            # link() does not follow a symbolic link, and a relative one would dangle in its new place.
-            os.link(os.path.realpath(origin) if os.path.islink(origin) else origin, self._place(key))
+            _anew(path, lambda: os.link(origin, path))
         except OSError as error:
             if error.errno in _NO_LINKS:
                 return False
@@ -106,6 +110,19 @@ class LocalSink(Sink):
         while self._unsynced:
             with contextlib.suppress(OSError):
                 os.close(self._unsynced.pop()[0])
+
+
+def create(path: str) -> int:
+    return _anew(path, lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+
+
+def _anew(path: str, make: Callable[[], T]) -> T:
+    """A file that an interrupted run left may be a hard link into a checkpoint, so it is never written through."""
+    try:
+        return make()
+    except FileExistsError:
+        os.unlink(path)
+        return make()
 
 
 def write_fully(fd: int, data: Bytes) -> int:
