@@ -112,14 +112,19 @@ class Team:
 
     def _vote(self, phase: str, work: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
         ballot, own = _cast(phase, work)
-        ballots = self.communicator.gather(ballot, phase)
-        verdict = b""
-        if self.rank == 0:
-            verdict, error = _cast(phase, lambda: decide(self._count(phase, ballots)))
-            if error:
-                self.on_failure()
-            own = own or error
-        outcome = _BALLOT.decode(self.communicator.broadcast(verdict, phase))
+        try:
+            ballots = self.communicator.gather(ballot, phase)
+            verdict = b""
+            if self.rank == 0:
+                verdict, error = _cast(phase, lambda: decide(self._count(phase, ballots)))
+                if error:
+                    self.on_failure()
+                own = own or error
+            outcome = _BALLOT.decode(self.communicator.broadcast(verdict, phase))
+        except CheckpointError as lost:
+            if own is None or own is lost:
+                raise
+            raise CheckpointError(f"{lost} Before that, on rank {self.rank}: {own}") from own
         if outcome.failure is None:
             return outcome.payload
         if own and _failure(own) == outcome.failure:

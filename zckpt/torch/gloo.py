@@ -1,14 +1,16 @@
 """zckpt's own gloo group beside the job's, so that checkpoints never interleave with training's collectives.
 
-Before each exchange a rank notes its number in the job's store. When gloo fails, which says little about why, those
-notes tell who never arrived.
+Only sends and receives are used. A failure then has a peer to blame, and no tensor is left with one of gloo's worker
+threads, which would abort the process by freeing it while the interpreter shuts down.
 """
 
 import contextlib
+import math
 import struct
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -18,23 +20,43 @@ import torch.distributed as dist
 from zckpt.engine.team import Transfer, rank_names
 from zckpt.errors import CheckpointError
 from zckpt.torch import internals
+from zckpt.torch.roster import Roster
 
 # Most messages fit the first frame; a longer one is followed by the rest.
 _FRAME = 1024
 _LENGTH = struct.Struct("<Q")
+# How long a rank that hung up has to say why, before it counts as dead.
 _GRACE_SECONDS = 2.0
 _FIRST, _REST, _SLIVER = range(3)
 
 
+@dataclass(eq=False)
+class _Work:
+    """The one reference to a gloo transfer, so that it can be dropped."""
+
+    handle: Any
+    peer: int
+
+
+@dataclass
+class _Transfer:
+    wait: Callable[[], None]
+
+
 class _Channel:
-    """The connections of one group for one purpose. After a failure they are made anew, as a new generation."""
+    """The connections of one group for one purpose. After a failure they are made anew."""
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
-        self.store = dist.PrefixStore(f"zckpt/{name}", internals.group_store(group))
-        self.generation = b""
-        self.exchanges = 0
+        store = dist.PrefixStore(f"zckpt/{name}", internals.group_store(group))
+        self.roster = Roster(store, group.rank(), group.size())
         self.gloo: Any = None
-        self.works: list[Any] = []
+        self.works: set[_Work] = set()
+
+    def disconnect(self) -> None:
+        """Closing the sockets is what tells the other ranks, and open transfers keep them open."""
+        while self.works:
+            self.works.pop().handle = None
+        self.gloo = None
 
 
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _Channel]] = weakref.WeakKeyDictionary()
@@ -45,38 +67,34 @@ class GlooCommunicator:
 
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta, channel: str) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self._timeout = timeout
+        self._seconds = timeout.total_seconds()
         channels = _channels.setdefault(group, {})
         if channel not in channels:
             channels[channel] = _Channel(group, channel)
         self._channel = channels[channel]
         self._is_connected = False
         self._failure: CheckpointError | None = None
+        #: Why the others ended the last session, if they did so without this rank.
+        self._missed: str | None = None
+        #: Whom this rank is waiting for, and until when.
+        self._peer, self._deadline = 0, math.inf
 
     def gather(self, data: bytes, phase: str) -> list[bytes]:
-        with self._exchange(phase, is_new=True):
-            if self.rank:
-                first, rest = _frames(data)
-                self._wait(
-                    [self._post("send", frame, 0, tag) for frame, tag in ((first, _FIRST), (rest, _REST)) if len(frame)]
-                )
-                return []
-            peers = range(1, self.size)
-            firsts = [bytearray(_FRAME) for _ in peers]
-            self._wait([self._post("recv", frame, peer, _FIRST) for peer, frame in zip(peers, firsts, strict=True)])
-            rests = [_room_for_rest(frame) for frame in firsts]
-            self._wait(
-                [self._post("recv", frame, peer, _REST) for peer, frame in zip(peers, rests, strict=True) if frame]
-            )
-            return [data, *map(_joined, firsts, rests)]
+        with self._exchange(phase):
+            self._channel.roster.arrive()
+            if self.rank == 0:
+                return [data, *self._receive_from(range(1, self.size))]
+            self._send_to(range(1), data)
+            return []
 
     def broadcast(self, data: bytes, phase: str) -> bytes:
-        with self._exchange(phase):
-            first, rest = _frames(data)
-            self._broadcast(first)
-            if rest := (_room_for_rest(first) if self.rank else rest):
-                self._broadcast(rest)
-            return _joined(first, rest)
+        """Down a binary tree."""
+        with self._exchange(phase, awaited=0 if self.rank else None):
+            if self.rank:
+                parent = (self.rank - 1) // 2
+                (data,) = self._receive_from(range(parent, parent + 1))
+            self._send_to(range(2 * self.rank + 1, min(2 * self.rank + 3, self.size)), data)
+            return data
 
     def send(self, data: memoryview, peer: int) -> Transfer:
         return self._transfer("send", data, peer)
@@ -84,138 +102,100 @@ class GlooCommunicator:
     def receive(self, into: memoryview, peer: int) -> Transfer:
         return self._transfer("recv", into, peer)
 
+    def abandon(self) -> None:
+        verdict = f"The call was interrupted on rank {self.rank}. Make it again on every rank."
+        self._failure = self._failure or CheckpointError(verdict)
+        with contextlib.suppress(RuntimeError):
+            self._channel.roster.end(verdict)
+        self._channel.disconnect()
+
+    def _send_to(self, peers: range, data: bytes) -> None:
+        message = bytearray(_LENGTH.pack(len(data))) + data
+        frames = [(message[:_FRAME].ljust(_FRAME, b"\0"), _FIRST), (message[_FRAME:], _REST)]
+        self._wait([self._post("send", frame, peer, tag) for peer in peers for frame, tag in frames if frame])
+
+    def _receive_from(self, peers: range) -> list[bytes]:
+        firsts = [bytearray(_FRAME) for _ in peers]
+        self._wait([self._post("recv", frame, peer, _FIRST) for peer, frame in zip(peers, firsts, strict=True)])
+        ends = [_LENGTH.size + _LENGTH.unpack_from(first)[0] for first in firsts]
+        rests = [bytearray(max(0, end - _FRAME)) for end in ends]
+        self._wait([self._post("recv", frame, peer, _REST) for peer, frame in zip(peers, rests, strict=True) if frame])
+        return [bytes(first[_LENGTH.size : end] + rest) for first, end, rest in zip(firsts, ends, rests, strict=True)]
+
     def _transfer(self, verb: str, memory: memoryview, peer: int) -> Transfer:
-        phase = f"exchange slivers with rank {peer}"
+        phase = "exchange slivers"
         with self._exchange(phase):
             work = self._post(verb, memory, peer, _SLIVER)
 
         def wait() -> None:
-            with self._exchange(phase, suspect=peer):
+            with self._exchange(phase):
                 self._wait([work])
 
         return _Transfer(wait)
 
-    def _post(self, verb: str, memory: bytearray | memoryview, peer: int, tag: int) -> "_Work":
-        work = _Work(getattr(self._channel.gloo, verb)([torch.frombuffer(memory, dtype=torch.uint8)], peer, tag))
-        self._channel.works.append(work)
+    def _post(self, verb: str, memory: bytearray | memoryview, peer: int, tag: int) -> _Work:
+        self._peer, self._deadline = peer, math.inf
+        work = _Work(getattr(self._channel.gloo, verb)([torch.frombuffer(memory, dtype=torch.uint8)], peer, tag), peer)
+        self._channel.works.add(work)
         return work
 
-    def _broadcast(self, memory: bytearray) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = 0, self._timeout
-        self._channel.gloo.broadcast([torch.frombuffer(memory, dtype=torch.uint8)], options).wait()
-
-    def _wait(self, works: list["_Work"]) -> None:
-        deadline = time.monotonic() + self._timeout.total_seconds()
+    def _wait(self, works: list[_Work]) -> None:
+        self._deadline = time.monotonic() + self._seconds
         for work in works:
-            work.handle.wait(timedelta(seconds=max(0.01, deadline - time.monotonic())))
+            self._peer = work.peer
+            # gloo rounds down to milliseconds, and must not give up before the deadline.
+            work.handle.wait(timedelta(seconds=max(0, self._deadline - time.monotonic()) + 0.01))
             work.handle = None
-        self._channel.works = [work for work in self._channel.works if work.handle is not None]
+            self._channel.works.remove(work)
+
+    def _connect(self) -> None:
+        channel = self._channel
+        if channel.gloo is not None:
+            self._missed = channel.roster.verdict()
+        if channel.gloo is None or self._missed:
+            channel.disconnect()
+            self._deadline = time.monotonic() + self._seconds
+            if (session := channel.roster.convene(self._deadline)) is None:
+                raise RuntimeError("not all ranks came")
+            store = dist.PrefixStore("gloo", session)
+            channel.gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self._seconds))
+        self._is_connected, self._missed = True, None
 
     @contextlib.contextmanager
-    def _exchange(self, phase: str, *, is_new: bool = False, suspect: int | None = None) -> Iterator[None]:
+    def _exchange(self, phase: str, awaited: int | None = None) -> Iterator[None]:
+        """`awaited` is the rank whose answer the peer merely passes on."""
         if self._failure:
             raise self._failure
-        channel = self._channel
         try:
             if not self._is_connected:
-                generation = channel.store.compare_set("generation", "", "0")
-                if generation != channel.generation or channel.gloo is None:
-                    self._disconnect()
-                    channel.generation, channel.exchanges = generation, 0
-            if is_new:
-                channel.exchanges += 1
-                self._note("waiting")
-            if channel.gloo is None:
-                store = dist.PrefixStore(f"gloo/{channel.generation.decode()}", channel.store)
-                channel.gloo = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
-            self._is_connected = True
+                self._connect()
             yield
         except RuntimeError as error:
             cause = " ".join(str(error).partition("\n")[0].split())[:200]
             error.__traceback__ = None  # its frames hold on to the connections
         else:
             return
-        self._failure = CheckpointError(f"{self._roll_call(phase, suspect)} (gloo: {cause})")
+        try:
+            verdict = self._inquire(phase, awaited, cause)
+        except RuntimeError:
+            self._channel.disconnect()
+            verdict = f"Lost rank 0, or the launcher's store, during '{phase}'. Restart the job. ({cause})"
+        if self._missed:
+            verdict += f" This rank may be the late one, since the others had given up before it came: {self._missed}"
+        self._failure = CheckpointError(verdict)
         raise self._failure from None
 
-    def _note(self, status: str) -> None:
-        self._channel.store.set(self._key(self.rank), f"{self._channel.exchanges} {status}")
-
-    def _key(self, rank: int) -> str:
-        return f"{self._channel.generation.decode()}/rank/{rank}"
-
-    def _disconnect(self) -> None:
-        """Closing the sockets is what tells the other ranks, and open transfers keep them open."""
-        for work in self._channel.works:
-            work.handle = None
-        self._channel.works, self._channel.gloo = [], None
-
-    def _leave(self, status: str) -> None:
-        self._disconnect()
-        generation = self._channel.generation.decode() or "0"
-        self._note(status)
-        self._channel.store.compare_set("generation", generation, str(int(generation) + 1))
-
-    def abandon(self) -> None:
-        self._failure = self._failure or CheckpointError("This call was interrupted.")
-        with contextlib.suppress(RuntimeError):
-            self._leave("interrupted")
-
-    def _roll_call(self, phase: str, suspect: int | None) -> str:
-        seconds = self._timeout.total_seconds()
-        try:
-            self._leave("failed")
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while True:
-                notes = self._notes()
-                silent = [rank for rank, (_, status) in notes.items() if status != "failed"]
-                if not silent or time.monotonic() > deadline:
-                    break
-                time.sleep(0.1)
-        except RuntimeError:
-            return f"Lost rank 0, or the launcher's store, during '{phase}'. Restart the job."
-        late = [rank for rank in silent if notes[rank][0] < self._channel.exchanges or notes[rank][1] == "interrupted"]
-        # With nobody silent, all have given up by now, and those that are behind came too late.
-        behind = [rank for rank, (count, _) in notes.items() if count < max(one for one, _ in notes.values())]
-        culprits = [suspect] if suspect in silent else late or silent or behind
-        return (
-            f"{rank_names(rank for rank in culprits if rank is not None) or 'A rank'} died, or did not get through "
-            f"'{phase}' within {seconds:g} s. Check that every rank is alive and makes the same zckpt calls; if "
-            "storage is just slow, pass a longer timeout."
+    def _inquire(self, phase: str, awaited: int | None, cause: str) -> str:
+        """gloo says little about a failure, and a closed connection may just be a rank that gave up on a third."""
+        roster, is_late = self._channel.roster, time.monotonic() >= self._deadline
+        roster.accuse(awaited if is_late and awaited is not None else self._peer, is_late=is_late)
+        self._channel.disconnect()
+        if verdict := roster.verdict():
+            return verdict
+        culprits = roster.behind() if is_late else []
+        grace = min(_GRACE_SECONDS, self._seconds / 4 if is_late else self._seconds)
+        return roster.end(
+            f"Gave up on {rank_names(culprits or [roster.culprit(grace)])}, which died or did not get through "
+            f"'{phase}' within {self._seconds:g} s. Check that every rank is alive and makes the same zckpt calls; if "
+            f"storage is just slow, pass a longer timeout. ({cause})"
         )
-
-    def _notes(self) -> dict[int, tuple[int, str]]:
-        store, keys = self._channel.store, [self._key(rank) for rank in range(self.size)]
-        present = keys if store.check(keys) else [key for key in keys if store.check([key])]
-        found = dict(zip(present, store.multi_get(present), strict=True))
-        notes = [found.get(key, b"0 absent").decode().split() for key in keys]
-        return {rank: (int(count), status) for rank, (count, status) in enumerate(notes)}
-
-
-class _Work:
-    """The one reference to a gloo transfer, so that it can be dropped."""
-
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
-
-
-class _Transfer:
-    def __init__(self, wait: Callable[[], None]) -> None:
-        self._wait = wait
-
-    def wait(self) -> None:
-        self._wait()
-
-
-def _frames(data: bytes) -> tuple[bytearray, bytearray]:
-    message = bytearray(_LENGTH.pack(len(data))) + data
-    return message[:_FRAME].ljust(_FRAME, b"\0"), message[_FRAME:]
-
-
-def _room_for_rest(first: bytearray) -> bytearray:
-    return bytearray(max(0, _LENGTH.unpack_from(first)[0] + _LENGTH.size - _FRAME))
-
-
-def _joined(first: bytearray, rest: bytearray) -> bytes:
-    return bytes(first[_LENGTH.size : _LENGTH.size + _LENGTH.unpack_from(first)[0]] + rest)
