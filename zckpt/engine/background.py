@@ -4,11 +4,13 @@ import atexit
 import contextlib
 import dataclasses
 import logging
+import multiprocessing.util
 import os
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -42,8 +44,15 @@ class _Lane:
         self.arena = Arena()
         self.thread: threading.Thread | None = None
         self.pending: Pending | None = None
+        #: Set once the save and its future's callbacks are through. Before Python 3.13, a thread whose `join` is
+        #: interrupted counts as ended, and the next save would overwrite the arena under it.
+        self.idle = threading.Event()
+        self.idle.set()
         #: Held by the thread that is talking to other ranks, or starting to.
         self.lock = threading.RLock()
+
+    def is_busy(self) -> bool:
+        return not self.idle.is_set() and self.thread is not threading.current_thread()
 
 
 class _Fallible(Protocol):
@@ -62,11 +71,15 @@ def _own_lane() -> _Lane:
     return _lane
 
 
+def is_busy() -> bool:
+    return _own_lane().is_busy()
+
+
 def settle() -> None:
     """Wait until no save is running."""
-    thread = _own_lane().thread
-    if thread is not None and thread is not threading.current_thread():
-        thread.join()
+    lane = _own_lane()
+    while lane.is_busy():
+        lane.idle.wait()
 
 
 def raise_unseen() -> None:
@@ -76,9 +89,21 @@ def raise_unseen() -> None:
         pending.result()
 
 
+@contextlib.contextmanager
+def _turn() -> Iterator[_Lane]:
+    """The lane, once it is free. The wait is outside the lock, since a future's callback may save as well."""
+    lane = _own_lane()
+    while True:
+        settle()
+        with lane.lock:
+            if not lane.is_busy():
+                yield lane
+                return
+
+
 def release_memory() -> None:
-    settle()
-    _own_lane().arena.release()
+    with _turn() as lane:
+        lane.arena.release()
 
 
 def _agreed(runtime: Runtime, communicator: Communicator, request: SaveRequest, started: float) -> Save:
@@ -86,7 +111,6 @@ def _agreed(runtime: Runtime, communicator: Communicator, request: SaveRequest, 
         raise_unseen()
         request.precondition()
 
-    settle()
     checked = dataclasses.replace(request, precondition=precondition)
     job = Save(Team(communicator), runtime.adapter(communicator.size), checked, started)
     job.agree()
@@ -95,35 +119,54 @@ def _agreed(runtime: Runtime, communicator: Communicator, request: SaveRequest, 
 
 def save(runtime: Runtime, communicator: Communicator, request: SaveRequest) -> SaveResult:
     started = time.perf_counter()
-    with _own_lane().lock:
+    with _turn():
         return _agreed(runtime, communicator, request, started).run()
 
 
 def async_save(runtime: Runtime, communicator: Communicator, request: SaveRequest) -> Pending:
     started = time.perf_counter()
-    lane = _own_lane()
-    with lane.lock:
+    with _turn() as lane:
         job = _agreed(runtime, communicator, request, started)
         job.snapshot(lane.arena)
         pending = Pending()
         pending.set_running_or_notify_cancel()  # other ranks count on this one, so it cannot be cancelled
         job.pause = time.perf_counter() - started
-        # Not a daemon: the interpreter finishes the save before it exits.
-        thread = threading.Thread(target=_finish, args=(job, pending), name="zckpt-save", daemon=False)
-        thread.start()
-        lane.thread, lane.pending = thread, pending
+        if not _start(lane, job, pending):
+            job.pause = None
+            pending.set_result(job.run())
     return pending
 
 
-def _finish(job: Save, pending: Pending) -> None:
+def _start(lane: _Lane, job: Save, pending: Pending) -> bool:
+    """False where there is no background: threads have run out, or the interpreter is exiting and would not wait."""
+    if not threading.main_thread().is_alive():
+        return False
+    if lane.thread is None and multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _fail_at_exit, exitpriority=0)  # a forked child skips atexit
+    idle = threading.Event()
+    # Not a daemon: the interpreter finishes the save before it exits.
+    lane.thread = threading.Thread(target=_finish, args=(job, pending, idle), name="zckpt-save", daemon=False)
+    lane.pending, lane.idle = pending, idle
+    try:
+        lane.thread.start()
+    except RuntimeError:
+        lane.pending = None
+        idle.set()
+        return False
+    return True
+
+
+def _finish(job: Save, pending: Pending, idle: threading.Event) -> None:
     try:
         result = job.run()
     except BaseException as error:
-        log.error("A background save failed: %s", error)
         traceback.clear_frames(error.__traceback__)
         pending.set_exception(error)
+        log.error("A background save failed: %s", error)
     else:
         pending.set_result(result)
+    finally:
+        idle.set()
 
 
 @atexit.register

@@ -1,9 +1,10 @@
 """A run's checkpoints: saving on a schedule, rotation, and recovery."""
 
+import contextlib
+import logging
 import signal
 import threading
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -12,7 +13,7 @@ from zckpt.engine import background as lane
 from zckpt.engine.adapter import Runtime
 from zckpt.engine.load import Load, LoadRequest
 from zckpt.engine.mirror import Mirror
-from zckpt.engine.results import LoadReport, SaveResult, log
+from zckpt.engine.results import LoadReport, SaveResult, log, warn
 from zckpt.engine.retention import Retention, require_count
 from zckpt.engine.run import Run
 from zckpt.engine.save import SaveRequest, check_step, require_space
@@ -72,6 +73,9 @@ class Manager:
         self._background, self._replicas, self._group, self._timeout = background, replicas, group, timeout
         self._last_time = time.monotonic()
         self._result: Callable[[], SaveResult | None] = lambda: None
+        #: The step of the last save that was started, and of the last restore if no save came after it.
+        self._saved: int | None = None
+        self._restored: int | None = None
         self._is_signalled = False
         self._hears_sigterm = save_on_sigterm
         self._old_handler: Any = None
@@ -102,11 +106,57 @@ class Manager:
     def save(
         self, step: int, state: dict[Any, Any], *, metadata: Mapping[Any, Any] | None = None, force: bool = False
     ) -> bool:
-        """Save, unless an interval was set and has not passed. Returns whether it did."""
+        """Save, unless an interval was set and has not passed. Returns whether it did.
+
+        A step is saved once. The one just restored is skipped, as is the one just saved if the manager has an interval
+        or a SIGTERM is the reason; any other step that is not newer than all raises CheckpointExistsError.
+        """
         is_due, is_last = self._is_due(step)
-        if not (is_due or is_last or force):
+        if not is_last:
+            return (is_due or force) and self._save(step, state, metadata, insist=force, is_last=False)
+        earlier = None
+        try:
+            lane.raise_unseen()
+        except CheckpointError as error:  # which must not cost the job its last chance
+            earlier = error
+        try:
+            did_save = self._save(step, state, metadata, insist=True, is_last=True)
+            self.should_stop, self._is_signalled = True, False
+        except CheckpointError as error:
+            if earlier:
+                error.add_note(f"The save before also failed: {earlier}")
+            raise
+        if earlier:
+            earlier.add_note(f"Step {step} was then saved, because of a SIGTERM.")
+            raise earlier
+        return did_save
+
+    def _is_repeat(self, step: int, *, insist: bool, is_last: bool) -> bool:
+        """The same on all ranks: it never depends on how far a background save has come."""
+        has_interval = bool(self._every_steps or self._every_seconds)
+        if step == self._saved and insist:
+            self._settle()
+        if step != self._restored and not (step == self._saved and (has_interval or is_last)):
             return False
-        is_step = isinstance(step, int) or hasattr(step, "__index__")
+        level = logging.DEBUG if has_interval or is_last else logging.WARNING
+        log.log(level, "%s exists, so step %d is not saved again", self._run.at(step).url, step)
+        return True
+
+    def _save(self, step: int, state: Any, metadata: Any, *, insist: bool, is_last: bool) -> bool:
+        number = None
+        with contextlib.suppress(UsageError):  # raised below, on all ranks
+            number = check_step(step)
+        if number is not None and self._is_repeat(number, insist=insist, is_last=is_last):
+            return False
+        before, self._saved = self._saved, None
+
+        def check_destination() -> None:
+            # While the steps ascend, the listing can wait for `_make_room`, and stays out of the pause.
+            if before is None or int(step) <= before:
+                self._require_newest(self._run, int(step))
+                with contextlib.suppress(OSError):  # a mirror that is down does not stop a save
+                    for run in self._runs[1:]:
+                        self._require_newest(run, int(step))
 
         def precondition() -> None:
             check_step(step)
@@ -115,7 +165,7 @@ class Manager:
                 self._mirror.raise_unseen()
 
         request = SaveRequest(
-            path=self._run.at(int(step)) if is_step else self._run.directory,
+            path=self._run.directory if number is None else self._run.at(number),
             state=state,
             step=step,
             metadata=metadata,
@@ -123,8 +173,8 @@ class Manager:
             packed=self._encoding.packed,
             replicas=self._replicas,
             precondition=precondition,
-            check_destination=lambda: self._require_newest(int(step)),
-            make_room=self._make_room,
+            check_destination=check_destination,
+            make_room=lambda storage, need: self._make_room(int(step), storage, need),
             after_commit=lambda: self._after_commit(int(step)),
         )
         runtime = type(self)._runtime()
@@ -133,10 +183,11 @@ class Manager:
             pending = lane.async_save(runtime, communicator, request)
             self._result = lambda: None if pending.exception() else pending.result()
         else:
+            self._result = lambda: None
             result = lane.save(runtime, communicator, request)
             self._result = lambda: result
         self._last_time = time.monotonic()
-        self.should_stop |= is_last
+        self._saved, self._restored = number, None
         return True
 
     def _is_due(self, step: int) -> tuple[bool, bool]:
@@ -154,22 +205,24 @@ class Manager:
         agreed = self._team("schedule").vote("decide to save", lambda: (check_step(step), self._is_signalled), decide)
         return agreed[0], agreed[1]
 
-    def _require_newest(self, step: int) -> None:
-        if (steps := self._run.steps()) and steps[-1] >= step:
+    @staticmethod
+    def _require_newest(run: Run, step: int) -> None:
+        if steps := run.steps(step):
             raise CheckpointExistsError(
-                f"Cannot save step {step}: {self._run.directory.url} already has step {steps[-1]}. To continue that "
+                f"Cannot save step {step}: {run.directory.url} already has step {steps[-1]}. To continue that "
                 "run call restore() first; to go back call rollback(step); for a new run use a new directory."
             )
 
-    def _make_room(self, storage: Storage, need: int) -> None:
+    def _make_room(self, step: int, storage: Storage, need: int) -> None:
+        self._require_newest(self._run, step)
         self._run.directory.sweep()
         doomed = self._run.doomed(self._retention, incoming=1)
         if (free := storage.free_bytes()) is not None and need > free:
-            require_space(storage, need, sum(self._run.at(step).reclaimable_bytes() for step in doomed))
-        for step in doomed:
+            require_space(storage, need, sum(self._run.at(old).reclaimable_bytes() for old in doomed))
+        for old in doomed:
             if self._mirror:
-                self._mirror.wait(step)
-            self._run.remove(step)
+                self._mirror.wait(old)
+            self._run.remove(old)
 
     def _after_commit(self, step: int) -> None:
         self._run.trusted.add(step)
@@ -179,10 +232,17 @@ class Manager:
 
     def wait(self) -> SaveResult | None:
         """Wait until the last save is committed and mirrored, and return its figures. Raises what it raised."""
-        lane.raise_unseen()
+        self._settle()
         if mirror := self._mirror:
             self._team().vote("wait for the mirror", mirror.finish)
         return self._result()
+
+    def _settle(self) -> None:
+        try:
+            lane.raise_unseen()
+        finally:
+            if not lane.is_busy() and self._result() is None:
+                self._saved = None  # it failed, and may be tried again
 
     def restore(
         self,
@@ -199,6 +259,7 @@ class Manager:
     ) -> int | None:
         """Load the newest checkpoint that verifies, or just `step`. Returns its step; None if the run has none."""
         self.wait()
+        self._saved = self._restored = None
         team = self._team()
         candidates = team.vote("list the steps", lambda: self._intent(step), self._candidates)
         options: dict[str, Any] = {"include": include, "exclude": exclude, "rename": rename, "cast": cast, "pad": pad}
@@ -214,19 +275,21 @@ class Manager:
                 continue
             # Only now: if nothing loads, the next restart must find the same checkpoints and fail the same way.
             team.vote("set aside", lambda: None, lambda _: self._set_aside(damaged))
-            for bad, _, cause in damaged:
-                text = f"Step {bad} is damaged and was set aside; step {found} was restored instead. {cause}"
-                log.warning("%s", text)
-                warnings.warn(text, RuntimeWarning, stacklevel=2)
-            self._runs[place].trusted.add(found)
-            self._last_time = time.monotonic()
+            # What was left out was not verified, and rotation must check it before older steps go.
+            if not (self.report.skipped or self.report.unexpected or self.report.mismatched or self.report.padded):
+                self._runs[place].trusted.add(found)
+            if self._mirror and place == 0 and team.rank == 0:
+                self._mirror.catch_up(found)
+            self._last_time, self._restored = time.monotonic(), found
+            for bad, at, cause in damaged:
+                warn(f"{self._runs[at].at(bad).url} is damaged, so {self.report.path} was restored. {cause}", 2)
             return int(found)
         if damaged:
             causes = "".join(f"\n  step {bad}: {cause}" for bad, _, cause in damaged)
-            raise CorruptCheckpointError(
-                f"No checkpoint in {self._run.directory.url} can be loaded:{causes}\n"
-                "Repair one, or move them away to start from scratch."
-            )
+            what, remedy = "No checkpoint", "Repair one, or move them away to start from scratch."
+            if step is not None:
+                what, remedy = f"No copy of step {step}", "Repair it, or restore another step."
+            raise CorruptCheckpointError(f"{what} in {self._run.directory.url} can be loaded:{causes}\n{remedy}")
         return None
 
     def _intent(self, step: int | None) -> Any:
@@ -246,17 +309,14 @@ class Manager:
         found = [
             (step, place) for place, run in enumerate(self._runs) for step in run.steps() if wanted in (None, step)
         ]
-        if not found and (corrupt := [name for run in self._runs for name in run.corrupt()]):
-            raise CorruptCheckpointError(
-                f"{self._run.directory.url} holds only checkpoints that were set aside as damaged: {corrupt}. "
-                "Repair one, or move them away to start from scratch."
-            )
+        for run in () if found else self._runs:
+            run.require_unused()
         return sorted(found, key=lambda one: (-one[0], one[1]))
 
     def _set_aside(self, damaged: list[tuple[int, int, str]]) -> None:
         for step, place, _ in damaged:
             try:
-                self._runs[place].set_aside(step, "corrupt")
+                log.warning("Set a damaged checkpoint aside as %s", self._runs[place].set_aside(step, "corrupt"))
             except OSError as error:  # a read-only run can still be restored from
                 log.warning("Could not set %s aside: %s", self._runs[place].at(step).url, error)
 
@@ -266,24 +326,30 @@ class Manager:
 
         def set_aside(intents: list[Any]) -> None:
             self._agreed_step(intents)
-            later = [(one, place) for place, run in enumerate(self._runs) for one in run.steps() if one > step]
+            later = [(one, place) for place, run in enumerate(self._runs) for one in run.steps(int(step) + 1)]
             for one, place in sorted(later, reverse=True):
                 self._runs[place].set_aside(one, "rolled-back")
 
         self._team().vote("roll back", lambda: self._intent(check_step(step)), set_aside)
+        self._saved, self._restored = (one if one == step else None for one in (self._saved, self._restored))
 
     def close(self) -> None:
-        """Wait for the last save, free its buffers, and give SIGTERM back."""
+        """Wait for the last save, free its buffers, and give SIGTERM back, along with one that no save answered."""
         try:
             self.wait()
         finally:
             self._release()
+        if self._is_signalled and not self.should_stop:
+            self._is_signalled = False
+            signal.raise_signal(signal.SIGTERM)
 
     def _release(self) -> None:
-        lane.release_memory()
-        if self._old_handler is not None:
-            signal.signal(signal.SIGTERM, self._old_handler)
-            self._old_handler = None
+        try:
+            lane.release_memory()
+        finally:
+            if self._old_handler is not None:
+                signal.signal(signal.SIGTERM, self._old_handler)
+                self._old_handler = None
 
     def __enter__(self) -> Self:
         return self
@@ -298,6 +364,8 @@ class Manager:
         try:
             lane.raise_unseen()
         except CheckpointError as second:
+            if not isinstance(error, Exception | KeyboardInterrupt):  # the notes of a SystemExit are never shown
+                raise
             error.add_note(f"The last background save also failed: {second}")
         finally:
             self._release()

@@ -1,6 +1,7 @@
 """What saves and loads return, and the line that each logs."""
 
 import logging
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,12 @@ class LoadReport:
     kept: tuple[str, ...]
     cast: tuple[str, ...]
     padded: tuple[str, ...]
+
+
+def warn(text: str, stacklevel: int = 1) -> None:
+    """For what both a person at the terminal and the log of an unattended job must show."""
+    log.warning("%s", text)
+    warnings.warn(text, RuntimeWarning, stacklevel=stacklevel + 1)
 
 
 def log_save(result: SaveResult, rank: int) -> None:
