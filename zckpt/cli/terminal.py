@@ -124,7 +124,7 @@ def _bar() -> "Bar":
     console = Console(file=sys.stderr)
     return columns.Progress(
         columns.TextColumn("{task.description}", markup=False),
-        columns.BarColumn(bar_width=None),
+        columns.BarColumn(bar_width=24),  # short of the edge, or the echo of ^C wraps and the bar stays
         columns.DownloadColumn(),
         columns.TransferSpeedColumn(),
         columns.TimeRemainingColumn(),

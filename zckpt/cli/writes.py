@@ -48,8 +48,6 @@ def reshard(src: str, dst: str, target: Target, *, rechunk: bool, overwrite: boo
 def copy(src: str, dst: str, *, overwrite: bool) -> Result:
     source, destination = Source.open(locate(src)), locate(dst)
     left = "Any files copied so far are kept, hidden; run the same command again to resume."
-    if overwrite and destination.holds_checkpoint():
-        left = "Run the same command again to finish the copy."
     with signals.leaving(f"{_WHOLE.format(destination.url)} {left}"), progress("Copying") as report:
         rewrite.copy(source, destination, overwrite=overwrite, progress=report)
     text = f"Copied and verified {_contents(source)}: {destination.url}"
