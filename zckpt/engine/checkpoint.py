@@ -124,7 +124,8 @@ class Checkpoint(Mapping[str, LazyArray]):
     def references(self) -> dict[str, Any]:
         """Kerchunk references to the chunks, through which stock zarr and fsspec read even a packed checkpoint.
 
-        The result is plain JSON. It holds absolute paths or URLs, and nothing read through it is verified.
+        The group of tensors is at reference://arrays. The result is plain JSON and holds absolute paths or URLs.
+        Nothing that is read through it is verified.
         """
         return zarr_tree.references(self._source)
 

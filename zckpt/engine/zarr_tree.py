@@ -72,7 +72,10 @@ def document_key(path: str) -> str:
 
 
 def references(source: Source) -> dict[str, Any]:
-    """Version 1 of kerchunk's format: the documents inline, and each chunk as a URL, an offset and a length."""
+    """Version 1 of kerchunk's format: the documents inline, and each chunk as a URL, an offset and a length.
+
+    The tensors lie below `arrays`, as on disk. zarr cannot list the inner groups of a store at the root of references.
+    """
     source.load_parts({part.rank: "the references" for part in source.manifest.parts})
     tree = ZarrTree(source.manifest)
 
@@ -82,4 +85,5 @@ def references(source: Source) -> dict[str, Any]:
             for _, entry in () if name is None else source.entries(name):
                 yield chunk_key(path, entry.chunk), [source.url(entry.file), entry.offset, entry.length]
 
-    return {"version": 1, "refs": dict(members())}
+    refs = {f"{ARRAYS}/{key}": target for key, target in members()}
+    return {"version": 1, "refs": {ZARR_JSON: zarr_metadata.GROUP.decode(), **refs}}

@@ -1,6 +1,7 @@
 """The manifest: the commit record, and the root of the hash tree."""
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -33,7 +34,7 @@ _BODY = len(SEAL) + 64
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class TensorInfo(Struct, frozen=True, omit_defaults=True):
+class TensorInfo(Struct, frozen=True, omit_defaults=True, dict=True):
     """One tensor. Tied tensors have equal records, so they share one array."""
 
     dtype: str
@@ -52,11 +53,11 @@ class TensorInfo(Struct, frozen=True, omit_defaults=True):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
-    @property
+    @functools.cached_property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.itemsize
 
-    @property
+    @functools.cached_property
     def grid(self) -> tuple[int, ...]:
         return tuple(-(-size // edge) for size, edge in zip(self.shape, self.chunks, strict=True))
 

@@ -24,6 +24,7 @@ _FORBIDDEN = re.compile(
     | ^- | -(?=[0-9A-F]{2})              # would read as an escape
     | ^_(?=_) | ^z(?=arr\.json\Z)        # Zarr keeps these
     | \.(?=\.*\Z)                        # "." and "..", and the trailing dots that Windows drops
+    | \.(?=__lock\Z)                     # tensorstore keeps these for its locks
     | ^(?=(?:con|prn|aux|nul|com[0-9]|lpt[0-9])(?:\.|\Z)).  # Windows devices
     """,
     re.VERBOSE | re.IGNORECASE | re.ASCII,
