@@ -33,6 +33,12 @@ def test_the_package_conforms():
     assert not skipped
 
 
+def test_the_reference_reader_conforms():
+    pytest.importorskip("ml_dtypes")
+    passed, _ = conformance("reader_adapter")
+    assert passed > 140
+
+
 def test_refusing_everything_does_not_pass(capsys):
     assert run.main(["--only", "golden/example", *fake({"error": "corrupt"})]) == 1
     assert "0 passed, 4 failed, 0 skipped" in capsys.readouterr().out
