@@ -1,105 +1,21 @@
-"""The commit on an object store: a conditional put of the manifest. Beside a checkpoint's own files lie:
-
-.zckpt/claim        the id of the one attempt that may use the plain paths; it outlives that attempt
-.zckpt/roots/NAME   marks a root (`plain`, or `attempt-ID`) as being written or deleted, and is its heartbeat
-"""
+"""The commit on an object store: a conditional put of the manifest. `remote_roots` has the rules that it relies on."""
 
 import contextlib
 import logging
-import re
-import time
-import warnings
-from typing import TYPE_CHECKING
+import secrets
+from typing import Any
+
+from msgspec.structs import replace
 
 from zckpt.errors import CheckpointError, CheckpointExistsError, UsageError
-from zckpt.format.limits import MAX_MANIFEST_BYTES
-from zckpt.format.manifest import decode_manifest
-from zckpt.format.names import ARRAYS, INDEX, MANIFEST, PACKS, ZARR_JSON
+from zckpt.format.manifest import SEAL
+from zckpt.format.names import MANIFEST, ZARR_JSON
 from zckpt.format.zarr_metadata import GROUP
-from zckpt.storage import base
 from zckpt.storage.base import Attempt, Heartbeat, exists_error, lost_race_error
-from zckpt.storage.bucket import Bucket
-
-if TYPE_CHECKING:
-    from obstore import PutMode
+from zckpt.storage.bucket import Stored
+from zckpt.storage.remote_roots import BOOKS, CLAIM, Marker, Prefix, fingerprint, root_named_by, roots_among
 
 log = logging.getLogger("zckpt")
-
-_CLAIM = ".zckpt/claim"
-_MARKERS = ".zckpt/roots"
-_DEAD = b"dead"
-_ROOT = re.compile(r"|attempt-[0-9a-f]{32}")
-
-
-class Prefix:
-    """The keys of one checkpoint, and the removal of what no manifest names."""
-
-    def __init__(self, bucket: Bucket, path: str) -> None:
-        self.bucket = bucket
-        self.path = path
-        self.url = f"{bucket.url}/{path}".rstrip("/")
-
-    def key(self, name: str) -> str:
-        return "/".join(filter(None, (self.path, name)))
-
-    def names(self, below: str = "") -> list[str]:
-        start = len(self.key("x")) - 1
-        return [meta["path"][start:] for meta in self.bucket.objects(self.key(below))]
-
-    def marker(self, root: str) -> str:
-        return self.key(f"{_MARKERS}/{root or 'plain'}")
-
-    def markers(self) -> dict[str, float]:
-        """Each marked root, with the time of its last heartbeat."""
-        found = self.bucket.objects(self.key(_MARKERS))
-        beats = {meta["path"].rpartition("/")[2]: meta["last_modified"].timestamp() for meta in found}
-        return {root: beat for name, beat in beats.items() if _ROOT.fullmatch(root := name.removeprefix("plain"))}
-
-    def holds(self, key: str, content: bytes) -> bool:
-        try:
-            return self.bucket.get(key, MAX_MANIFEST_BYTES) == content
-        except FileNotFoundError:
-            return False
-
-    def root_of(self, ticket: str) -> str:
-        """Raises FileNotFoundError unless this store has the attempt's marker."""
-        attempt_id, _, root = ticket.partition(" ")
-        if not self.holds(self.marker(root), attempt_id.encode()):
-            raise FileNotFoundError(self.marker(root))
-        return root
-
-    def committed_root(self) -> str | None:
-        """None without a manifest. Raises CheckpointError if the manifest cannot be understood."""
-        try:
-            return decode_manifest(self.bucket.get(self.key(MANIFEST), MAX_MANIFEST_BYTES), MANIFEST).root
-        except FileNotFoundError:
-            return None
-
-    def retire(self, root: str) -> None:
-        """Delete a root's files, unless the manifest names it. Marking it dead first stops a late commit."""
-        self.bucket.put(self.marker(root), _DEAD)
-        committed = self.committed_root()
-        if committed != root:
-            folders = [root] if root else [ARRAYS, INDEX, PACKS]
-            loose = [] if root or committed is not None else [ZARR_JSON]
-            self.bucket.delete([self.key(name) for name in loose + [n for one in folders for n in self.names(one)]])
-        self.bucket.delete([self.marker(root)])
-
-    def sweep(self, spare: str = "") -> None:
-        for root, beat in self.markers().items():
-            expired = time.time() - beat > base.ABANDONED_SECONDS
-            if expired and not self.holds(self.marker(root), spare.encode()):
-                with contextlib.suppress(CheckpointError):  # a damaged manifest might name this root
-                    self.retire(root)
-
-    def remove(self) -> None:
-        names = self.names()
-        roots = {folder if _ROOT.fullmatch(folder := name.partition("/")[0]) else "" for name in names}
-        for root in roots:
-            self.bucket.put(self.marker(root), _DEAD)
-        self.bucket.delete([self.key(MANIFEST)])
-        self.bucket.delete([self.key(name) for name in names if name != MANIFEST and not name.startswith(_MARKERS)])
-        self.bucket.delete([self.marker(root) for root in roots])
 
 
 class RemoteAttempt(Attempt):
@@ -107,101 +23,134 @@ class RemoteAttempt(Attempt):
         if not prefix.path:
             raise UsageError(f"{prefix.url} is a whole bucket. Save to a path inside it.")
         self._prefix, self._bucket = prefix, prefix.bucket
-        self._id = attempt_id.encode()
+        self._holder = secrets.token_hex(16)
         self._overwrite = overwrite
-        exists = self._check_destination()
-        prefix.sweep(spare=attempt_id)
-        claimed = self._claim()
-        self.root = "" if claimed and not exists and self._bucket.is_conditional else f"attempt-{attempt_id}"
-        self.ticket = f"{attempt_id} {self.root}"
-        self._marker = prefix.marker(self.root)
-        self._bucket.put(self._marker, self._id)
-        self._heartbeat = Heartbeat(self._beat)
+        is_empty = self._check_destination()
+        claimed = self._bucket.put_if(prefix.key(CLAIM), self._holder.encode(), None)
+        self._bucket.probe(prefix.key(CLAIM))
+        resumed = None if is_empty else self._resume(attempt_id)
+        if resumed is not None:
+            self.root = resumed
+        else:
+            marker = Marker(attempt_id, self._holder)
+            is_plain = is_empty and claimed and self._bucket.is_conditional and prefix.mark("", marker)
+            # Never named after the id: a copy that is made again has the same one.
+            self.root = "" if is_plain else f"attempt-{self._holder}"
+            if self.root and not prefix.mark(self.root, marker):
+                raise lost_race_error(prefix.url)
+        self.ticket = f"{self._holder} {self.root}"
+        self._heartbeat = Heartbeat(self._update)
         self._is_open = True
+        self._is_first = is_empty
+        try:
+            self._tidy(set())
+        except BaseException:
+            self.abort()
+            raise
 
     def _check_destination(self) -> bool:
-        folders, files = self._bucket.listing(self._prefix.path)
-        if MANIFEST not in files:
-            return False
-        if not self._overwrite:
-            raise exists_error(self._prefix.url)
-        if ZARR_JSON not in files and INDEX not in folders:
+        """Whether the prefix is empty. Raises if whatever is there must stay."""
+        prefix = self._prefix
+        folders, files = self._bucket.listing(prefix.path)
+        if not folders and not files:
+            return True
+        is_checkpoint = prefix.holds_checkpoint()
+        if MANIFEST in files:
+            manifest = prefix.manifest()
+            is_own = not manifest or SEAL[1:-2] in manifest.data[:128] or (ZARR_JSON in files and roots_among(folders))
+        else:
+            is_own = is_checkpoint
+        if not is_own and BOOKS not in folders:
             raise CheckpointExistsError(
-                f"{self._prefix.url} holds a {MANIFEST} that is not a checkpoint's, so it is never replaced. "
-                "Choose a new path."
+                f"{prefix.url} holds objects that are not a checkpoint, so they are never replaced. Choose a new path."
             )
-        return True
+        if is_checkpoint and not self._overwrite:
+            raise exists_error(prefix.url)
+        return False
 
-    def _claim(self) -> bool:
-        key = self._prefix.key(_CLAIM)
-        created = self._create(key, self._id)
-        if self._bucket.is_conditional is None:
-            try:
-                self._bucket.put(key, self._bucket.get(key, 64), "create")
-            except FileExistsError:
-                self._bucket.is_conditional = True
-            else:
-                self._bucket.is_conditional = False
-                warnings.warn(
-                    f"The store at {self._bucket.url} ignores conditional puts. If two jobs save to one path at "
-                    "once, both may succeed and the later one stands. Give each job its own path.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-        return created
+    def _resume(self, attempt_id: str) -> str | None:
+        """Take over the root of an interrupted run of this attempt. If that run is alive, it can no longer commit."""
 
-    def _create(self, key: str, content: bytes, mode: "PutMode" = "create") -> bool:
-        try:
-            self._bucket.put(key, content, mode)
-        except FileExistsError:
-            # A put that was stored but answered with an error is retried, and then collides with itself.
-            return self._prefix.holds(key, content)
-        return True
+        def taken(marker: Marker) -> Marker | None:
+            if marker.attempt != attempt_id or marker.dead:
+                return None
+            return replace(marker, holder=self._holder)
 
-    def _beat(self) -> bool:
-        if alive := self._prefix.holds(self._marker, self._id):
-            self._bucket.put(self._marker, self._id)
-        return alive
+        for root in self._prefix.marked():
+            with contextlib.suppress(CheckpointError):  # see `root_named_by`
+                if root_named_by(self._prefix.manifest()) != root and self._prefix.change(root, taken):
+                    return root
+        return None
+
+    def _is_own(self, marker: Marker | None) -> bool:
+        return marker is not None and marker.holder == self._holder and not marker.dead
+
+    def _update(self, **changes: Any) -> bool:
+        """A heartbeat. False if the root is no longer this attempt's."""
+        return self._prefix.change(
+            self.root, lambda marker: replace(marker, beat=marker.beat + 1, **changes) if self._is_own(marker) else None
+        )
 
     def commit(self, manifest: bytes) -> None:
+        prefix = self._prefix
         self._heartbeat.stop()
-        if not self._beat():
-            raise CheckpointError(
-                f"The save to {self._prefix.url} was silent for so long that another job cleaned it up. Save again."
-            )
-        key = self._prefix.key(MANIFEST)
-        mode: PutMode = "create"
-        old_root = None
-        with contextlib.suppress(FileNotFoundError):
-            old = self._bucket.head(key)
-            if not self._overwrite:
-                raise lost_race_error(self._prefix.url)
-            mode = {"e_tag": old["e_tag"], "version": old["version"]}
-            with contextlib.suppress(CheckpointError):  # a damaged manifest: its files stay
-                old_root = self._prefix.committed_root()
-        if old_root is not None and _ROOT.fullmatch(old_root) and old_root != self.root:
-            self._bucket.put(self._prefix.marker(old_root), _DEAD)
-        else:
-            old_root = None
-        if self.root:
-            self._bucket.put(self._prefix.key(ZARR_JSON), GROUP)
-        # From here on a failure may hide a success, so the files must stay. A later sweep decides.
+        old = prefix.manifest()
+        if old and old.data != manifest and not self._overwrite:
+            raise lost_race_error(prefix.url)
+        old_roots = self._roots_of(old) - {self.root} if self._overwrite else set()
+        for root in old_roots:
+            prefix.condemn(root)
+        for key in {prefix.key(ZARR_JSON), prefix.key(self.root, ZARR_JSON)}:
+            self._bucket.put(key, GROUP)
+        if not self._update(replaces=fingerprint(old)):
+            raise self._taken_away()
+        if not self._bucket.put_if(prefix.key(MANIFEST), manifest, old):
+            raise lost_race_error(prefix.url)
         self._is_open = False
-        if not self._create(key, manifest, mode):
-            self._is_open = True
-            raise lost_race_error(self._prefix.url)
+        self._require_files(manifest)
+        self._tidy(old_roots, is_committed=True)
+
+    def _roots_of(self, old: Stored | None) -> set[str]:
+        """The roots that the commit will leave without a manifest, also where the old one is damaged or lost."""
+        folders = self._bucket.listing(self._prefix.path)[0]
+        roots = self._prefix.unmarked(folders)
+        with contextlib.suppress(CheckpointError):
+            roots |= roots_among(folders) & {root_named_by(old)}
+        return roots
+
+    def _require_files(self, manifest: bytes) -> None:
+        """A put that was held up for long succeeds after all if a rival has committed, swept, and been removed."""
+        prefix = self._prefix
+        with contextlib.suppress(OSError):
+            if self._is_own(prefix.marker(self.root)) or self._bucket.find(prefix.key(self.root, ZARR_JSON), 1 << 20):
+                return
+            if (now := prefix.manifest()) and now.data == manifest:
+                self._bucket.delete([prefix.key(MANIFEST)])
+                raise self._taken_away()
+
+    def _taken_away(self) -> CheckpointError:
+        return CheckpointError(
+            f"Another job cleaned up or took over this write to {self._prefix.url}: it had been silent for too long, "
+            "or the same copy was started twice. Nothing was committed; try again."
+        )
+
+    def _tidy(self, old_roots: set[str], *, is_committed: bool = False) -> None:
         try:
-            self._bucket.delete([self._marker])
-            if old_root is not None:
-                self._prefix.retire(old_root)
+            if is_committed:
+                self._prefix.unmark(self.root)
+            for root in old_roots:
+                self._prefix.bury(root)
+            if not self._is_first:
+                self._prefix.sweep(spare=self.root)
         except (OSError, CheckpointError) as error:
             log.warning("Could not clean up under %s; a later save will: %s", self._prefix.url, error)
 
     def abort(self, *, keep_files: bool = False) -> None:
         self._heartbeat.stop()
-        if self._is_open and not keep_files:
+        was_open, self._is_open = self._is_open, False
+        if was_open and not keep_files:
             try:
-                self._prefix.retire(self.root)
+                if (marker := self._prefix.marker(self.root)) and self._is_own(marker):
+                    self._prefix.kill(self.root, marker)
             except (OSError, CheckpointError) as error:
                 log.warning("Could not remove the attempt under %s; a later save will: %s", self._prefix.url, error)
-        self._is_open = False
