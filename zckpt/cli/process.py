@@ -1,6 +1,7 @@
 """The command as a process: its errors, its warnings and its exit status."""
 
 import contextlib
+import gc
 import logging
 import re
 import signal
@@ -28,6 +29,7 @@ _KEYWORD = re.compile(r"(?<=[Pp]ass )(overwrite|rechunk)=True\b")
 
 def main() -> None:
     signals.listen()
+    gc.freeze()  # the collector would go through all that was imported, now and again at exit
     with contextlib.suppress(KeyboardInterrupt):  # one that comes when the work is done
         status = run(sys.argv[1:])
         if signals.received() is None:
@@ -59,7 +61,7 @@ def run(arguments: Sequence[str]) -> int:
 def _explain(error: BaseException) -> tuple[str, str, int]:
     """The error's type as scripts see it, its message, and the exit status."""
     if isinstance(error, KeyboardInterrupt):
-        message = " ".join(getattr(error, "__notes__", ["Nothing was changed."]))
+        message = " ".join(getattr(error, "__notes__", ["A signal stopped the command."]))
         return "Interrupted", message, 128 + (signals.received() or signal.SIGINT)
     if isinstance(error, _PARSER_ERROR):
         command = error.ctx.command_path if error.ctx else "zckpt"

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from zckpt.cli import signals
 from zckpt.cli.text import Line, Page, paragraph, spans
-from zckpt.engine.verify import Progress
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
+
+    from zckpt.engine.verify import Progress
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def silence(stream: TextIO) -> None:
 
 
 @contextlib.contextmanager
-def progress(title: str) -> Iterator[Progress]:
+def progress(title: str) -> Iterator["Progress"]:
     """A bar on a terminal, gone once the work is done. Terminal or not, each report is a point to stop at."""
     if not _is_terminal(sys.stderr):
         yield lambda done, total: signals.check()
