@@ -1,22 +1,28 @@
 """What the engine needs to know of the objects in a state. The base knows numpy; `zckpt.torch` adds torch."""
 
+import contextlib
 import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zckpt.engine.finish import Finish
 from zckpt.engine.team import Communicator, Solo
 from zckpt.engine.tensors import Tensor, describe_array, describe_shard
 from zckpt.engine.wrappers import FlatShard, Shard
 from zckpt.errors import UsageError
 from zckpt.format.dtypes import numpy_dtype
 from zckpt.format.manifest import TensorInfo
-from zckpt.format.names import Keys
-from zckpt.format.values import Node
+from zckpt.format.names import Keys, name_of
+from zckpt.format.registry import registration_of
+from zckpt.format.values import Node, entries
 
 if TYPE_CHECKING:
-    from zckpt.engine.binder import Binder, Finish
+    from zckpt.engine.binder import Binder
+
+# Most values of a state are of these types, and need no second look.
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Holder:
@@ -36,9 +42,11 @@ class Holder:
     def restore(self, contents: Any) -> None:
         self.owner.load_state_dict(contents)
 
-    def bind(self, binder: "Binder", node: Node, keys: Keys) -> "Finish":
+    def bind(self, binder: "Binder", node: Node, keys: Keys) -> Finish:
         """Plan a load from `node`, changing nothing yet. The result returns the contents to restore."""
         contents = self.contents()
+        if isinstance(contents, dict) and entries(node) is None and binder.selection.takes(name := name_of(keys)):
+            return binder.mismatch(None, name, "the state has an object whose state is a dict, the checkpoint has not")
         binder.adapter.scan(contents, keys)
         return binder.bind(contents, node, keys, "free")
 
@@ -75,7 +83,13 @@ class Adapter:
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, Tensor | Shard | FlatShard | np.ndarray)
 
+    def is_distributed(self, tensor: Any) -> bool:
+        """As the tensor's description would say, without the cost of making one."""
+        return isinstance(tensor, Shard | FlatShard) or (isinstance(tensor, Tensor) and tensor.is_distributed)
+
     def holder(self, value: Any) -> Holder | None:
+        if type(value) in SCALARS:
+            return None
         if isinstance(value, Holder):
             return value
         if isinstance(value, random.Random):
@@ -105,9 +119,19 @@ class Adapter:
         }
 
     def set_rng_state(self, state: dict[str, Any]) -> None:
-        version, words, gauss = state["python"]
-        random.setstate((version, tuple(np.frombuffer(words, "<u4").tolist()), gauss))
-        np.random.set_state(state["numpy"])
+        if "python" in state:
+            version, words, gauss = state["python"]
+            random.setstate((version, tuple(np.frombuffer(words, "<u4").tolist()), gauss))
+        if "numpy" in state:
+            np.random.set_state(state["numpy"])
+
+
+def registered_contents(value: Any) -> Any:
+    """What an object of a registered type is saved as. None for other values, and for a blank that cannot say."""
+    if registration := registration_of(value):
+        with contextlib.suppress(Exception):
+            return registration.encode(value)
+    return None
 
 
 def _without_arrays(value: Any) -> Any:

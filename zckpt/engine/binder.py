@@ -1,32 +1,37 @@
 """Match a state with a saved tree, and plan the load without changing anything."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, TypeAlias
 
-from zckpt.engine.adapter import Adapter, Holder
+from zckpt.engine.adapter import SCALARS, Adapter, Holder, registered_contents
 from zckpt.engine.buffers import CastBuffer, Piece
 from zckpt.engine.findings import Findings
+from zckpt.engine.finish import Finish, Unchanged, all_unchanged, filling, original
 from zckpt.engine.fresh import Fresh
 from zckpt.engine.selection import Selection, renamed
 from zckpt.engine.source import Source
 from zckpt.engine.tensors import Tensor, unsupported
+from zckpt.engine.ties import Ties
 from zckpt.engine.wrappers import PerRank, RngState
-from zckpt.errors import WorldSizeMismatchError
+from zckpt.errors import UsageError, WorldSizeMismatchError
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import Keys, name_of
+from zckpt.format.registry import registration_of
 from zckpt.format.values import Node, elements, empty_mapping, entries, references, tag_of
 from zckpt.plan.ownership import is_replicated
 
-# Called once the tensors are in place: completes the load of one value, and returns what belongs where it was.
-Finish: TypeAlias = Callable[[], Any]
 # "open": the tensors must match, and saved plain values are added. "closed": all entries must match, as a module's.
 # "free": the saved structure wins, except over sharded tensors.
 Mode: TypeAlias = Literal["open", "closed", "free"]
 
+#: Stands for the node of an entry that the checkpoint lacks.
 ABSENT: Any = object()
 
 
 class Binder:
+    """Each `bind` method pairs a value of the state, the target, with a saved node, and returns its Finish."""
+
     def __init__(self, source: Source, adapter: Adapter, selection: Selection, rank: int) -> None:
         self.adapter, self.selection = adapter, selection
         self._source, self._rank = source, rank
@@ -34,19 +39,73 @@ class Binder:
         self.tree = renamed(state, selection.rename) if selection.rename else state
         self.findings = Findings()
         self.fresh = Fresh(source, adapter)
+        self.ties = Ties(source)
         #: The state's own tensors, with the saved name and the pieces to fill.
         self.targets: list[tuple[str, Tensor, list[Piece]]] = []
-        #: Tensors that are one in the state and two in the checkpoint, with both saved names.
-        self.twins: list[tuple[Tensor, str, str]] = []
         #: The names that this rank's state has.
         self.claimed: set[str] = set()
-        #: To run after every Finish.
-        self.last: list[Finish] = []
-        self._saved_name: dict[Hashable, str] = {}
+        self._unsaved: dict[str, Tensor] = {}
+        self._generators: list[Finish] = []
         self._children: dict[Keys, dict[Hashable, Node]] = {}
-        self._taken = 0
-        self._in_holder = False
-        self._shared = True
+        self._in_holder = self._in_per_rank = False
+
+    def bind_state(self, state: dict[Any, Any]) -> Callable[[], None]:
+        self.adapter.scan(state, ())
+        finish = self.bind(state, self.tree, (), "open")
+        # Formats without ties keep one name of a tied tensor, which fills the others too.
+        self.findings.missing += [name for name, tensor in self._unsaved.items() if not self.ties.is_filled(tensor)]
+        self.findings.used_patterns = sorted(self.selection.include.used)
+
+        def finish_all() -> None:
+            finish()
+            for generators in self._generators:  # last, since `load_state_dict` methods may draw from them
+                self.adapter.set_rng_state(generators())
+
+        return finish_all
+
+    def bind(self, target: Any, node: Node, keys: Keys, mode: Mode) -> Finish:
+        name = name_of(keys)
+        self.claimed.add(name)
+        if keys and name in self.selection.exclude:
+            return self.skip(target, name)
+        if isinstance(target, RngState):
+            return self._bind_rng(target, node, keys)
+        if isinstance(target, PerRank):
+            value = self._bind_per_rank(target.value, node, keys, target.on_reshard)
+            return filling(target, lambda loaded: setattr(target, "value", loaded), value)
+        if tag_of(node) == "per_rank":
+            return self._bind_per_rank(target, node, keys, "refuse")
+        is_tensor = self.adapter.is_tensor(target)
+        if not is_tensor and node is not ABSENT and (finish := self._bind_container(target, node, keys, mode)):
+            return finish
+        if not self.selection.takes(name):
+            return self.skip(target, name)
+        if node is ABSENT:
+            if is_tensor:
+                self._unsaved[name] = self._describe(target, name)
+            else:
+                self.findings.missing.append(name)
+            return Unchanged(target)
+        if is_tensor and tag_of(node) == "tensor":
+            return self._bind_tensor(target, node["name"], name, mode)
+        if self._is_pinned(target, plain_tensors=mode != "free"):
+            return self.mismatch(target, name, f"the state has {_kind(target)}, the checkpoint {saved_kind(node)}")
+        return self._materialize(node, keys)
+
+    def skip(self, target: Any, name: str) -> Finish:
+        self.findings.skipped.append(name)
+        return Unchanged(target)
+
+    def mismatch(self, target: Any, name: str, difference: str) -> Finish:
+        self.findings.mismatched[name] = difference
+        return Unchanged(target)
+
+    def surplus(self, name: str) -> None:
+        """Note a saved entry that the state lacks. Unless it is this rank's own, it may be another stage's."""
+        if not self.selection.takes(name):
+            self.findings.unasked.append(name)
+        else:
+            (self.findings.unexpected if self._in_per_rank else self.findings.unclaimed).append(name)
 
     def info(self, node: Node) -> TensorInfo | None:
         return self._source.manifest.tensors[node["name"]] if tag_of(node) == "tensor" else None
@@ -60,247 +119,259 @@ class Binder:
             self._children[keys[:-1]] = entries(above) or dict(enumerate(elements(above) or ()))
         return self._children[keys[:-1]].get(keys[-1])
 
-    def bind_own(self, target: Any, node: Node, keys: Keys, *, is_new: bool) -> None:
-        """Load a tensor that a holder has chosen. A new one is not part of the state yet, and is filled early."""
-        count = len(self.targets)
-        self.bind(target, node, keys, "open")
-        if is_new and len(self.targets) > count:
-            name, _, pieces = self.targets.pop()
-            self.fresh.wanted.append((name, pieces))
-
-    def bind(self, target: Any, node: Node, keys: Keys, mode: Mode) -> Finish:
-        name = name_of(keys)
+    def fill(self, target: Any, saved: str, name: str, *, pad: bool, is_new: bool) -> None:
+        """Load into a tensor that a holder has chosen. A new one is not part of the state yet, and is filled early."""
         self.claimed.add(name)
-        if keys and name in self.selection.exclude:
-            return self._leave(target, self.findings.skipped, name)
-        if isinstance(target, PerRank):
-            inner = self._per_rank(target.value, node, keys, target.on_reshard)
-            return _filling(target, lambda value: setattr(target, "value", value), inner)
-        if isinstance(target, RngState):
-            return self._rng(target, node, keys)
-        if tag_of(node) == "per_rank":
-            return self._per_rank(target, node, keys, "refuse")
-        if isinstance(target, dict) and entries(node) is not None and self.adapter.holder(target) is None:
-            return self._mapping(target, node, keys, mode)
-        is_tensor = self.adapter.is_tensor(target)
-        if node is not ABSENT and not is_tensor and (holder := self.adapter.holder(target)):
-            return self._holder(target, holder, node, keys)
-        items = elements(node)
-        if type(target) in (list, tuple) and items is not None and len(items) == len(target) and self._has(target):
-            return self._sequence(target, items, keys, mode)
-        if self.selection.is_partial and entries(node) and not self._has(target):
-            return self._part_of(target, node, keys)
-        if not self.selection.takes(name):
-            return self._leave(target, self.findings.skipped, name)
-        if node is ABSENT:
-            return self._leave(target, self.findings.missing, name)
-        if is_tensor and (info := self.info(node)):
-            return self._tensor(target, node["name"], info, name, mode)
-        if self._has(target, plain_tensors=mode != "free"):
-            return self.mismatch(target, name, f"the state has {_kind(target)}, the checkpoint {_saved_kind(node)}")
-        return self.materialize(node, keys)
+        self._fill(self._describe(target, name), saved, name, pad=pad, is_new=is_new)
 
-    def materialize(self, node: Node, keys: Keys) -> Finish:
+    def _describe(self, target: Any, name: str) -> Tensor:
+        tensor = self.adapter.tensor(target, name)
+        assert tensor is not None
+        return tensor
+
+    def _bind_tensor(self, target: Any, saved: str, name: str, mode: Mode) -> Finish:
+        tensor = self._describe(target, name)
+        pad = name in self.selection.pad
+        if mode == "free" and not tensor.is_distributed:
+            fits = _fits(tensor, self._source.manifest.tensors[saved], pad)
+            if not fits or not _is_writable(tensor) or self.ties.is_twin(tensor, saved):
+                value = self.fresh.allocate(saved, tensor.value)
+                return lambda: value
+        return (lambda: original(target)) if self._fill(tensor, saved, name, pad=pad) else Unchanged(target)
+
+    def _fill(self, tensor: Tensor, saved: str, name: str, *, pad: bool, is_new: bool = False) -> bool:
+        """Plan to fill a tensor, or note why that cannot be done."""
+        info = self._source.manifest.tensors[saved]
+        casts = tensor.dtype not in (None, info.dtype)
+        drops_imaginary = info.dtype.startswith("complex") and not str(tensor.dtype).startswith("complex")
+        if not _fits(tensor, info, pad) or (casts and (drops_imaginary or name not in self.selection.cast)):
+            own, other = f"{tensor.dtype}{list(tensor.shape)}", f"{info.dtype}{list(info.shape)}"
+            self.findings.mismatched[name] = f"{own} in the state, {other} in the checkpoint"
+            return False
+        if not _is_writable(tensor):
+            raise unsupported(name, "read-only, or broadcast", "Pass a copy that can be written to")
+        pieces = list(tensor.pieces)
+        if tensor.shape != info.shape:
+            self.findings.padded.append(name)
+        if casts:
+            self.findings.cast.append(name)
+            pieces = [Piece(box, CastBuffer(buffer, str(tensor.dtype), info.dtype)) for box, buffer in pieces]
+        if self.ties.claim(tensor, saved):
+            if is_new:
+                self.fresh.wanted.append((saved, pieces))
+            else:
+                self.targets.append((saved, tensor, pieces))
+        return True
+
+    def _materialize(self, node: Node, keys: Keys) -> Finish:
         """The saved value as a new one."""
 
         def per_rank(inner: Node) -> Finish:
-            value = self._per_rank(None, inner, (inner["name"],), "refuse")
+            value = self._bind_per_rank(None, inner, (inner["name"],), "refuse")
             return lambda: PerRank(value())
 
-        self._taken += 1
         return self.fresh.value(node, name_of(keys), per_rank)
 
-    def mismatch(self, target: Any, name: str, difference: str) -> Finish:
-        self.findings.mismatched[name] = difference
-        return lambda: _original(target)
-
-    def _leave(self, target: Any, report: list[str], name: str) -> Finish:
-        report.append(name)
-        return lambda: _original(target)
-
-    def _has(self, value: Any, *, plain_tensors: bool = True) -> bool:
+    def _is_pinned(self, value: Any, *, plain_tensors: bool = True) -> bool:
         """Whether the value is or holds something that is loaded in place, and so cannot simply be replaced."""
+        if type(value) in SCALARS:
+            return False
         if self.adapter.is_tensor(value):
-            return plain_tensors or ((tensor := self.adapter.tensor(value, "")) is not None and tensor.is_distributed)
+            return plain_tensors or self.adapter.is_distributed(value)
         if isinstance(value, PerRank | RngState) or self.adapter.holder(value):
             return True
-        inside = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-        return any(self._has(item, plain_tensors=plain_tensors) for item in inside)
+        if isinstance(value, dict | list | tuple):
+            inside = value.values() if isinstance(value, dict) else value
+            return any(self._is_pinned(item, plain_tensors=plain_tensors) for item in inside)
+        return self._is_pinned(registered_contents(value), plain_tensors=plain_tensors)
 
-    def _tensor(self, target: Any, saved: str, info: TensorInfo, name: str, mode: Mode) -> Finish:
-        tensor = self.adapter.tensor(target, name)
-        assert tensor is not None
-        pads = tensor.shape != info.shape and len(tensor.shape) == len(info.shape) and name in self.selection.pad
-        fits = pads or tensor.shape == info.shape
-        writable = all(buffer.is_writable for _, buffer in tensor.pieces)
-        first = self._saved_name.get(tensor.identity)
-        is_twin = first is not None and self._source.manifest.tensors[first].path != info.path
-        if mode == "free" and not tensor.is_distributed and (not fits or not writable or is_twin):
-            self._taken += 1
-            value = self.fresh.allocate(saved, tensor.value)
-            return lambda: value
-        casts = tensor.dtype not in (None, info.dtype)
-        drops_part = info.dtype.startswith("complex") and not str(tensor.dtype).startswith("complex")
-        if not fits or (casts and (drops_part or name not in self.selection.cast)):
-            sides = f"{tensor.dtype}{list(tensor.shape)} in the state, {info.dtype}{list(info.shape)} in the checkpoint"
-            return self.mismatch(target, name, sides)
-        if not writable:
-            raise unsupported(name, "read-only, or broadcast", "Pass a copy that can be written to")
-        self._taken += 1
-        self.findings.padded += [name] * pads
-        self.findings.cast += [name] * casts
-        if first is None:
-            pieces = list(tensor.pieces)
-            if casts:
-                pieces = [Piece(box, CastBuffer(buffer, str(tensor.dtype), info.dtype)) for box, buffer in pieces]
-            self.targets.append((saved, tensor, pieces))
-            if tensor.identity is not None:
-                self._saved_name[tensor.identity] = saved
-        elif is_twin:
-            self.twins.append((tensor, first, saved))
-        return lambda: _original(target)
+    def _bind_container(self, target: Any, node: Node, keys: Keys, mode: Mode) -> Finish | None:
+        """None unless the target is loaded member by member."""
+        if holder := self.adapter.holder(target):
+            with self._inside_holder():
+                return filling(target, holder.restore, holder.bind(self, node, keys))
+        if tag_of(node) == "object":
+            return self._bind_object(target, node, keys)
+        if (saved := entries(node)) is not None:
+            if isinstance(target, dict):
+                return self._bind_mapping(target, node, saved, keys, mode)
+            if saved and self.selection.is_partial and not self._is_pinned(target):
+                selected = self._bind_mapping(empty_mapping(node), node, saved, keys, "free")
+                return Unchanged(target) if isinstance(selected, Unchanged) else selected
+        items = elements(node)
+        if type(target) in (list, tuple) and items is not None and len(items) == len(target):
+            return self._bind_sequence(target, items, keys, mode) if self._is_pinned(target) else None
+        return None
 
-    def _mapping(self, target: dict[Any, Any], node: Node, keys: Keys, mode: Mode) -> Finish:
-        saved = entries(node) or {}
-        is_top = not keys and bool(target)
-        if not is_top and mode != "closed" and not self._has(target):
+    @contextlib.contextmanager
+    def _inside_holder(self) -> Iterator[None]:
+        """The containers that an object hands out may be its live ones, which only it may change."""
+        before, self._in_holder = self._in_holder, True
+        yield
+        self._in_holder = before
+
+    def _bind_object(self, target: Any, node: Node, keys: Keys) -> Finish | None:
+        """An object of a registered type is built anew, around the tensors and modules that the old one has."""
+        registration, contents = registration_of(target), registered_contents(target)
+        if registration is None or registration.name != node["type"] or not self._is_pinned(contents):
+            return None
+        with self._inside_holder():
+            finish = self.bind(contents, node["value"], keys, "free")
+        return Unchanged(target) if isinstance(finish, Unchanged) else lambda: registration.decode(finish())
+
+    def _bind_mapping(
+        self, target: dict[Any, Any], node: Node, saved: dict[Hashable, Node], keys: Keys, mode: Mode
+    ) -> Finish:
+        is_top, is_placeholder = not keys and bool(target), not self._is_pinned(target)
+        if is_placeholder and not is_top and mode != "closed":
             mode = "free"
-        inner: Mode = "open" if mode == "closed" else mode
         finishes: dict[Hashable, Finish] = {}
         for key, item in target.items():
-            is_dropped = mode == "free" and key not in saved and not self._has(item, plain_tensors=False)
-            if not (is_dropped and self.selection.takes(name_of((*keys, key)))):
-                # A module's extra state is its own affair.
-                own: Mode = "free" if mode == "closed" and str(key).endswith("_extra_state") else inner
-                finishes[key] = self.bind(item, saved.get(key, ABSENT), (*keys, key), own)
-        if extra := [key for key in saved if key not in target]:
-            # Leaving out the optimizer is a choice; leaving out one of several tensors is a mismatch.
-            lists_tensors = is_top and any(map(self.adapter.is_tensor, target.values()))
-            is_sharded = mode == "free" and self._has(target, plain_tensors=False)
-            for key in extra:
-                name, child = name_of((*keys, key)), saved[key]
-                if is_top and not (lists_tensors and self.info(child) and self.selection.takes(name)):
-                    self.findings.unasked.append(name)
-                elif self._may_add(
-                    child, mode, is_sharded, is_placeholder=not self._in_holder and not self._has(target)
-                ):
-                    before, finish = self._taken, self.bind(None, child, (*keys, key), "free")
-                    if self._taken > before:
-                        finishes[key] = finish
-                else:
-                    (self.findings.unexpected if self.selection.takes(name) else self.findings.unasked).append(name)
-        order = [key for key in saved if key in finishes] if mode == "free" else []
-        finishes = {key: finishes[key] for key in (*order, *finishes)}
-        in_place = not self._in_holder and (mode != "free" or not keys or type(target) is type(empty_mapping(node)))
+            is_obsolete = mode == "free" and key not in saved and not self._is_pinned(item, plain_tensors=False)
+            if not (is_obsolete and self.selection.takes(name_of((*keys, key)))):
+                finishes[key] = self.bind(item, saved.get(key, ABSENT), (*keys, key), _inner_mode(mode, key))
+        has_dropped = len(finishes) < len(target)
+        extra = {key: child for key, child in saved.items() if key not in target}
+        if is_top:
+            self._note_top_level(target, extra)
+        elif extra:
+            finishes |= self._bind_extra(target, extra, keys, mode, is_placeholder and not self._in_holder)
+        is_wanted_empty = not finishes and not saved and self.selection.takes(name_of(keys))
+        if all_unchanged(finishes.values()) and not has_dropped and not is_wanted_empty:
+            return Unchanged(target)
+        if mode == "free":
+            finishes = {key: finishes[key] for key in saved if key in finishes} | finishes
+        blank = empty_mapping(node)
+        in_place = not self._in_holder and (mode != "free" or not keys or type(target) is type(blank))
 
         def finish_all() -> Any:
             values = {key: finish() for key, finish in finishes.items()}
-            result = target if in_place else empty_mapping(node)
+            result = target if in_place else blank
             if mode == "free":
                 result.clear()
+                if hasattr(blank, "_metadata") and type(result) is type(blank):
+                    vars(result).update(vars(blank))
             for key, value in values.items():  # `update` would add to a Counter's counts
                 result[key] = value
             return result
 
         return finish_all
 
-    def _may_add(self, node: Node, mode: Mode, is_sharded: bool, is_placeholder: bool) -> bool:
-        """Whether a saved entry that the target lacks is this rank's to take. It may be another stage's."""
-        inside = list(references(node))
-        if mode != "free":
-            return mode == "open" and not inside
-        if is_placeholder or not inside:
+    def _note_top_level(self, state: dict[Any, Any], extra: dict[Hashable, Node]) -> None:
+        """Leaving out the optimizer is a choice; leaving out one of several tensors is a mismatch."""
+        lists_tensors = any(map(self.adapter.is_tensor, state.values()))
+        for key, child in extra.items():
+            (self.surplus if lists_tensors and self.info(child) else self.findings.unasked.append)(str(key))
+
+    def _bind_extra(
+        self, target: dict[Any, Any], extra: dict[Hashable, Node], keys: Keys, mode: Mode, wants_all: bool
+    ) -> dict[Hashable, Finish]:
+        """Of the saved entries that a mapping lacks, those that it gains."""
+        takes_whole_tensors = mode == "free" and not self._is_pinned(target, plain_tensors=False)
+        gained: dict[Hashable, Finish] = {}
+        for key, child in extra.items():
+            inside = list(references(child))
+            is_plain = not inside and mode != "closed"
+            if not (is_plain or (takes_whole_tensors and (wants_all or all(map(self._is_for_this_rank, inside))))):
+                self.surplus(name_of((*keys, key)))
+            elif not isinstance(finish := self.bind(None, child, (*keys, key), "free"), Unchanged):
+                gained[key] = finish
+        return gained
+
+    def _is_for_this_rank(self, reference: Node) -> bool:
+        """A tensor that was sharded, or that only some ranks had, is not for every rank to take whole."""
+        manifest, info = self._source.manifest, self.info(reference)
+        if info is None or self._in_per_rank or self.adapter.world_size == 1:
             return True
-        manifest = self._source.manifest
-        layouts = [manifest.layouts[info.layout] for one in inside if (info := self.info(one))]
-        is_own = not self._shared or self.adapter.world_size == 1
-        return not is_sharded and (is_own or all(is_replicated(layout, manifest.world_size) for layout in layouts))
+        return is_replicated(manifest.layouts[info.layout], manifest.world_size)
 
-    def _part_of(self, target: Any, node: Node, keys: Keys) -> Finish:
-        """A saved mapping in place of a plain value, with only the selected entries."""
-        before, finish = self._taken, self._mapping(empty_mapping(node), node, keys, "free")
-        return finish if self._taken > before else lambda: target
-
-    def _sequence(self, target: Any, items: list[Node], keys: Keys, mode: Mode) -> Finish:
+    def _bind_sequence(self, target: Any, items: list[Node], keys: Keys, mode: Mode) -> Finish:
         finishes = [self.bind(item, items[at], (*keys, at), mode) for at, item in enumerate(target)]
-        in_place = type(target) is list and not self._in_holder
+        if all_unchanged(finishes):
+            return Unchanged(target)
+        if type(target) is list and not self._in_holder:
+            return filling(target, lambda values: target.__setitem__(slice(None), values), _listing(finishes))
+        return lambda: type(target)(_listing(finishes)())
 
-        def finish_all() -> Any:
-            values = [finish() for finish in finishes]
-            if in_place:
-                target[:] = values
-            return target if in_place else type(target)(values)
-
-        return finish_all
-
-    def _holder(self, target: Any, holder: Holder, node: Node, keys: Keys) -> Finish:
-        was_in_holder, self._in_holder = self._in_holder, True
-        before, mismatches = self._taken, len(self.findings.mismatched)
-        contents = holder.bind(self, node, keys)
-        self._in_holder = was_in_holder
-        is_whole = self.selection.takes(name_of(keys)) and len(self.findings.mismatched) == mismatches
-        if self._taken == before and not is_whole:
-            return lambda: target
-        self._taken += 1
-        return _filling(target, holder.restore, contents)
-
-    def _per_rank(self, value: Any, node: Node, keys: Keys, on_reshard: Any) -> Finish:
+    def _bind_per_rank(self, value: Any, node: Node, keys: Keys, on_reshard: Any) -> Finish:
         """What this rank's value becomes."""
         name = name_of(keys)
         if tag_of(node) != "per_rank":
             return self.bind(value, node, keys, "free")
         saved_name, saved_size = node["name"], node["world_size"]
         if saved_size == self.adapter.world_size:
-            was_shared, self._shared = self._shared, False
+            before, self._in_per_rank = self._in_per_rank, True
             finish = self.bind(value, self._source.rank_values(self._rank, name).get(saved_name, ABSENT), keys, "free")
-            self._shared = was_shared
+            self._in_per_rank = before
             return finish
         if not self.selection.takes(name):
-            return self._leave(value, self.findings.skipped, name)
+            return self.skip(value, name)
         if on_reshard == "keep":
-            return self._leave(value, self.findings.kept, name)
+            self.findings.kept.append(name)
+            return Unchanged(value)
         if on_reshard == "refuse":
             raise WorldSizeMismatchError(
                 f"{name!r} has one value for each of {saved_size} ranks, and there are now {self.adapter.world_size}. "
                 "Wrap it as zckpt.PerRank(value, on_reshard='keep') to keep its current value, or give on_reshard a "
                 "function that makes this rank's value from the list of the saved ones."
             )
-        self._source.load_parts({part.rank: name for part in self._source.manifest.parts if part.rank < saved_size})
-        nodes = [self._source.rank_values(rank, name).get(saved_name) for rank in range(saved_size)]
-        saved = self.materialize(nodes, keys)
-        merged = self.fresh.later(lambda: on_reshard(saved()))
-        if holder := self.adapter.holder(value):
-            return _filling(value, holder.restore, merged)
-        return merged
+        return self._bind_merged(value, node, keys, on_reshard)
 
-    def _rng(self, target: RngState, node: Node, keys: Keys) -> Finish:
-        before = self._taken
-        state = self._per_rank(None, node, keys, "keep")
-        if self._taken > before:
-            self.last.append(lambda: self.adapter.set_rng_state(state()))
-        return lambda: target
+    def _bind_merged(self, value: Any, node: Node, keys: Keys, merge: Callable[[list[Any]], Any]) -> Finish:
+        name, size, holder = name_of(keys), node["world_size"], self.adapter.holder(value)
+        if not _takes_merged(holder) or (holder is None and self._is_pinned(value, plain_tensors=False)):
+            raise UsageError(
+                f"The result of a merge function cannot be put into {name!r}, which is or holds an optimizer, a shard "
+                "or several objects. Give each object a PerRank of its own, or use on_reshard='keep'."
+            )
+        self._source.load_parts({part.rank: name for part in self._source.manifest.parts if part.rank < size})
+        saved = self._materialize(
+            [self._source.rank_values(rank, name).get(node["name"]) for rank in range(size)], keys
+        )
+        merged = self.fresh.later(lambda: merge(saved()))
+        return filling(value, holder.restore, merged) if holder else merged
+
+    def _bind_rng(self, target: RngState, node: Node, keys: Keys) -> Finish:
+        name, own = name_of(keys), node
+        if tag_of(node) == "per_rank":
+            is_same_size = node["world_size"] == self.adapter.world_size and self.selection.takes(name)
+            own = self._source.rank_values(self._rank, name).get(node["name"], ABSENT) if is_same_size else ABSENT
+        if own is not ABSENT and self.selection.takes(name) and not {"python", "numpy"} <= set(entries(own) or ()):
+            return self.mismatch(target, name, f"the state has an RngState, the checkpoint {saved_kind(own)}")
+        generators = self._bind_per_rank(None, node, keys, "keep")
+        if not isinstance(generators, Unchanged):
+            self._generators.append(generators)
+        return Unchanged(target)
 
 
-def _filling(target: Any, fill: Callable[[Any], None], contents: Finish) -> Finish:
-    """The target stays where it is, and takes in the contents."""
-
-    def finish() -> Any:
-        fill(contents())
-        return target
-
-    return finish
+def _inner_mode(mode: Mode, key: Hashable) -> Mode:
+    if mode != "closed":
+        return mode
+    return "free" if str(key).endswith("_extra_state") else "open"  # a module's extra state is its own affair
 
 
-def _original(target: Any) -> Any:
-    return target.value if isinstance(target, Tensor) else target
+def _listing(finishes: list[Finish]) -> Finish:
+    return lambda: [finish() for finish in finishes]
+
+
+def _takes_merged(holder: Holder | None) -> bool:
+    return holder is None or holder.groups_key is None
+
+
+def _fits(tensor: Tensor, info: TensorInfo, pad: bool) -> bool:
+    return tensor.shape == info.shape or (pad and len(tensor.shape) == len(info.shape))
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    return all(buffer.is_writable for _, buffer in tensor.pieces)
 
 
 def _kind(value: Any) -> str:
     size = f" of {len(value)}" if isinstance(value, list | tuple) else ""
-    return f"a {type(_original(value)).__name__}{size}"
+    return f"a {type(original(value)).__name__}{size}"
 
 
-def _saved_kind(node: Node) -> str:
+def saved_kind(node: Node) -> str:
     if (items := elements(node)) is not None:
         return f"a list of {len(items)}"
     return "a mapping" if entries(node) is not None else "a tensor" if tag_of(node) == "tensor" else "a plain value"

@@ -14,15 +14,18 @@ class Findings(Struct):
     missing: list[str] = []
     #: The difference, by name.
     mismatched: dict[str, str] = {}
-    #: Saved entries that this rank lacks. They are unexpected unless another rank has them.
     unexpected: list[str] = []
-    #: The same, for entries that nobody need ask for.
+    #: Saved entries that this rank lacks. They are unexpected unless another rank has them.
+    unclaimed: list[str] = []
+    #: The same, for entries that nobody need ask for: those are skipped.
     unasked: list[str] = []
     skipped: list[str] = []
     kept: list[str] = []
     cast: list[str] = []
     padded: list[str] = []
     used_patterns: list[str] = []
+    #: Advice to add to an error.
+    hints: list[str] = []
 
 
 def combine(encoded: Iterable[bytes]) -> Findings:
@@ -40,12 +43,10 @@ def require_match(findings: Findings, url: str) -> None:
         *(f"{name}: missing from the checkpoint" for name in findings.missing),
         *(f"{name}: in the checkpoint, but not in the state" for name in findings.unexpected),
     ]
-    if lines:
-        shown = lines[:_SHOWN] + [
-            f"... and {len(lines) - _SHOWN} more; see them all with strict=False, dry_run=True"
-        ] * (len(lines) > _SHOWN)
-        raise StateMismatchError(
-            f"The state does not match the checkpoint at {url}, and nothing was loaded:\n  "
-            + "\n  ".join(shown)
-            + "\nSay what to do with exclude=, rename=, cast= or pad=; or pass strict=False to load the rest."
-        )
+    if not lines:
+        return
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = [f"... and {len(lines) - _SHOWN} more; see them all with strict=False, dry_run=True"]
+    remedy = "Say what to do with exclude=, rename=, cast= or pad=; or pass strict=False to load the rest."
+    head = f"The state does not match the checkpoint at {url}, and nothing was loaded:"
+    raise StateMismatchError("\n".join([head, *(f"  {line}" for line in lines), *findings.hints, remedy]))

@@ -11,15 +11,13 @@ from zckpt.engine.adapter import Adapter
 from zckpt.engine.binder import Binder
 from zckpt.engine.capture import check_state, rng_preserved
 from zckpt.engine.checkpoint import ReadingDecoder
-from zckpt.engine.fetch import Digest, SavedBuffer, fetch, plan_reads, require_files
+from zckpt.engine.fetch import Digest, fetch, plan_reads, require_files
 from zckpt.engine.findings import Findings, combine, require_match
-from zckpt.engine.replicas import digest_of
 from zckpt.engine.results import LoadReport, log_load
 from zckpt.engine.selection import Globs, Rename, Selection
 from zckpt.engine.source import Source, read_manifest
 from zckpt.engine.team import Team, as_checkpoint_error, require_same
 from zckpt.errors import PartialLoadError, StateMismatchError, UsageError, WorldSizeMismatchError
-from zckpt.plan.boxes import intersect, whole
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
 
@@ -61,6 +59,8 @@ class Load:
             if not self._request.dry_run:
                 try:
                     team.vote("copy", self._copy)
+                    # Only once all have their tensors, since a `load_state_dict` may wait for other ranks.
+                    team.vote("restore", self._finish)
                 except Exception as error:
                     raise PartialLoadError(
                         f"The load failed after it began to change the state, which must not be used until another "
@@ -99,17 +99,15 @@ class Load:
         self._metadata = ReadingDecoder(self._source).decode(self._source.manifest.metadata)
         binder = self._binder = Binder(self._source, self._adapter, self._selection, self._team.rank)
         with rng_preserved(self._adapter):
-            self._adapter.scan(self._request.state, ())
-            self._finish = binder.bind(self._request.state, binder.tree, (), "open")
-        binder.findings.used_patterns = sorted(self._selection.include.used)
+            self._finish = binder.bind_state(self._request.state)
         return [msgspec.msgpack.encode(binder.findings)], None
 
     def _settle(self, findings: Findings) -> Findings:
         """Drop what one rank lacks but another has. All ranks then raise the same error, if any."""
-        if doubtful := [*findings.unexpected, *findings.unasked]:
+        if doubtful := [*findings.unclaimed, *findings.unasked]:
             mine = msgspec.msgpack.encode([name for name in doubtful if name in self._binder.claimed])
             claimed = set(self._team.pool("find the owners", lambda: ([mine], None), _union))
-            findings.unexpected = [name for name in findings.unexpected if name not in claimed]
+            findings.unexpected += [name for name in findings.unclaimed if name not in claimed]
             findings.skipped += [name for name in findings.unasked if name not in claimed]
         self._findings = findings
         return findings
@@ -126,38 +124,21 @@ class Load:
         self._bytes = sum(read.stop - read.start for read in (*self._reads, *fresh))
         if self._request.dry_run:
             return
-        self._check_twins()
+        binder.ties.require_equal_twins()
         digest: Digest = "sha256" if is_full else "xxh3"
         fetch(source, fresh, digest, copy=True)  # nobody sees these yet, so one pass will do
         if is_full:
             fetch(source, self._reads, digest, copy=False)
         elif not source.storage.remote:
             require_files(source, self._reads)
-        binder.fresh.build()
-
-    def _check_twins(self) -> None:
-        tensors = self._source.manifest.tensors
-        for tensor, *names in self._binder.twins:
-            first, second = (tensors[name] for name in names)
-            same = (first.dtype, first.shape) == (second.dtype, second.shape)
-            for box, _ in tensor.pieces if same else ():
-                if (saved := intersect(box, whole(first.shape))) is not None:
-                    digests = {digest_of(SavedBuffer(self._source, name), saved, first.dtype) for name in names}
-                    same = same and len(digests) == 1
-            if not same:
-                raise StateMismatchError(
-                    f"{names[0]!r} and {names[1]!r} are one tensor in the state, but differ in the checkpoint. "
-                    "Untie them, or exclude one."
-                )
+        with rng_preserved(self._adapter):
+            binder.fresh.build()
 
     def _copy(self) -> None:
         try:
             fetch(self._source, self._reads, "xxh3", copy=True)
         finally:
             self._adapter.touched([tensor for _, tensor, _ in self._binder.targets])
-        self._finish()
-        for finish in self._binder.last:
-            finish()
 
     def _report(self, findings: Findings, seconds: float) -> LoadReport:
         manifest = self._source.manifest

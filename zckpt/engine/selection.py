@@ -1,20 +1,23 @@
 """The options that choose and rename what a load takes."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from zckpt.errors import StateMismatchError, UsageError
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import Node, entries, with_entries
+from zckpt.format.values import Node, elements, entries, references, with_entries
 
 Globs: TypeAlias = str | Iterable[str]
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 
+_SEPARATOR = re.compile("[/.]")
+
 
 class Patterns:
-    """Shell-style patterns over names. One that matches a name also matches all that lies below it."""
+    """Shell-style patterns over names. One that matches a name also matches all that lies below it, after / or ."""
 
     def __init__(self, option: str, given: Globs | bool | None) -> None:
         listed: Any = ["*"] if given is True else [given] if isinstance(given, str) else given or []
@@ -22,14 +25,15 @@ class Patterns:
         if not all(isinstance(one, str) for one in listed):
             raise UsageError(f"{option} is {given!r:.80}. Pass a pattern such as 'model/*', or a list of them.")
         self.texts: list[str] = listed
-        self._regexes = [re.compile(f"{fnmatch.translate(one)}|{fnmatch.translate(f'{one}/*')}") for one in listed]
-        self._names: set[str] = set()
+        # Looked up, not tried one by one: a list taken from a report may have thousands of names.
+        self._literals = set(listed)
+        self._globs = {
+            text: re.compile(f"{fnmatch.translate(text)}|{fnmatch.translate(f'{text}[/.]*')}")
+            for text in listed
+            if re.search(r"[*?\[]", text)
+        }
         #: The patterns that have matched a name so far.
         self.used: set[str] = set()
-
-    def add(self, name: str) -> None:
-        """Match this very name too, and its direct children."""
-        self._names.add(name)
 
     def __bool__(self) -> bool:
         return bool(self.texts)
@@ -37,12 +41,9 @@ class Patterns:
     def __contains__(self, name: str) -> bool:
         if not self.texts:
             return False
-        if name in self._names or name.rpartition("/")[0] in self._names:
-            return True
-        hits = [
-            text for text, regex in zip(self.texts, self._regexes, strict=True) if text == name or regex.match(name)
-        ]
-        self.used.update(hits)
+        hits = self._literals.intersection([name, *(name[: end.start()] for end in _SEPARATOR.finditer(name))])
+        hits.update(text for text, regex in self._globs.items() if regex.match(name))
+        self.used |= hits
         return bool(hits)
 
 
@@ -72,16 +73,22 @@ def _renamer(rename: Rename | None) -> Callable[[str], str] | None:
         return rename
     if not isinstance(rename, Mapping) or not all(isinstance(text, str) for pair in rename.items() for text in pair):
         raise UsageError("rename must map saved names, or parts of them, to new ones; or be a function of a name.")
-    if not rename:
-        return None
+    if "" in rename:
+        raise UsageError(
+            "rename maps an empty name. To add a prefix, map what comes before it: {'model/': 'model/a.'}."
+        )
+    return functools.partial(_replace_words, rename) if rename else None
 
-    def whole_words(old: str) -> str:
-        before = "" if old[:1] in ("/", ".") else r"(?<![^/.])"
-        after = "" if old[-1:] in ("/", ".") else r"(?![^/.])"
-        return before + re.escape(old) + after
 
-    pattern = re.compile("|".join(whole_words(old) for old in sorted(rename, key=len, reverse=True)))
-    return lambda name: pattern.sub(lambda match: rename[match[0]], name)
+def _replace_words(rename: Mapping[str, str], name: str) -> str:
+    """Replace each longest run of whole components, from the left. A run may include the separators beside it."""
+    cuts = sorted({0, len(name), *(at for found in _SEPARATOR.finditer(name) for at in found.span())})
+    result, done = "", 0
+    for at, start in enumerate(cuts):
+        stops = (stop for stop in reversed(cuts[at + 1 :]) if name[start:stop] in rename)
+        if start >= done and (stop := next(stops, None)):
+            result, done = result + name[done:start] + rename[name[start:stop]], stop
+    return result + name[done:]
 
 
 def renamed(tree: Node, rename: Callable[[str], str]) -> Node:
@@ -96,7 +103,8 @@ def renamed(tree: Node, rename: Callable[[str], str]) -> Node:
         for depth in range(len(new)):
             children.setdefault(new[:depth], {})[new[depth]] = None
             likes.setdefault(new[:depth], above[max(0, len(above) - len(new) + depth)])
-        leaves[new] = _with_renamed_params(node, keys, rename) if keys[-1] == "param_groups" else node
+        is_groups = keys[-1] == "param_groups"
+        leaves[new] = _with_renamed_params(node, keys, rename) if is_groups else _renamed_items(node, keys, rename)
 
     def build(keys: Keys) -> Node:
         if keys in leaves:
@@ -104,6 +112,25 @@ def renamed(tree: Node, rename: Callable[[str], str]) -> Node:
         return with_entries(likes[keys], ((key, build((*keys, key))) for key in children[keys]))
 
     return build(())
+
+
+def _renamed_items(node: Node, keys: Keys, rename: Callable[[str], str]) -> Node:
+    """A list stays one, with the names inside its modules changed."""
+    if (items := elements(node)) is None or not any(references(node)):
+        return node
+    new_name = rename(name_of(keys))
+
+    def inside(at: int, item: Node) -> Node:
+        def relative(name: str) -> str:
+            moved = rename(old := name_of((*keys, at, name)))
+            if not moved.startswith(prefix := f"{new_name}/{at}/"):
+                raise StateMismatchError(f"rename moves {old!r} out of its list, to {moved!r}. Keep it in its place.")
+            return moved.removeprefix(prefix)
+
+        return renamed(item, relative) if entries(item) else _renamed_items(item, (*keys, at), rename)
+
+    changed = [inside(at, item) for at, item in enumerate(items)]
+    return changed if type(node) is list else node | {"value": changed}
 
 
 def _leaves(node: Node, keys: Keys, above: tuple[Node, ...]) -> Iterator[tuple[Keys, tuple[Node, ...], Node]]:
@@ -133,6 +160,8 @@ def _with_renamed_params(groups: Node, keys: Keys, rename: Callable[[str], str])
     def follow(param: Node) -> Node:
         if not isinstance(param, str):
             return param
-        return rename(name_of((*keys[:-1], "state", param, "step"))).rpartition("state/")[2].removesuffix("/step")
+        # A name with something below it, so that a rule such as {"old/": "new/"} applies as it does to the state.
+        moved = rename(name_of((*keys[:-1], "state", param, "step"))).rpartition("/")[0]
+        return moved.removeprefix(rename(name_of(keys)).removesuffix("param_groups") + "state/")
 
     return [group | {"params": list(map(follow, group["params"]))} for group in groups]

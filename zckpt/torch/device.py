@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -18,7 +19,9 @@ from zckpt.plan.boxes import Box, slices
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _NUMPY_BITS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64, 16: np.complex128}
 
-_pinned: weakref.WeakSet[Staging] = weakref.WeakSet()
+_PORTABLE = 1  # cudaHostRegisterPortable
+_WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK
+
 _pinning = threading.Lock()
 
 
@@ -40,7 +43,8 @@ class DeviceBuffer(Buffer):
                 yield typed
                 return
             stream = _side_stream(self._tensor.device)
-            with torch.cuda.stream(stream):
+            # Without the device, a new thread would return to device 0 afterwards, and create a context there.
+            with torch.cuda.device(stream.device), torch.cuda.stream(stream):
                 _pin(host)
                 stream.wait_event(self._ready)
                 yield typed
@@ -48,7 +52,8 @@ class DeviceBuffer(Buffer):
 
     def read(self, box: Box, out: Array) -> None:
         with self._copying(out) as host:
-            host.copy_(self._tensor[slices(box)], non_blocking=self._ready is not None)
+            # Blocking, since torch conjugates or negates on the host as soon as the copy returns.
+            host.copy_(self._tensor[slices(box)])
 
     def write(self, box: Box, values: Array) -> None:
         with self._copying(values) as host:
@@ -74,9 +79,18 @@ def _pin(host: Array) -> None:
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     with _pinning:
-        if isinstance(owner, Staging) and owner not in _pinned:
-            runtime, address = torch.cuda.cudart(), np.frombuffer(owner, np.uint8).ctypes.data
-            portable = 1
-            torch.cuda.check_error(runtime.cudaHostRegister(address, len(owner), portable))
-            _pinned.add(owner)
-            weakref.finalize(owner, runtime.cudaHostUnregister, address).atexit = False
+        if isinstance(owner, Staging) and "pin" not in vars(owner):
+            vars(owner)["pin"] = _Pin(owner)
+
+
+class _Pin:
+    """An attribute of the memory, because attributes go before it is unmapped, and its weak references after."""
+
+    def __init__(self, memory: Staging) -> None:
+        if sys.platform == "linux":
+            # A data loader's fork must not make these pages copy-on-write: the device would go on using the old ones.
+            with contextlib.suppress(OSError):
+                memory.madvise(_WIPE_ON_FORK)
+        runtime, address = torch.cuda.cudart(), np.frombuffer(memory, np.uint8).ctypes.data
+        torch.cuda.check_error(runtime.cudaHostRegister(address, len(memory), _PORTABLE))
+        weakref.finalize(self, runtime.cudaHostUnregister, address).atexit = False

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -47,6 +47,51 @@ def split_factor(placement: object) -> int | None:
 
 def is_sharded_tensor(value: object) -> bool:
     return isinstance(value, loaded("torch.distributed._shard.sharded_tensor.api", "ShardedTensor"))
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, with every name of a shared module."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def buffers(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def module_versions(state_dict: Any) -> Mapping[str, Any]:
+    """What each module's `_load_from_state_dict` is told about the code that saved it, by the module's path."""
+    return getattr(state_dict, "_metadata", None) or {}
+
+
+def set_module_versions(state_dict: Any, versions: Mapping[str, Any]) -> None:
+    state_dict._metadata = versions
+
+
+# Their hooks rename keys, reshard as `state_dict` just has, or follow parameters that were replaced.
+_IDLE_HOOKS = ("torch.distributed.fsdp._fully_shard.", "torch.distributed.algorithms._checkpoint.")
+_STOCK_LOADS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
+
+
+def customizes_loading(module: nn.Module) -> bool:
+    """Whether `load_state_dict` may do more to this module than copy each tensor into its own."""
+    hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
+    return (
+        getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+        or getattr(module._load_from_state_dict, "__func__", None) not in _STOCK_LOADS
+        or not all(str(getattr(hook, "__module__", "")).startswith(_IDLE_HOOKS) for hook in hooks)
+    )
+
+
+def customizes_optimizer_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether an override or a hook stands between the optimizer's state and its `state_dict`."""
+    return any(
+        getattr(getattr(optimizer, method), "__func__", None) is not getattr(torch.optim.Optimizer, method)
+        for method in ("state_dict", "load_state_dict")
+    ) or bool(optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -109,26 +154,40 @@ def flat_members(module: nn.Module) -> Iterator[tuple[nn.Parameter, list[FlatMem
     )
 
 
+def flat_ties(module: nn.Module) -> list[tuple[tuple[nn.Module, str], tuple[nn.Module, str]]]:
+    """In an FSDP1 wrapper's own flat parameter, the first and each later (module, attribute) of a tied member."""
+    handle = getattr(module, "_handle", None)
+    shared = handle.flat_param._shared_param_infos if handle else ()
+    return [((info.prim_module, info.prim_param_name), (info.module, info.param_name)) for info in shared]
+
+
 def pending_loader_state(loader: Any) -> dict[str, Any] | None:
-    """What an idle StatefulDataLoader will start from; None once it has started.
+    """What an idle StatefulDataLoader will start from; None once it has started, or if a subclass has its own state.
 
     Asking an idle one for its `state_dict` would start it, and draw its seed from the global generator.
     """
-    return (loader.next_iter_state or {}) if loader._iterator is None else None
+    is_stock = type(loader).state_dict.__module__.startswith("torchdata.")
+    return (loader.next_iter_state or {}) if is_stock and loader._iterator is None else None
+
+
+def reset_loader(loader: Any) -> None:
+    """Forget a load that no iterator has used yet, which loading an empty state does not."""
+    loader.next_iter_state = None
+    vars(loader).pop("_get_iterator", None)
 
 
 def around_next_iterator(loader: Any, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
     """Have a StatefulDataLoader create its next iterator, and only that one, inside a context."""
-    vars(loader).pop("_get_iterator", None)
     create = loader._get_iterator
 
     def once() -> Any:
         del loader._get_iterator
         with context():
-            return create()
+            iterator = create()
+            if iterator._finished:
+                # A StatefulDistributedSampler takes up its saved position when it is first asked. Unless this
+                # iterator asks, the next epoch begins at the end.
+                next(iterator._sampler_iter, None)
+            return iterator
 
     loader._get_iterator = once
-
-
-def cancel_around_next_iterator(loader: Any) -> None:
-    vars(loader).pop("_get_iterator", None)

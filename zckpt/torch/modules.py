@@ -1,87 +1,77 @@
 """Modules under the names that they would have without DDP, FSDP, torch.compile or activation checkpointing."""
 
 import contextlib
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from zckpt.engine.adapter import Adapter, Holder
-from zckpt.engine.binder import Binder, Finish
+from zckpt.engine.binder import Binder, saved_kind
+from zckpt.engine.finish import Finish
+from zckpt.engine.wrappers import FlatShard
 from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import Keys, name_of
 from zckpt.format.values import Node, entries
 from zckpt.torch import internals
+from zckpt.torch.parts import Part
 
 
-@dataclass(frozen=True)
-class Member:
-    """A tensor of the model, or part of one, that an optimizer's parameter stands for."""
+class _Place(NamedTuple):
+    """A module within the model."""
 
-    #: Where the tensor lies in the state.
-    keys: Keys
-    flat: internals.FlatMember | None = None
-
-    @property
-    def name(self) -> str:
-        return str(self.keys[-1])
-
-
-@dataclass(frozen=True)
-class _Place:
     module: nn.Module
-    #: The prefix of its tensors without wrappers, and as `state_dict` has it.
-    clean: str
-    raw: str
+    #: The prefix of its tensors: without wrappers, as `state_dict` has it, and with every wrapper.
+    clean: str = ""
+    raw: str = ""
+    full: str = ""
     #: How many ranks the enclosing DDP keeps equal.
-    copies: int
-    is_data_parallel: bool
+    copies: int = 1
+    is_data_parallel: bool = False
 
 
-def _places(
-    module: nn.Module, clean: str = "", raw: str = "", copies: int = 1, parallel: bool = False
-) -> Iterator[_Place]:
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        # What DDP is told to ignore is not kept equal; a comparison costs little, so all of it is compared then.
-        copies, parallel = (
-            1 if module.parameters_to_ignore else module.process_group.size(),
-            not module.parameters_to_ignore,
-        )
-    parallel = (
-        parallel
-        or internals.is_fsdp1(module)
-        or isinstance(module, internals.loaded("torch.distributed.fsdp", "FSDPModule"))
-    )
-    yield _Place(module, clean, raw, copies, parallel)
-    wrapped, is_shown = internals.wrapped_child(module) or (None, False)
-    # `named_children` would leave out the second name of a shared module.
-    for name, child in vars(module)["_modules"].items():
-        if child is not None:
-            own_raw = f"{raw}{name}." if name != wrapped or is_shown else raw
-            yield from _places(child, clean if name == wrapped else f"{clean}{name}.", own_raw, copies, parallel)
+def _places(root: nn.Module) -> list[_Place]:
+    """Parents come before their children."""
+    found, stack = [], [_Place(root)]
+    fsdp2 = internals.loaded("torch.distributed.fsdp", "FSDPModule")
+    while stack:
+        module, clean, raw, full, copies, is_parallel = stack.pop()
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            # What DDP is told to ignore is not kept equal; a comparison costs little, so all of it is compared then.
+            is_parallel = not module.parameters_to_ignore
+            copies = module.process_group.size() if is_parallel else 1
+        is_parallel = is_parallel or isinstance(module, fsdp2) or internals.is_fsdp1(module)
+        found.append(_Place(module, clean, raw, full, copies, is_parallel))
+        children = internals.children(module)
+        wrapped, is_shown = (internals.wrapped_child(module) if children else None) or (None, False)
+        for name, child in reversed(children):
+            own_clean = clean if name == wrapped else f"{clean}{name}."
+            own_raw = raw if name == wrapped and not is_shown else f"{raw}{name}."
+            stack.append(_Place(child, own_clean, own_raw, f"{full}{name}.", copies, is_parallel))
+    return found
 
 
 class ModuleHolder(Holder):
     def __init__(self, module: nn.Module, keys: Keys, adapter: Adapter) -> None:
         super().__init__(module)
         self._keys, self._adapter = keys, adapter
-        self._all = list(_places(module))
-        self._by_raw = {place.raw: place for place in self._all}
-        self._fsdp1 = [place.module for place in self._all if internals.is_fsdp1(place.module)]
+        self._places = _places(module)
+        self._by_raw = {place.raw: place for place in self._places}
+        self._fsdp1 = [place.module for place in self._places if internals.is_fsdp1(place.module)]
+        # With keep_vars the parameters themselves come back, which is how ties and optimizers find them.
+        options = {"keep_vars": True} if _takes_keep_vars(module) and not self._fsdp1 else {}
         with self._sharded_state_dicts():
-            # With keep_vars the parameters themselves come back, which is how ties and optimizers find them.
-            self._raw: Any = (
-                module.state_dict(keep_vars=True)
-                if _takes_keep_vars(module) and not self._fsdp1
-                else module.state_dict()
-            )
+            self._raw: Any = module.state_dict(**options)
         self._names = {key: self._clean(key) for key in self._raw}
-        if len(set(self._names.values())) < len(self._names):
+        self._values = {name: self._raw[key] for key, name in self._names.items()}
+        if len(self._values) < len(self._names):
             raise UnsupportedValueError(f"Two entries of {name_of(keys)!r} have one name once wrappers are removed.")
+        if self._fsdp1:
+            self._tie_copies()
 
     def _sharded_state_dicts(self) -> contextlib.AbstractContextManager[Any]:
         if not self._fsdp1:
@@ -92,76 +82,104 @@ class ModuleHolder(Holder):
         context = FullyShardedDataParallel.state_dict_type(self.owner, StateDictType.SHARDED_STATE_DICT)
         return context
 
-    def _place(self, key: str) -> _Place:
-        prefix = key
-        while prefix:
+    @functools.cached_property
+    def _prefixes(self) -> dict[nn.Module, str]:
+        return {place.module: place.clean for place in reversed(self._places)}
+
+    def _tie_copies(self) -> None:
+        """FSDP1 hands out a separate copy for each name of a tied parameter."""
+        for wrapper in self._fsdp1:
+            for pair in internals.flat_ties(wrapper):
+                first, later = (self._prefixes[module] + attribute for module, attribute in pair)
+                if first in self._values and later in self._values:
+                    self._values[later] = self._values[first]
+
+    def _locate(self, key: str) -> tuple[_Place, str]:
+        """The module that an entry of `state_dict` belongs to, and its name there."""
+        prefix = key[: key.rfind(".") + 1]
+        while prefix not in self._by_raw:
             prefix = prefix[: prefix.rfind(".", 0, -1) + 1]
-            if prefix in self._by_raw:
-                break
-        return self._by_raw[prefix]
+        return self._by_raw[prefix], key[len(prefix) :]
 
     def _clean(self, key: Any) -> Any:
         if not isinstance(key, str):
             return key
-        place = self._place(key)
-        return place.clean + key[len(place.raw) :]
+        place, attribute = self._locate(key)
+        return place.clean + attribute
 
-    def members(self) -> Iterator[tuple[torch.Tensor, list[Member]]]:
+    def parts(self) -> Iterator[tuple[torch.Tensor, list[Part]]]:
         """Each tensor that an optimizer might hold, with what it stands for. A tied one's first name comes first."""
-        prefixes = {id(place.module): place.clean for place in reversed(self._all)}
         for wrapper in self._fsdp1:
-            for flat, inside in internals.flat_members(wrapper):
-                named = [Member((*self._keys, prefixes[id(one.module)] + one.attribute), one) for one in inside]
-                yield flat, named
-                yield from (
-                    (one.param, [member]) for one, member in zip(inside, named, strict=True) if one.param is not None
-                )
-        for key, value in self._raw.items():
+            for flat, members in internals.flat_members(wrapper):
+                yield flat, [self._flat_part(member, member.offset) for member in members]
+                for member in members:
+                    if member.param is not None:
+                        yield member.param, [self._flat_part(member, 0)._replace(is_idle=not member.length)]
+        seen = set()
+        for name, value in self._values.items():
             if isinstance(value, torch.Tensor):
-                yield value, [Member((*self._keys, self._names[key]))]
-        for place in self._all:
-            for name, param in place.module.named_parameters(recurse=False):
-                yield param, [Member((*self._keys, place.clean + name))]
+                seen.add(id(value))
+                yield value, [Part(str(name), (*self._keys, name))]
+        for place in self._places:  # `state_dict` may have given copies
+            for attribute, param in internals.parameters(place.module).items():
+                if param is not None and id(param) not in seen:
+                    yield param, [Part(place.clean + attribute, (*self._keys, place.clean + attribute))]
+
+    def _flat_part(self, member: internals.FlatMember, offset: int) -> Part:
+        def cut(tensor: torch.Tensor) -> FlatShard:
+            return FlatShard(tensor.view(-1)[offset : offset + member.length], shape=member.shape, start=member.start)
+
+        name = self._prefixes[member.module] + member.attribute
+        return Part(name, (*self._keys, name), member.shape, cut)
 
     def contents(self) -> Any:
-        contents: Any = OrderedDict()
-        for key, value in self._raw.items():
-            name = self._names[key]
-            contents[name] = value
-            if isinstance(key, str) and (tensor := self._adapter.tensor(value, name_of((*self._keys, name)))):
-                contents[name] = tensor
-                place = self._place(key)
-                if not tensor.is_distributed and key[len(place.raw) :] in vars(place.module)["_buffers"]:
-                    # Running statistics drift apart between data-parallel ranks, as they are meant to.
-                    tensor.lowest = place.is_data_parallel or internals.is_norm(place.module)
-                elif not tensor.is_distributed and isinstance(value, nn.Parameter):
-                    tensor.copies = place.copies
-        if metadata := getattr(self._raw, "_metadata", None):
-            versions = ((place.clean[:-1], metadata.get(path)) for path, place in self._paths())
-            contents._metadata = OrderedDict((name, version) for name, version in versions if version is not None)
+        contents: Any = OrderedDict(self._values)
+        for key, name in self._names.items():
+            tensor = self._adapter.tensor(contents[name], name_of((*self._keys, name)))
+            if tensor is None or not isinstance(key, str):
+                continue
+            place, attribute = self._locate(key)
+            if not tensor.is_distributed and attribute in internals.buffers(place.module):
+                # Running statistics drift apart between data-parallel ranks, as they are meant to.
+                tensor.lowest = place.is_data_parallel or internals.is_norm(place.module)
+            elif not tensor.is_distributed and isinstance(contents[name], nn.Parameter):
+                tensor.copies = place.copies
+            contents[name] = tensor
+        if versions := internals.module_versions(self._raw):
+            pairs = ((clean, versions[full]) for full, clean in self._paths() if full in versions)
+            internals.set_module_versions(contents, OrderedDict(pairs))
         return contents
 
-    def _paths(self) -> Iterator[tuple[str, _Place]]:
-        """Each real module, with its key in `_metadata`, where even the wrappers that hide their names appear."""
-        paths = (path for path, _ in self.owner.named_modules(remove_duplicate=False))
-        return (pair for pair in zip(paths, self._all, strict=True) if not internals.wrapped_child(pair[1].module))
+    def _paths(self) -> Iterator[tuple[str, str]]:
+        """Each real module's key among the versions, with wrappers and without."""
+        return ((one.full[:-1], one.clean[:-1]) for one in self._places if not internals.wrapped_child(one.module))
 
     def bind(self, binder: Binder, node: Node, keys: Keys) -> Finish:
-        contents = self.contents()
         if entries(node) is None:
-            return binder.mismatch(contents, name_of(keys), "the state has a module, the checkpoint has not")
-        return binder.bind(contents, node, keys, "closed")
+            return binder.mismatch(None, name_of(keys), f"the state has a module, the checkpoint {saved_kind(node)}")
+        return binder.bind(self._values, node, keys, "closed")
 
     def restore(self, contents: Any) -> None:
-        """The tensors are in place already, unless `state_dict` gave copies; and the module's own hooks must run."""
+        if self._is_in_place(contents):
+            return  # `load_state_dict` would do nothing, in time that is quadratic in a container's length
         raw: Any = OrderedDict((key, contents[name]) for key, name in self._names.items() if name in contents)
-        saved = getattr(contents, "_metadata", {})
-        raw._metadata = OrderedDict(getattr(self._raw, "_metadata", {}))
-        raw._metadata.update(
-            (path, saved[place.clean[:-1]]) for path, place in self._paths() if place.clean[:-1] in saved
-        )
+        versions, saved = OrderedDict(internals.module_versions(self._raw)), internals.module_versions(contents)
+        versions.update((full, saved[clean]) for full, clean in self._paths() if clean in saved)
+        internals.set_module_versions(raw, versions)
         with self._sharded_state_dicts():
             self.owner.load_state_dict(raw)
+
+    def _is_in_place(self, contents: Any) -> bool:
+        """Whether the contents are the modules' own tensors, and no code of the modules' own waits to see them."""
+
+        def is_own(key: Any, value: Any) -> bool:
+            place, attribute = self._locate(str(key))
+            held = internals.parameters(place.module), internals.buffers(place.module)
+            return value is not None and any(one.get(attribute) is value for one in held)
+
+        return not any(internals.customizes_loading(place.module) for place in self._places) and all(
+            is_own(key, contents.get(name)) for key, name in self._names.items()
+        )
 
 
 def _takes_keep_vars(module: nn.Module) -> bool:

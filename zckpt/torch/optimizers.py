@@ -1,5 +1,6 @@
-"""Optimizers, with their state keyed by parameter name. Loading builds it from the manifest, not by a step."""
+"""Optimizers, with their state keyed by parameter name."""
 
+import functools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,285 +8,222 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from zckpt.engine.adapter import Holder
-from zckpt.engine.binder import ABSENT, Binder, Finish
-from zckpt.engine.wrappers import FlatShard
-from zckpt.format.dtypes import is_float
-from zckpt.format.manifest import TensorInfo
+from zckpt.engine.adapter import Accessors, Holder
+from zckpt.engine.binder import ABSENT, Binder, saved_kind
+from zckpt.engine.finish import Finish, Unchanged, all_unchanged
+from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import Node, entries
+from zckpt.format.values import Node, elements, entries
 from zckpt.torch import internals
-from zckpt.torch.modules import Member
-from zckpt.torch.param_groups import match_groups
-from zckpt.torch.tensors import DTYPES, is_dtensor
+from zckpt.torch.param_groups import GroupMatcher, foreign_options, names_for_numbers, options_of, parse_groups
+from zckpt.torch.param_state import StateBinder, share_of
+from zckpt.torch.parts import Part, name_parameters
 
-_UNNAMED = "pass the model in the same state, as in {'model': model, 'optim': optim}"
+
+def optimizer_holder(optimizer: Any, known: Mapping[int, list[Part]]) -> Holder:
+    """`known` says what the tensors of the state are, by their id."""
+    while isinstance(optimizer, internals.loaded("accelerate.optimizer", "AcceleratedOptimizer")):
+        optimizer = vars(optimizer)["optimizer"]
+    local = optimizer
+    if isinstance(optimizer, internals.loaded("torch.distributed.optim", "ZeroRedundancyOptimizer")):
+        local = vars(optimizer).get("optim")
+        if not isinstance(local, Optimizer):
+            raise UnsupportedValueError(
+                "A ZeroRedundancyOptimizer with overlap_with_ddp=True gives no access to its state. Turn that off."
+            )
+    contents = local.state_dict()
+    if _is_standard(contents, local):
+        return OptimizerHolder(optimizer, local, contents, known)
+    return Accessors(lambda: contents, local.load_state_dict)  # such as a container of several optimizers
+
+
+def _is_standard(contents: Any, optimizer: Optimizer) -> bool:
+    try:
+        listed = [group["params"] for group in contents["param_groups"]]
+        return (
+            isinstance(contents["state"], dict)
+            and [len(numbers) for numbers in listed] == [len(group["params"]) for group in optimizer.param_groups]
+            and all(type(number) is int for numbers in listed for number in numbers)
+        )
+    except (LookupError, TypeError, AttributeError):
+        return False
 
 
 @dataclass(frozen=True)
-class _Part:
-    """One named tensor that a parameter stands for. An FSDP1 flat parameter stands for many."""
-
-    name: str
-    param: torch.Tensor
-    member: Member | None
-
-    @property
-    def flat(self) -> internals.FlatMember | None:
-        return self.member.flat if self.member else None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.flat.shape if self.flat else tuple(self.param.shape)
-
-    def view(self, key: Hashable, value: Any) -> Any:
-        """This part's share of one entry of the parameter's state."""
-        flat = self.flat
-        if flat is None or key == "step" or not isinstance(value, torch.Tensor) or not value.ndim:
-            return value
-        offset = 0 if flat.param is self.param else flat.offset
-        return FlatShard(value.reshape(-1)[offset : offset + flat.length], shape=flat.shape, start=flat.start)
+class _Loaded:
+    #: By parameter, and by any other key for the optimizer as a whole.
+    state: dict[Any, Any]
+    options: list[dict[str, Any]]
+    #: What an override of `state_dict` has added.
+    extras: dict[Any, Any]
 
 
 class OptimizerHolder(Holder):
     groups_key = "param_groups"
 
-    def __init__(self, optimizer: Optimizer, members: Mapping[int, list[Member]]) -> None:
-        # Accelerate's wrapper forwards to the real one.
-        while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
-            optimizer = inner
-        super().__init__(optimizer)
-        zero = internals.loaded("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer")
-        #: The optimizer that has this rank's state. Under ZeRO the owner has just the groups.
-        self._local: Any = self.owner.optim if isinstance(optimizer, zero) else optimizer
-        self._parts = _name_parts(optimizer, members)
+    def __init__(self, owner: Optimizer, local: Any, contents: dict[str, Any], known: Mapping[int, list[Part]]) -> None:
+        """`local` has this rank's state, and gave the contents. Under ZeRO the owner has just the groups."""
+        super().__init__(owner)
+        self._local, self._known = local, known
+        numbers = [number for group in contents["param_groups"] for number in group["params"]]
+        self._params = [param for group in local.param_groups for param in group["params"]]
+        by_number = dict(zip(numbers, self._params, strict=True))
+        self._states = {by_number[key]: value for key, value in contents["state"].items() if key in by_number}
+        self._general = {key: value for key, value in contents["state"].items() if key not in by_number}
+        self._options = list(map(options_of, contents["param_groups"] if local is owner else owner.param_groups))
+        self._extras = {key: value for key, value in contents.items() if key not in ("state", "param_groups")}
 
-    def _params(self, optimizer: Any) -> list[torch.Tensor]:
-        return [param for group in optimizer.param_groups for param in group["params"]]
+    @functools.cached_property
+    def _parts(self) -> dict[int, list[Part]]:
+        return name_parameters(self.owner, self._known)
 
-    def _names(self, group: Mapping[str, Any]) -> list[str]:
-        return [part.name for param in group["params"] for part in self._parts[id(param)]]
+    @functools.cached_property
+    def _names(self) -> list[list[str]]:
+        """Those of each group."""
+        groups = self.owner.param_groups
+        return [[part.name for param in group["params"] for part in self._parts[id(param)]] for group in groups]
 
     def contents(self) -> Any:
-        own = self._local.state_dict()
-        numbers = [number for group in own["param_groups"] for number in group["params"]]
-        params = dict(zip(numbers, self._params(self._local), strict=True))
-        state = {}
-        for number, entry in own["state"].items():
-            if number not in params:  # state of the optimizer as a whole
-                state[number] = entry
-                continue
-            for part in self._parts[id(params[number])]:
-                is_flat = part.flat is not None
-                if not is_flat or part.flat.length:  # type: ignore[union-attr]
-                    state[part.name] = (
-                        {key: part.view(key, value) for key, value in entry.items()} if is_flat else entry
-                    )
-        options = own["param_groups"] if self._local is self.owner else self.owner.param_groups
-        groups = [
-            {key: value for key, value in saved.items() if key not in ("params", "param_names")}
-            | {"params": self._names(live)}
-            for saved, live in zip(options, self.owner.param_groups, strict=True)
-        ]
-        return {**own, "state": state, "param_groups": groups}
+        state = {
+            part.name: share_of(part, param, self._states[param])
+            for param in self._params
+            if param in self._states
+            for part in self._parts[id(param)]
+            if not part.is_idle
+        }
+        groups = [options | {"params": names} for options, names in zip(self._options, self._names, strict=True)]
+        return {"state": state | self._general, "param_groups": groups, **self._extras}
 
     def bind(self, binder: Binder, node: Node, keys: Keys) -> Finish:
-        current = self.contents()
-        saved = entries(node) or {}
-        saved_state = entries(saved.get("state"))
-        if saved_state is None or type(saved.get("param_groups")) is not list:
-            binder.mismatch(None, name_of(keys), "the state has an optimizer, the checkpoint has not")
-            return lambda: None
-        is_unnamed = any(part.member is None for parts in self._parts.values() for part in parts)
-        hint = f" (to match parameters by name, {_UNNAMED})" if is_unnamed else ""
-        left = {part.name for parts in self._parts.values() for part in parts if _is_left_out(binder, part, keys)}
-        groups, known = match_groups(binder, current["param_groups"], saved["param_groups"], keys, left, hint)
-        names = {part.name for parts in self._parts.values() for part in parts}
-        binder.claimed.update(name_of((*keys, "state", name)) for name in names)
-        states = {}
-        for group in self._local.param_groups:
+        saved, name, state_keys = entries(node) or {}, name_of(keys), (*keys, "state")
+        saved_state, groups = entries(saved.get("state")), parse_groups(saved.get("param_groups"))
+        if saved_state is None or groups is None:
+            return binder.mismatch(None, name, f"the state has an optimizer, the checkpoint {saved_kind(node)}")
+        if foreign := foreign_options(groups, self._options):
+            text = f"an optimizer with {foreign[0]} in the state, one with {foreign[1]} in the checkpoint"
+            return binder.mismatch(None, name, text) if binder.selection.takes(name) else binder.skip(None, name)
+        is_cut = any(part.cut for parts in self._parts.values() for part in parts)
+        if not is_cut and (names := names_for_numbers(groups, self._names)):
+            saved_state = {names.get(key, key): child for key, child in saved_state.items()}
+            groups = [group._replace(names=[names[number] for number in group.names]) for group in groups]
+
+        matcher = GroupMatcher(binder, groups, (*keys, "param_groups"))
+        wanted = self._choose(binder, matcher.group_of, saved_state, state_keys)
+        is_builtin = type(self._local).__module__.startswith("torch.optim.")
+        options: list[Finish] = []
+        state: dict[Any, Finish] = {}
+        for at, group in enumerate(self._local.param_groups):
+            finish, preview = matcher.bind(at, self._options[at], self._names[at])
+            options.append(finish)
             for param in group["params"]:
-                wanted = [part for part in self._parts[id(param)] if part.name in known and part.name not in left]
-                states[param] = self._bind_param(binder, param, group, wanted, saved_state, (*keys, "state"))
-        listed = {name for group in saved["param_groups"] for name in group.get("params", ())}
-        general = {
-            key: binder.bind(current["state"].get(key), child, (*keys, "state", key), "free")
-            for key, child in saved_state.items()
-            if key not in names and key not in listed
-        }
+                own = StateBinder(
+                    binder, saved_state, state_keys, param, self._states.get(param), is_builtin=is_builtin
+                )
+                parts = [part for part in self._parts[id(param)] if part.name in wanted and not part.is_idle]
+                state[param] = own.bind(
+                    parts, is_step_on_device=bool(preview.get("capturable") or preview.get("fused"))
+                )
+        general = {key: child for key, child in saved_state.items() if key not in matcher.group_of}
+        for key in self._general | general:
+            if key in general or not binder.selection.takes(name_of((*state_keys, key))):
+                state[key] = binder.bind(self._general.get(key), general.get(key, ABSENT), (*state_keys, key), "free")
         extras = {
-            key: binder.bind(current.get(key), saved.get(key, ABSENT), (*keys, key), "free")
-            for key in (*current, *saved)
+            key: binder.bind(self._extras.get(key), saved.get(key, ABSENT), (*keys, key), "free")
+            for key in self._extras | saved
             if key not in ("state", "param_groups")
         }
-        return lambda: _Loaded(_finished(states), _finished(general), _finished(extras), groups())
+        if all_unchanged([*state.values(), *options, *extras.values()]):
+            return Unchanged(None)
+        return lambda: _Loaded(_finished(state), [finish() for finish in options], _finished(extras))
 
-    def _bind_param(
-        self,
-        binder: Binder,
-        param: Any,
-        group: Mapping[str, Any],
-        parts: list[_Part],
-        saved: dict[Hashable, Node],
-        keys: Keys,
-    ) -> Finish:
-        """What `state[param]` becomes; None for no state."""
-        current = self._local.state.get(param)
-        built: dict[Hashable, Any] = {}
-        finishes: dict[Hashable, Finish] = {}
-        loaded = 0
-        for part in parts:
-            saved_shape = _saved_shape(binder, part)
-            own, entry = (*keys, part.name), entries(saved.get(part.name, {}))
-            if entry is None:
-                return binder.bind(current, saved[part.name], own, "free")
-            model_name = name_of(part.member.keys) if part.member else ""
-            if entry and saved_shape != part.shape:
-                if name_of(own) not in binder.selection.pad and model_name not in binder.selection.pad:
-                    text = f"for a parameter of shape {list(part.shape)}, but saved for one of {list(saved_shape)}"
-                    binder.mismatch(None, name_of(own), text)
-                    continue
-                binder.selection.pad.add(name_of(own))
-            loaded += 1
-            if part.flat and not part.flat.length and part.flat.param is param:
-                continue  # FSDP1 gives a parameter with no local elements no gradient, and so no state
-            for key, child in entry.items():
-                old = (current or {}).get(key)
-                if not binder.selection.takes(name_of((*own, key))):
-                    binder.findings.skipped.append(name_of((*own, key)))
-                    built.update({key: old} if key in (current or {}) else {})
-                elif (info := binder.info(child)) is None:
-                    finishes[key] = binder.bind(old, child, (*own, key), "free")
-                else:
-                    is_elementwise = key != "step" and info.shape == saved_shape
-                    if key not in built:
-                        casts = (
-                            is_elementwise and is_float(info.dtype) and name_of((*own, key)) in binder.selection.cast
-                        )
-                        built[key] = _room(info, key, param, old, group, is_elementwise, casts)
-                    elif not is_elementwise:
-                        continue  # one step count serves all members of a flat parameter
-                    target = part.view(key, built[key]) if is_elementwise else built[key]
-                    binder.bind_own(target, child, (*own, key), is_new=built[key] is not old)
-        if not loaded:
-            return lambda: current
-        order = [key for part in parts for key in entries(saved.get(part.name)) or ()]
-        if not order and not any(part.name in saved for part in parts):
-            return lambda: None
-        return lambda: {
-            key: finishes[key]() if key in finishes else built[key] for key in order if key in finishes or key in built
-        }
-
-    def restore(self, contents: Any) -> None:
-        if not isinstance(contents, _Loaded):
-            raise TypeError("An optimizer's state cannot come from a merge function.")
-        local, params = self._local, self._params(self._local)
-        states = {param: state for param, state in contents.states.items() if state is not None}
-        counter = iter(range(len(params)))
-        groups = [
-            {**options, "params": [next(counter) for _ in group["params"]]}
-            for options, group in zip(contents.groups, local.param_groups, strict=True)
-        ]
-        # The stock method would only copy each state into the parameter's dtype. An override may need to see it.
-        is_stock = type(local).load_state_dict is Optimizer.load_state_dict
-        numbered = {} if is_stock else {at: states[param] for at, param in enumerate(params) if param in states}
-        old_groups = list(local.param_groups)
-        local.load_state_dict({**contents.extras, "state": numbered | contents.general, "param_groups": groups})
-        for param, state in states.items():
-            if is_stock:
-                local.state[param] = state
+    def _choose(
+        self, binder: Binder, saved_names: Mapping[Any, int], saved: dict[Hashable, Node], keys: Keys
+    ) -> set[str]:
+        """The names whose state is to be loaded. The others go into the findings."""
+        selection, wanted = binder.selection, set()
+        parts = {part.name: part for found in self._parts.values() for part in found}
+        for part in parts.values():
+            name = name_of((*keys, part.name))
+            binder.claimed.add(name)
+            inside = (f"{name}/{key}" for key in entries(saved.get(part.name)) or ())
+            # Excluding a parameter excludes its optimizer state too.
+            is_excluded = bool(selection.exclude) and part.keys is not None and name_of(part.keys) in selection.exclude
+            if is_excluded or not (selection.takes(name) or any(map(selection.takes, inside))):
+                binder.skip(None, name)
+            elif part.name in saved_names:
+                wanted.add(part.name)
             else:
-                local.state[param].update(_recast(state, local.state[param]))
-        if is_stock:  # whoever holds one of the old groups, a scheduler or a logger, goes on seeing the live one
-            for old, new in zip(old_groups, local.param_groups, strict=True):
-                old.clear()
-                old.update(new)
-            local.param_groups = old_groups
-        if local is not self.owner:
-            for group, options in zip(self.owner.param_groups, contents.groups, strict=True):
-                group.update(options)
+                binder.findings.missing.append(name)
+                if part.keys is None:
+                    binder.findings.hints.append(_UNNAMED)
+        modules = {part.keys[:-1] for part in parts.values() if part.keys}
+        for other in (name for name in saved_names if name not in parts):
+            if any(name_of((*module, other)) in selection.exclude for module in modules):
+                binder.findings.unasked.append(name_of((*keys, other)))
+            else:
+                binder.surplus(name_of((*keys, other)))
+        return wanted
+
+    def restore(self, contents: _Loaded) -> None:
+        state = {key: value for key, value in contents.state.items() if value is not None or not torch.is_tensor(key)}
+        if internals.customizes_optimizer_state(self._local):
+            self._restore_by_method(state, contents)
+        else:
+            self._restore_directly(state, contents.options)
+        if self._local is not self.owner:
+            _set_options(self.owner.param_groups, contents.options)
+
+    def _restore_directly(self, state: dict[Any, Any], options: list[dict[str, Any]]) -> None:
+        """As `load_state_dict` ends. Before that it would cast the state, in time quadratic in a group's length."""
+        local = self._local
+        local.state.clear()
+        local.state.update(state)
+        _set_options(local.param_groups, options)
+        local.__setstate__({"state": local.state, "param_groups": local.param_groups})
+
+    def _restore_by_method(self, state: dict[Any, Any], contents: _Loaded) -> None:
+        local, numbers = self._local, {param: at for at, param in enumerate(self._params)}
+        groups = [
+            options | {"params": [numbers[param] for param in group["params"]]}
+            for options, group in zip(contents.options, local.param_groups, strict=True)
+        ]
+        numbered = {numbers.get(key, key): value for key, value in state.items()}
+        local.load_state_dict({"state": numbered, "param_groups": groups, **contents.extras})
+        for param in self._params:
+            _undo_casts(state.get(param), local.state.get(param), param)
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    states: dict[Any, Any]
-    general: dict[Any, Any]
-    extras: dict[Any, Any]
-    groups: list[dict[str, Any]]
+class SchedulerHolder(Holder):
+    """A scheduler goes by the position of the optimizer's groups, and so cannot follow them as the optimizer does."""
+
+    def bind(self, binder: Binder, node: Node, keys: Keys) -> Finish:
+        saved, own = elements((entries(node) or {}).get("base_lrs")), getattr(self.owner, "base_lrs", None)
+        if saved is not None and own is not None and binder.selection.takes(name := name_of(keys)):
+            are_numbers = all(isinstance(rate, int | float) for rate in (*saved, *own))
+            if len(saved) != len(own) or (are_numbers and saved != own and sorted(saved) == sorted(own)):
+                text = f"a scheduler for groups with the rates {own} in the state, {saved} in the checkpoint"
+                return binder.mismatch(None, name, f"{text}; give the optimizer its groups as they were")
+        return super().bind(binder, node, keys)
+
+
+_UNNAMED = "To match parameters by name, pass the model in the same state, as in {'model': model, 'optim': optim}."
 
 
 def _finished(finishes: dict[Any, Finish]) -> dict[Any, Any]:
     return {key: finish() for key, finish in finishes.items()}
 
 
-def _recast(saved: dict[Any, Any], loaded: dict[Any, Any]) -> dict[Any, Any]:
-    """The saved tensors that `load_state_dict` turned into another dtype."""
-    return {
-        key: value
-        for key, value in saved.items()
-        if isinstance(value, torch.Tensor) and getattr(loaded.get(key), "dtype", value.dtype) != value.dtype
-    }
+def _set_options(groups: list[dict[str, Any]], options: list[dict[str, Any]]) -> None:
+    """In place, so that whoever holds a group, a scheduler or a logger, goes on seeing the live one."""
+    for group, new in zip(groups, options, strict=True):
+        for key in options_of(group).keys() - new.keys():
+            del group[key]
+        group.update(new)
 
 
-def _name_parts(optimizer: Optimizer, members: Mapping[int, list[Member]]) -> dict[int, list[_Part]]:
-    """By the parameter's id. Without its module, a parameter goes by the name it was given, or by its position."""
-    params = [
-        (param, group["param_names"][at] if "param_names" in group else None)
-        for group in optimizer.param_groups
-        for at, param in enumerate(group["params"])
-    ]
-    found = [member for param, _ in params for member in members.get(id(param), ())]
-    is_ambiguous = len({member.name for member in found}) < len({member.keys for member in found})
-
-    def label(member: Member) -> str:
-        return ".".join(map(str, member.keys)) if is_ambiguous else member.name
-
-    parts: dict[int, list[_Part]] = {}
-    taken = {label(member) for member in found}
-    for at, (param, given) in enumerate(params):
-        if id(param) in members:
-            parts[id(param)] = [_Part(label(member), param, member) for member in members[id(param)]]
-        elif id(param) not in parts:
-            name = given or str(at)
-            while name in taken:
-                name += "_"
-            taken.add(name)
-            parts[id(param)] = [_Part(name, param, None)]
-    return parts
-
-
-def _is_left_out(binder: Binder, part: _Part, keys: Keys) -> bool:
-    """Excluding a parameter excludes its optimizer state too."""
-    name = name_of((*keys, "state", part.name))
-    is_excluded = part.member and name_of(part.member.keys) in binder.selection.exclude
-    if is_excluded or not binder.selection.takes(name):
-        binder.findings.skipped.append(name)
-        return True
-    return False
-
-
-def _saved_shape(binder: Binder, part: _Part) -> tuple[int, ...]:
-    """The shape that the parameter had in the checkpoint."""
-    node = binder.saved_at(part.member.keys) if part.member else None
-    return info.shape if (info := binder.info(node)) else part.shape
-
-
-def _room(
-    info: TensorInfo, key: Hashable, param: Any, old: Any, group: Mapping[str, Any], is_elementwise: bool, casts: bool
-) -> torch.Tensor:
-    """The tensor to load one entry of a parameter's state into: the one it has, if that fits."""
-    dtype = param.dtype if casts else DTYPES[info.dtype]
-    shape = tuple(param.shape) if is_elementwise else info.shape
-    if isinstance(old, torch.Tensor) and (old.dtype, tuple(old.shape)) == (dtype, shape):
-        return old
-    if is_elementwise:
-        # What a load does not cover must be zero: padding, and the members of a flat parameter that have no state.
-        make = torch.empty_like if shape == info.shape else torch.zeros_like
-        return make(param, dtype=dtype, requires_grad=False)
-    on_device = bool(shape) or bool(group.get("capturable") or group.get("fused"))
-    tensor = torch.empty(shape, dtype=dtype, device=param.device if on_device else "cpu")
-    if shape and is_dtensor(param):
-        from torch.distributed.tensor import DTensor
-
-        return DTensor.from_local(tensor, param.device_mesh)
-    return tensor
+def _undo_casts(saved: Any, loaded: Any, param: torch.Tensor) -> None:
+    """`load_state_dict` turns every tensor into its parameter's dtype."""
+    if isinstance(saved, dict) and isinstance(loaded, dict):
+        for key, value in saved.items():
+            if torch.is_tensor(value) and value.dtype != param.dtype == getattr(loaded.get(key), "dtype", None):
+                loaded[key] = value

@@ -1,5 +1,7 @@
 """The engine's view of a process that has torch."""
 
+from collections import ChainMap
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -7,20 +9,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from zckpt.engine.adapter import Accessors, Adapter, Holder, Runtime
+from zckpt.engine.adapter import SCALARS, Accessors, Adapter, Holder, Runtime, registered_contents
 from zckpt.engine.team import Communicator, Solo
 from zckpt.engine.tensors import Tensor
-from zckpt.engine.wrappers import PerRank
+from zckpt.engine.wrappers import FlatShard, PerRank, Shard
 from zckpt.errors import UsageError
 from zckpt.format.limits import MAX_DEPTH
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import Keys
-from zckpt.format.registry import add_type
+from zckpt.format.registry import BY_TYPE, add_type
 from zckpt.torch import internals
 from zckpt.torch.gloo import GlooCommunicator
 from zckpt.torch.loader import LoaderHolder
-from zckpt.torch.modules import Member, ModuleHolder
-from zckpt.torch.optimizers import OptimizerHolder
+from zckpt.torch.modules import ModuleHolder
+from zckpt.torch.optimizers import SchedulerHolder, optimizer_holder
+from zckpt.torch.parts import Part
 from zckpt.torch.tensors import DTYPES, Describer, is_dtensor
 
 
@@ -41,45 +44,65 @@ class TorchAdapter(Adapter):
         super().__init__(world_size)
         self._describer = Describer()
         self._modules: dict[int, ModuleHolder] = {}
-        #: What each parameter stands for, by its id.
-        self._members: dict[int, list[Member]] = {}
-        self._loose: dict[int, list[Member]] = {}
+        self._optimizers: dict[int, tuple[Any, Holder]] = {}
+        #: What each tensor that an optimizer might hold stands for, by its id: in a module, or by itself.
+        self._in_modules: dict[int, list[Part]] = {}
+        self._loose: dict[int, list[Part]] = {}
         self._seen: dict[int, Any] = {}
 
     def scan(self, value: Any, keys: Keys) -> None:
-        """Find the modules first, since an optimizer needs their names wherever it stands."""
+        """Find the parameters first, since an optimizer needs their names wherever it stands."""
+        if type(value) in SCALARS or id(value) in self._seen or len(keys) >= MAX_DEPTH:
+            return
+        self._seen[id(value)] = value  # kept, so that no other value gets its id
         if isinstance(value, torch.Tensor):
             if keys and (value.requires_grad or isinstance(value, nn.Parameter)):
-                self._loose.setdefault(id(value), [Member(keys)])
-        elif isinstance(value, PerRank):
-            self.scan(value.value, keys)
+                self._loose.setdefault(id(value), [Part(str(keys[-1]), keys)])
+        elif isinstance(value, Shard | FlatShard):
+            if keys and isinstance(value.local, torch.Tensor) and value.local.requires_grad:
+                part = Part(str(keys[-1]), keys, tuple(value.shape), lambda tensor: replace(value, local=tensor))
+                self._loose.setdefault(id(value.local), [part])
         elif isinstance(value, nn.Module):
             self._module(value, keys)
-        elif isinstance(value, dict | list | tuple) and len(keys) < MAX_DEPTH and id(value) not in self._seen:
-            self._seen[id(value)] = value
+        elif isinstance(value, dict | list | tuple):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self.scan(item, (*keys, key))
+        else:
+            self.scan(value.value if isinstance(value, PerRank) else registered_contents(value), keys)
 
     def _module(self, module: nn.Module, keys: Keys) -> ModuleHolder:
         if id(module) not in self._modules:
             holder = self._modules[id(module)] = ModuleHolder(module, keys, self)
-            for tensor, members in holder.members():
-                self._members.setdefault(id(tensor), members)
+            for tensor, parts in holder.parts():
+                self._in_modules.setdefault(id(tensor), parts)
         return self._modules[id(module)]
 
+    def _optimizer(self, optimizer: torch.optim.Optimizer) -> Holder:
+        if id(optimizer) not in self._optimizers:
+            holder = optimizer_holder(optimizer, ChainMap(self._in_modules, self._loose))
+            self._optimizers[id(optimizer)] = optimizer, holder
+        return self._optimizers[id(optimizer)][1]
+
     def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) or super().is_tensor(value)
+        return type(value) not in BY_TYPE if isinstance(value, torch.Tensor) else super().is_tensor(value)
+
+    def is_distributed(self, tensor: Any) -> bool:
+        return is_dtensor(tensor) or internals.is_sharded_tensor(tensor) or super().is_distributed(tensor)
 
     def tensor(self, value: Any, name: str) -> Tensor | None:
-        return self._describer.describe(value, name) if isinstance(value, torch.Tensor) else super().tensor(value, name)
+        if isinstance(value, torch.Tensor):
+            return None if type(value) in BY_TYPE else self._describer.describe(value, name)
+        return super().tensor(value, name)
 
     def holder(self, value: Any) -> Holder | None:
-        if value is None or isinstance(value, int | float | str):
+        if type(value) in SCALARS:
             return None
         if isinstance(value, nn.Module):
             return self._module(value, ())
         if isinstance(value, torch.optim.Optimizer):
-            return OptimizerHolder(value, self._loose | self._members)
+            return self._optimizer(value)
+        if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+            return SchedulerHolder(value)
         if isinstance(value, torch.Generator):
             return Accessors(value.get_state, value.set_state)
         if isinstance(value, internals.loaded("torchdata.stateful_dataloader", "StatefulDataLoader")):
@@ -93,11 +116,12 @@ class TorchAdapter(Adapter):
 
     def touched(self, tensors: list[Tensor]) -> None:
         """Let autograd notice the change, as it would after `copy_`."""
-        values = [tensor.value for tensor in tensors if isinstance(tensor.value, torch.Tensor)]
+        values = [one.value.local if isinstance(one.value, Shard | FlatShard) else one.value for one in tensors]
         plain = [
             internals.local_tensor(one) if is_dtensor(one) else one
-            for one in values
-            if not internals.is_sharded_tensor(one)
+            for value in values
+            for one in (value if isinstance(value, list | tuple) else [value])
+            if isinstance(one, torch.Tensor) and not internals.is_sharded_tensor(one)
         ]
         torch.autograd.graph.increment_version([one for one in plain if not one.is_inference()])
 

@@ -80,7 +80,15 @@ class Describer:
             for shard in value.local_shards()
             if shard.tensor.numel()
         ]
-        return Tensor(DTYPE_NAMES[value.dtype], tuple(value.size()), pieces, "torch", is_distributed=True, value=value)
+        return Tensor(
+            DTYPE_NAMES[value.dtype],
+            tuple(value.size()),
+            pieces,
+            "torch",
+            is_distributed=True,
+            identity=id(value),
+            value=value,
+        )
 
 
 def _check(value: torch.Tensor, name: str) -> str:
@@ -111,7 +119,9 @@ def _check(value: torch.Tensor, name: str) -> str:
 
 def _buffer(value: torch.Tensor, dtype: str) -> Buffer:
     value = value.detach()
-    if value.is_cpu and not (value.is_conj() or value.is_neg()):
-        return HostBuffer(value.view(BITS[ITEMSIZE[dtype]]).numpy().view(carrier(dtype)))
+    if not (value.is_conj() or value.is_neg()):
+        value = value.view(BITS[ITEMSIZE[dtype]])  # no kernel then looks at what the bits mean
+        if value.is_cpu:
+            return HostBuffer(value.numpy().view(carrier(dtype)))
     # One event for each tensor, since a tensor that was just allocated may be the newest work on the stream.
     return DeviceBuffer(value, torch.cuda.current_stream(value.device).record_event() if value.is_cuda else None)
