@@ -11,10 +11,10 @@ import pytest
 import torch.distributed as dist
 
 import zckpt
-from tests.support.disk import SYNCS, WRITES, Disk
+from tests.support.disk import SYNCS, WRITES, Disk, skip_fsync
 from tests.support.ranks import Died, on_ranks, outcomes
 from zckpt.storage import local
-from zckpt.torch.gloo import GlooCommunicator
+from zckpt.torch import gloo
 
 # Long enough for a loaded machine to do a healthy phase in, and waited for in full where a rank stalls.
 TIMEOUT = 3
@@ -129,6 +129,7 @@ def test_a_rank_that_raises_or_disagrees_is_named_on_all(tmp_path):
 @pytest.mark.parametrize(("absent", "is_first_call"), [(1, True), (0, True), (1, False)])
 def test_a_rank_that_never_calls_is_named_and_the_group_recovers(tmp_path, absent, is_first_call):
     def job(rank):
+        skip_fsync(pytest.MonkeyPatch())
         if not is_first_call:
             zckpt.save(tmp_path / "before", state_of(rank, 4, 1))
         dist.barrier()
@@ -152,6 +153,7 @@ def test_a_rank_that_stalls_is_named_by_all_and_the_group_recovers(tmp_path, cul
             return perform()
 
     def job(rank):
+        skip_fsync(pytest.MonkeyPatch())  # a busy disk must not be what stalls
         zckpt.save(path, state_of(rank, 4, 1))
         with (Stall if rank == culprit else Disk)(tmp_path).watching():
             error = error_of(zckpt.save, path, state_of(rank, 4, 2), overwrite=True, timeout=TIMEOUT)
@@ -174,7 +176,7 @@ def test_a_rank_that_dies_is_named_without_waiting_for_the_timeout(tmp_path, cul
     def job(rank):
         zckpt.save(path, state_of(rank, 4, 1, slivers=True))
         if rank == culprit and moment == "slivers":
-            GlooCommunicator.send = GlooCommunicator.receive = die
+            gloo.GlooCommunicator.send = gloo.GlooCommunicator.receive = die
         with Trap(tmp_path, SYNCS if rank == culprit else (), die).watching():
             return error_of(zckpt.save, path, state_of(rank, 4, 2, slivers=True), overwrite=True, timeout=3600)
 
@@ -184,6 +186,17 @@ def test_a_rank_that_dies_is_named_without_waiting_for_the_timeout(tmp_path, cul
     assert_holds(path, 1)
     zckpt.save(path, state_of(0, 1, 3), overwrite=True)
     assert os.listdir(tmp_path) == ["ckpt"]
+
+
+def test_the_save_after_a_background_save_that_lost_a_rank_does_not_wait_for_the_timeout(tmp_path):
+    def job(rank):
+        gloo._REVIVAL_SECONDS = 0.1
+        with Trap(tmp_path, SYNCS if rank == 1 else (), die).watching():
+            zckpt.async_save(tmp_path / "1", state_of(rank, 3, 1), timeout=3600)
+            return error_of(zckpt.save, tmp_path / "2", state_of(rank, 3, 2), timeout=3600)
+
+    first, _, third = outcomes(3, job)
+    assert all("rank 1, which died or was cut off during 'write'" in str(error) for error in (first, third))
 
 
 def test_nobody_removes_the_checkpoint_when_rank_0_dies_just_after_the_commit(tmp_path):

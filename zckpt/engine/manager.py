@@ -161,7 +161,7 @@ class Manager:
         def precondition() -> None:
             check_step(step)
             self._retention.score(metadata if isinstance(metadata, Mapping) else {})
-            if self._mirror:
+            if self._mirror and not is_last:  # then `close` raises it, with the last step safe
                 self._mirror.raise_unseen()
 
         request = SaveRequest(
@@ -293,7 +293,8 @@ class Manager:
         return None
 
     def _intent(self, step: int | None) -> Any:
-        return [run.directory.url for run in self._runs], None if step is None else check_step(step)
+        urls = [run.directory.url.encode(errors="backslashreplace").decode() for run in self._runs]
+        return urls, None if step is None else check_step(step)
 
     def _agreed_step(self, intents: list[Any]) -> int | None:
         require_same("the directory", [urls for urls, _ in intents])

@@ -20,13 +20,15 @@ import torch.distributed as dist
 from zckpt.engine.team import Transfer, rank_names
 from zckpt.errors import CheckpointError
 from zckpt.torch import internals
-from zckpt.torch.roster import Roster
+from zckpt.torch.roster import Roster, Verdict
 
 # Most messages fit the first frame; a longer one is followed by the rest.
 _FRAME = 1024
 _LENGTH = struct.Struct("<Q")
 # How long a rank that hung up has to say why, before it counts as dead.
 _GRACE_SECONDS = 2.0
+# After a death the next call cannot succeed unless the network was at fault, so it does not wait for the timeout.
+_REVIVAL_SECONDS = 5.0
 _FIRST, _REST, _SLIVER = range(3)
 
 
@@ -76,6 +78,8 @@ class GlooCommunicator:
         self._failure: CheckpointError | None = None
         #: Why the others ended the last session, if they did so without this rank.
         self._missed: str | None = None
+        #: The verdict on the last session, until the rank that it takes for dead is back.
+        self._death: Verdict | None = None
         #: Whom this rank is waiting for, and until when.
         self._peer, self._deadline = 0, math.inf
 
@@ -106,7 +110,7 @@ class GlooCommunicator:
         verdict = f"The call was interrupted on rank {self.rank}. Make it again on every rank."
         self._failure = self._failure or CheckpointError(verdict)
         with contextlib.suppress(RuntimeError):
-            self._channel.roster.end(verdict)
+            self._channel.roster.end(Verdict(verdict))
         self._channel.disconnect()
 
     def _send_to(self, peers: range, data: bytes) -> None:
@@ -150,16 +154,17 @@ class GlooCommunicator:
 
     def _connect(self) -> None:
         channel = self._channel
-        if channel.gloo is not None:
-            self._missed = channel.roster.verdict()
-        if channel.gloo is None or self._missed:
+        verdict = channel.roster.verdict()
+        if channel.gloo is None or verdict:
+            self._missed = verdict.text if verdict and channel.gloo is not None else None
+            self._death = verdict if verdict and verdict.is_death else None
             channel.disconnect()
-            self._deadline = time.monotonic() + self._seconds
+            self._deadline = time.monotonic() + min(self._seconds, _REVIVAL_SECONDS if self._death else math.inf)
             if (session := channel.roster.convene(self._deadline)) is None:
                 raise RuntimeError("not all ranks came")
             store = dist.PrefixStore("gloo", session)
             channel.gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self._seconds))
-        self._is_connected, self._missed = True, None
+        self._is_connected, self._missed, self._death = True, None, None
 
     @contextlib.contextmanager
     def _exchange(self, phase: str, awaited: int | None = None) -> Iterator[None]:
@@ -180,7 +185,7 @@ class GlooCommunicator:
         except RuntimeError:
             self._channel.disconnect()
             verdict = f"Lost rank 0, or the launcher's store, during '{phase}'. Restart the job. ({cause})"
-        if self._missed:
+        if self._missed and not self._death:
             verdict += f" This rank may be the late one, since the others had given up before it came: {self._missed}"
         self._failure = CheckpointError(verdict)
         raise self._failure from None
@@ -190,12 +195,16 @@ class GlooCommunicator:
         roster, is_late = self._channel.roster, time.monotonic() >= self._deadline
         roster.accuse(awaited if is_late and awaited is not None else self._peer, is_late=is_late)
         self._channel.disconnect()
-        if verdict := roster.verdict():
-            return verdict
-        culprits = roster.behind() if is_late else []
-        grace = min(_GRACE_SECONDS, self._seconds / 4 if is_late else self._seconds)
-        return roster.end(
-            f"Gave up on {rank_names(culprits or [roster.culprit(grace)])}, which died or did not get through "
-            f"'{phase}' within {self._seconds:g} s. Check that every rank is alive and makes the same zckpt calls; if "
-            f"storage is just slow, pass a longer timeout. ({cause})"
+        if verdict := roster.verdict() or self._death:
+            return roster.end(verdict).text
+        culprits, is_death = roster.behind() if is_late else [], False
+        if not culprits:
+            culprit, is_death = roster.culprit(min(_GRACE_SECONDS, self._seconds / 4 if is_late else self._seconds))
+            culprits = [culprit]
+        what = (
+            f"died or was cut off during '{phase}'. Restart the job"
+            if is_death
+            else f"did not get through '{phase}' within {self._seconds:g} s. Check that every rank is alive and makes "
+            "the same zckpt calls; if storage is just slow, pass a longer timeout"
         )
+        return roster.end(Verdict(f"Gave up on {rank_names(culprits)}, which {what}. ({cause})", is_death)).text

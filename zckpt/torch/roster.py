@@ -7,7 +7,13 @@ connections therefore has a session, a prefix that has never been used, which th
 import time
 from collections.abc import Callable
 
+import msgspec
 import torch.distributed as dist
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    text: str
+    is_death: bool = False
 
 
 class Roster:
@@ -57,13 +63,15 @@ class Roster:
         self._exchanges += 1
         self._session.set(f"arrived/{self._rank}", str(self._exchanges))
 
-    def verdict(self) -> str | None:
+    def verdict(self) -> Verdict | None:
         """Why the session ended, if it has."""
-        return self._read("verdict")
+        return msgspec.json.decode(text, type=Verdict) if (text := self._read("verdict")) else None
 
-    def end(self, verdict: str) -> str:
+    def end(self, verdict: Verdict) -> Verdict:
         """The first verdict stands, so that all ranks give the same."""
-        return self._session.compare_set("verdict", "", verdict).decode() if self._session else verdict
+        if self._session:
+            self._session.compare_set("verdict", "", msgspec.json.encode(verdict).decode())
+        return self.verdict() or verdict
 
     def accuse(self, peer: int, *, is_late: bool) -> None:
         """Note whom this rank was waiting for, when its time ran out or the connection closed."""
@@ -80,18 +88,21 @@ class Roster:
             if int(self._read(f"arrived/{rank}") or 0) < self._exchanges and not self._read(f"accused/{rank}")
         ]
 
-    def culprit(self, grace: float) -> int:
-        """Follow the accusations to a rank that makes none. A live one has `grace` seconds to make its own."""
+    def culprit(self, grace: float) -> tuple[int, bool]:
+        """Follow the accusations to a rank that makes none. A live one has `grace` seconds to make its own.
+
+        Also says whether that rank died: on the way to it, connections closed but nobody's time ran out.
+        """
         _poll(lambda: self.verdict() is not None, time.monotonic() + grace)
         rank, late = self._rank, None
         visited = set()
         while rank not in visited:
             visited.add(rank)
             if (accusation := self._read(f"accused/{rank}")) is None:
-                return rank
+                return rank, late is None
             rank, is_late = map(int, accusation.split())
             late = rank if is_late else late
-        return rank if late is None else late  # a circle: one gave up on another, who then found it gone
+        return rank if late is None else late, False  # a circle: one gave up on another, who then found it gone
 
     def _read(self, key: str) -> str | None:
         return self._session.get(key).decode() if self._session and self._session.check([key]) else None
