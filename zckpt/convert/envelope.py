@@ -14,6 +14,7 @@ from zckpt.format.values import TAG, Decoder, Node, references
 
 KEY = "zckpt"
 FILE = "zckpt.json"
+OPENING = '{"version":'
 
 
 class Envelope(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -52,7 +52,8 @@ def read(file: InputFile, request: Request) -> Contents:
 
 
 def assemble(tensors: dict[str, Any], metadata: dict[str, str], path: str) -> Contents:
-    note = metadata.pop(envelope.KEY, None)
+    # Any other text under that key is the user's own.
+    note = metadata.pop(envelope.KEY) if metadata.get(envelope.KEY, "").startswith(envelope.OPENING) else None
     return envelope.unflatten(note, Contents(tensors, metadata=metadata), path)
 
 
@@ -109,13 +110,14 @@ def header_metadata(parts: Parts) -> dict[str, str]:
                 "choose a subtree without it (--subtree)."
             )
     given = entries(parts.metadata) or {}
-    text = {key: one for key, one in given.items() if type(key) is type(one) is str and key != envelope.KEY}
-    if len(text) == len(given) and not envelope.is_needed(parts):
-        return {str(key): one for key, one in text.items()}
+    text = {key: one for key, one in given.items() if isinstance(key, str) and isinstance(one, str)}
+    looks_like_note = text.get(envelope.KEY, "").startswith(envelope.OPENING)
+    if len(text) == len(given) and not (looks_like_note or envelope.is_needed(parts)):
+        return text
     # Where a file has any metadata, transformers 4 wants the format among it.
     text.setdefault("format", "pt")
     note = envelope.seal(parts, "torch" if text["format"] == "pt" else "numpy")
-    return {str(key): one for key, one in text.items()} | {envelope.KEY: note}
+    return text | {envelope.KEY: note}
 
 
 def write_tensors(file: BinaryIO, tensors: dict[str, Stored], metadata: dict[str, str]) -> None:

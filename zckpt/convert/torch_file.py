@@ -80,7 +80,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Stored):
             return NotImplemented
-        fields = (_Storage(value), 0, value.shape, row_major(value.shape), False, OrderedDict[Any, Any]())
+        hooks: OrderedDict[int, Any] = OrderedDict()
+        fields = (_Storage(value), 0, value.shape, row_major(value.shape), False, hooks)
         if value.dtype in _STORAGES:
             return torch._utils._rebuild_tensor_v2, fields
         return torch._utils._rebuild_tensor_v3, (*fields, getattr(torch, value.dtype))
