@@ -145,18 +145,20 @@ def _link_files(job: Transfer) -> None:
         source.require_length(file, size_of(contents), contents[-1][0])
         return link(file)
 
-    def link_document(file: str) -> bool:
+    def link_part(rank: int) -> None:
+        if not link(part_key(rank)):
+            job.copy_part(rank)
+
+    def link_document(file: str) -> None:
+        expected = documents[file]
         with contextlib.suppress(OSError):  # no digest covers it, and it can be made anew
-            if is_local and source.storage.read(manifest.key(file), len(documents[file])) == documents[file]:
-                return link(file)
-        return False
+            if is_local and source.storage.read(manifest.key(file), len(expected)) == expected and link(file):
+                return
+        job.sink.write(file, [expected])
 
     job.carry_over(files_of(source), link_chunks)
-    ranks = [part.rank for part in manifest.parts]
-    run_all(lambda rank: link(part_key(rank)) or job.copy_part(rank), ranks, job.threads)
-    linked = job.each_file(link_document, list(documents))
-    unlinked = [file for file, is_linked in zip(documents, linked, strict=True) if not is_linked]
-    run_all(lambda file: job.sink.write(file, [documents[file]]), unlinked, job.threads)
+    run_all(link_part, [part.rank for part in manifest.parts], job.threads)
+    run_all(link_document, list(documents), job.threads)
     # Links are made by name and not read, so they would be another checkpoint's if one had taken this one's place.
     if read_manifest(source.storage)[1] != source.raw:
         raise CheckpointNotFoundError(

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import msgspec
@@ -107,11 +107,8 @@ class Transfer:
                 meter.add(size_of(files[file]))
             return done
 
-        outcomes = self.each_file(is_done, list(files))
+        outcomes = run_all(is_done, list(files), self.threads)
         self.write_files({file: files[file] for file, done in zip(files, outcomes, strict=True) if not done}, meter)
-
-    def each_file(self, work: Callable[[str], bool], files: Sequence[str]) -> list[bool]:
-        return run_all(work, files, self.threads)
 
     def adopt(self, file: str, contents: Contents) -> bool:
         """Keep what an interrupted run wrote, once its SHA-256 has shown it to be right."""

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import obstore
 from obstore import exceptions
-from obstore.store import ObjectStore, from_url
+from obstore.store import ObjectStore, S3Store, from_url
 
 from zckpt.errors import CheckpointError, UsageError
 from zckpt.format.digests import Bytes
@@ -73,7 +73,10 @@ class Bucket:
                     arguments = store_arguments(self._scheme, self.options)
                     timeout = timedelta(seconds=_BASE_SECONDS + size // _SLOWEST_RATE)
                     arguments["client_options"].setdefault("timeout", timeout)
-                    self._stores[size] = from_url(self.url, **arguments)
+                    if self._scheme == "s3":  # from_url rejects the setting aws_endpoint_url_s3
+                        self._stores[size] = S3Store(self.url.removeprefix("s3://"), **arguments)
+                    else:
+                        self._stores[size] = from_url(self.url, **arguments)
                 except BaseException as error:
                     if not (isinstance(error, Exception) or _is_panic(error)):
                         raise
@@ -258,7 +261,7 @@ class _Feed(Iterator[bytes]):
     """Copies of the pieces, none longer than a part, for obstore to draw on."""
 
     def __init__(self, pieces: Iterable[Bytes]) -> None:
-        views = map(memoryview, pieces)
+        views = (memoryview(piece) for piece in pieces)
         self._rest = (bytes(view[at : at + PART_BYTES]) for view in views for at in range(0, len(view), PART_BYTES))
         self._ahead: deque[bytes] = deque()
         self.is_started = False
