@@ -260,6 +260,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._upstream.request(self.command, self.path, body, headers)
             answer = self._upstream.getresponse()
             status, data = answer.status, answer.read()
+            if status >= 300:
+                self._upstream.close()  # MinIO may hang up after an error without saying so
             fields = {name.lower(): value for name, value in answer.getheaders() if name != "Transfer-Encoding"}
         if fault in ("drop", "drop-after"):
             raise ConnectionResetError
@@ -285,7 +287,9 @@ def minio():
         try:
             if not importlib.util.find_spec("obstore"):
                 raise MinioMissingError("The MinIO tests need obstore: install the `cloud` extra")
-            server = stack.enter_context(running_minio())
+            # MinIO syncs every object, and the tests have no use for that wait.
+            in_memory = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2 << 30
+            server = stack.enter_context(running_minio("/dev/shm" if in_memory else None))
         except MinioMissingError as error:
             (pytest.fail if os.environ.get("ZCKPT_REQUIRE_MINIO") == "1" else pytest.skip)(str(error))
         yield server
