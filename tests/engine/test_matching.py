@@ -55,7 +55,7 @@ VALUES = {
 }
 
 
-@pytest.mark.parametrize("blank", [lambda: {}, lambda: dict.fromkeys(VALUES), lambda: {key: {} for key in VALUES}])
+@pytest.mark.parametrize("blank", [dict, lambda: dict.fromkeys(VALUES), lambda: {key: {} for key in VALUES}])
 def test_plain_values_keep_their_types(load, blank):
     load(VALUES, state := blank())
     assert repr(state) == repr(VALUES)
@@ -90,7 +90,10 @@ def test_strict_lists_every_mismatch_at_once_and_changes_nothing(load):
     saved = {"net": net(1, gone=np.ones(1), half=np.ones(1, "f2"), kind=3), "step": 5, "box": 1, "list": [np.ones(1)]}
     state = {
         "net": net(0, head=4, new=np.zeros(1), half=np.zeros(1, "f4"), kind=np.zeros(1)),
-        **{"step": 0, "epoch": 0, "box": Box(a=1), "list": [np.zeros(1), np.zeros(1)]},
+        "step": 0,
+        "epoch": 0,
+        "box": Box(a=1),
+        "list": [np.zeros(1), np.zeros(1)],
     }
     before = repr(state)
     with pytest.raises(zckpt.StateMismatchError) as raised:

@@ -274,7 +274,9 @@ class Binder:
             is_plain = not inside and mode != "closed"
             if not (is_plain or (takes_whole_tensors and (wants_all or all(map(self._is_for_this_rank, inside))))):
                 self.surplus(name_of((*keys, key)))
-            elif not isinstance(finish := self.bind(None, child, (*keys, key), "free"), Unchanged):
+                continue
+            blank = PerRank(None) if tag_of(child) == "per_rank" else None  # so that it can be saved again
+            if not isinstance(finish := self.bind(blank, child, (*keys, key), "free"), Unchanged):
                 gained[key] = finish
         return gained
 
