@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -111,7 +112,7 @@ class Acknowledgements(logging.Handler):
             self._progress.in_run.value = int(name.removeprefix("step_"))
 
 
-def work(rank, size, folder, life, keep, can_exchange, progress):
+def work(rank, size, port, folder, life, keep, can_exchange, progress):
     faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -122,7 +123,7 @@ def work(rank, size, folder, life, keep, can_exchange, progress):
     logging.getLogger("zckpt").setLevel(logging.DEBUG)
     try:
         # Far beyond HANG_SECONDS: the survivors must notice a death by themselves, not by waiting it out.
-        store = dist.FileStore(f"{folder}/store-{life}", size)
+        store = dist.PrefixStore(str(life), dist.TCPStore("127.0.0.1", port))
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(hours=1))
         zckpt.CheckpointManager(folder / "nothing").restore({})  # connects; until then only a timeout can tell
         trainer = Trainer(rank, size)
@@ -199,10 +200,18 @@ def inspect(folder, progress, reference):
     return newest, leftovers
 
 
+def serve_store():
+    """Outside the ranks, as under torchrun. A FileStore would not do: a kill can tear it, and its readers then hang."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+
+
 def soak(folder, kills, seed, seconds):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo", "zckpt", "zckpt.torch.runtime"])
     torch.set_num_threads(1)
+    store = serve_store()
     chance, progress, reference = random.Random(seed), Progress(context), Reference()
     pace, tally, leftovers = collections.deque([0.05], maxlen=15), collections.Counter(), []
     started, size, newest = time.monotonic(), 2, 0
@@ -210,10 +219,9 @@ def soak(folder, kills, seed, seconds):
         require(time.monotonic() - started < seconds, f"out of time after {life - 1} kills")
         before, size = size, chance.choice([1, 2, 3, 4]) if chance.random() < 0.3 else size
         keep = chance.randint(1, KEEP)
-        arguments = size, folder, life, keep, chance.random() < 0.5, progress
+        arguments = size, store.port, folder, life, keep, chance.random() < 0.5, progress
         ranks = [context.Process(target=work, args=(rank, *arguments)) for rank in range(size)]
         tally["of rank 0"] += live_and_die(ranks, life, progress, chance, pace) == 0
-        (folder / f"store-{life}").unlink(missing_ok=True)
         earlier, (newest, leftovers) = leftovers, inspect(folder, progress, reference)
         tally["left a save or a deletion half done"] += bool(set(leftovers) - set(earlier))
         tally["followed a change of the rank count"] += size != before
