@@ -3,31 +3,34 @@
 It is tiny and random. With ZCKPT_TEST_PRETRAINED=1 it is distilbert/distilgpt2, which is downloaded.
 """
 
-import hashlib
 import os
+import re
 import shutil
 
 import pytest
 import tensorstore
 import torch
 import torch.distributed as dist
+import xxhash
 import zarr
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import zckpt
-from tests.support.ranks import alone, on_ranks
+from tests.support.ranks import on_ranks
 from tests.torch.exact import frozen
-from tests.torch.parallel import mesh_of
 
 pytest.importorskip("transformers")
 IS_PRETRAINED = os.environ.get("ZCKPT_TEST_PRETRAINED") == "1"
-PATIENCE = {"timeout": 1500, "group_timeout": 900}
 pytestmark = pytest.mark.timeout(3000)
 WTE = "model/transformer.wte.weight"
+# Only one rank needs each of the chunks.
+FILES = [f"arrays/{WTE}/c.0.0", "arrays/optim/state/transformer.wte.weight/exp_avg/c.3.0", "index/00002.json"]
+DAMAGE = [(file, damage) for file in (*FILES, "manifest.json") for damage in ("flipped", "cut", "deleted")]
 
 
-def build(seed):
+def build(seed, mesh=None):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.manual_seed(seed)
@@ -36,9 +39,9 @@ def build(seed):
     else:
         model = GPT2LMHeadModel(GPT2Config(vocab_size=101, n_positions=8, n_embd=12, n_layer=1, n_head=2))
     model.register_buffer("scale", torch.rand(7, dtype=torch.bfloat16))  # a dtype outside Zarr's core
-    if dist.is_initialized():
+    if mesh:
         for module in (*model.transformer.h, model):
-            fully_shard(module, mesh=mesh_of(dist.get_world_size()))
+            fully_shard(module, mesh=mesh)
         torch.manual_seed(seed + dist.get_rank())
     optim = torch.optim.AdamW(model.parameters(), lr=1e-3)
     sched = torch.optim.lr_scheduler.CosineAnnealingLR(optim, 10)
@@ -54,7 +57,7 @@ def step(state):
 
 
 def digest(data):
-    return hashlib.sha256(data).hexdigest()
+    return xxhash.xxh3_128_hexdigest(data)
 
 
 def truth(state, gather=DTensor.full_tensor):
@@ -73,46 +76,80 @@ def own_state(state):
     return truth(state, DTensor.to_local), frozen(torch.get_rng_state())
 
 
+def refusal(path, state, **options):
+    """The error of a load, and whether the state is as it was."""
+    before = own_state(state)
+    with pytest.raises(zckpt.CheckpointError) as raised:
+        zckpt.load(path, state, **options)
+    return raised.type, str(raised.value), own_state(state) == before
+
+
+def resharded(path, mesh=None):
+    state, group = build(1, mesh), mesh.get_group() if mesh else None
+    refused = refusal(path, state, group=group)
+    report = zckpt.load(path, state, reshard=True, group=group)
+    return refused, report.kept, state["model"].lm_head.weight is state["model"].transformer.wte.weight, truth(state)
+
+
+def damaged(good, copy, file, damage):
+    shutil.copytree(good, copy, copy_function=os.link)
+    data = (copy / file).read_bytes()
+    (copy / file).unlink()
+    if damage != "deleted":
+        (copy / file).write_bytes(data[:100] if damage == "cut" else data[:100] + bytes([data[100] ^ 4]) + data[101:])
+
+
+def on_four(folder, mesh):
+    state, group, found = build(0, mesh), mesh.get_group(), {}
+    step(state), step(state)
+    zckpt.save(folder / "c", state, step=2, group=group)
+    found["truth"], found["later"] = truth(state), ([step(state), step(state)], own_state(state))
+    if dist.get_rank() == 0:
+        for at, case in enumerate(DAMAGE):
+            damaged(folder / "c", folder / str(at), *case)
+    dist.barrier(group)
+    used, fresh = state, build(1, mesh)
+    for at, case in enumerate(DAMAGE):
+        found[case] = [refusal(folder / str(at), state, group=group) for state in (fresh, used)]
+    found["fast"] = refusal(folder / "0", used, group=group, verify="fast")
+    for name, state, verify in (("resumed", fresh, "full"), ("recovered", used, "fast")):
+        zckpt.load(folder / "c", state, group=group, verify=verify)
+        found[name] = [step(state), step(state)], own_state(state)
+    return found
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    path = tmp_path_factory.mktemp("gpt2") / "c"
+    """The checkpoint, and what each rank found. Five processes play all parts, since each must import transformers."""
+    folder = tmp_path_factory.mktemp("gpt2")
 
-    def train(rank):
-        state = build(0)
-        step(state), step(state)
-        zckpt.save(path, state, step=2)
-        return truth(state), ([step(state), step(state)], own_state(state))
+    def work(rank):
+        meshes = {size: DeviceMesh("cpu", list(range(size))) for size in (3, 4, 5)}
+        found = on_four(folder, meshes[4]) if rank < 4 else {}
+        dist.barrier()
+        return found | {size: resharded(folder / "c", meshes[size]) for size in (3, 5) if rank < size}
 
-    found = on_ranks(4, train, **PATIENCE)
-    yield path, found[0][0], [later for _, later in found]
-    shutil.rmtree(path)
+    yield folder / "c", on_ranks(5, work, timeout=2800, group_timeout=2400)
+    shutil.rmtree(folder)
 
 
 def test_four_ranks_resume_with_bit_identical_steps(run):
-    def resume(rank):
-        zckpt.load(run[0], state := build(1))
-        return [step(state), step(state)], own_state(state)
-
-    assert on_ranks(4, resume, **PATIENCE) == run[2]
+    assert [found["resumed"] for found in run[1][:4]] == [found["later"] for found in run[1][:4]]
 
 
-@pytest.mark.parametrize("size", [3, 5, None], ids=["three ranks", "five ranks", "one plain process"])
+@pytest.mark.parametrize("size", [3, 5, 1])
 def test_another_world_size_is_refused_and_then_resharded_exactly(run, size):
-    def resume(rank=0):
-        before = own_state(state := build(1))
-        with pytest.raises(zckpt.WorldSizeMismatchError, match=f"size 4.*size {size or 1}.*reshard=True"):
-            zckpt.load(run[0], state)
-        assert own_state(state) == before
-        assert zckpt.load(run[0], state, reshard=True).kept == ("rng",)
-        assert state["model"].lm_head.weight is state["model"].transformer.wte.weight
-        return truth(state)
-
-    assert (on_ranks(size, resume, **PATIENCE) if size else [alone(resume, **PATIENCE)]) == [run[1]] * (size or 1)
+    for (kind, message, is_untouched), *loaded in (
+        [one[size] for one in run[1][:size]] if size > 1 else [resharded(run[0])]
+    ):
+        assert (kind, is_untouched) == (zckpt.WorldSizeMismatchError, True)
+        assert re.search(f"size 4.*size {size}.*reshard=True", message)
+        assert loaded == [("rng",), True, run[1][0]["truth"]]
 
 
 def test_stock_readers_read_the_saved_bytes(run):
     arrays = run[0] / "arrays"
-    stored = {name: value for name, value in run[1][0].items() if name != "model/lm_head.weight"}
+    stored = {name: value for name, value in run[1][0]["truth"][0].items() if name != "model/lm_head.weight"}
     assert {str(path.parent.relative_to(arrays)) for path in arrays.rglob("c*") if path.is_file()} == set(stored)
     for name, expected in stored.items():
         store = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{arrays / name}"}, read=True).result()
@@ -122,46 +159,15 @@ def test_stock_readers_read_the_saved_bytes(run):
     assert digest(zckpt.open(run[0])["model/lm_head.weight"][...].tobytes()) == stored[WTE]
 
 
-def flip(path):
-    data = bytearray(path.read_bytes())
-    data[100] ^= 4
-    path.unlink()  # it is a link to the good one
-    path.write_bytes(data)
+@pytest.mark.parametrize(("file", "damage"), DAMAGE)
+def test_damage_is_raised_on_every_rank_with_the_state_untouched(run, file, damage):
+    for found in run[1][:4]:
+        for kind, message, is_untouched in found[file, damage]:
+            assert (issubclass(kind, zckpt.CorruptCheckpointError), file in message, is_untouched) == (True,) * 3
 
 
-def truncate(path):
-    data = path.read_bytes()[:100]
-    path.unlink()
-    path.write_bytes(data)
-
-
-def damaged(good, copy, name, damage):
-    shutil.copytree(good, copy, copy_function=os.link)
-    damage(file := copy / name)
-    return copy, str(file)
-
-
-def test_damage_that_one_rank_meets_is_raised_on_all_and_only_a_fast_load_touches_the_state(run, tmp_path):
-    moment = "arrays/optim/state/transformer.wte.weight/exp_avg/c.3.0"
-    files = [f"arrays/{WTE}/c.0.0", moment, "index/00002.json", "manifest.json"]
-    pairs = [(file, damage) for file in files for damage in (flip, truncate, os.unlink)]
-    cases = [damaged(run[0], tmp_path / str(at), *pair) for at, pair in enumerate(pairs)]
-
-    def load(rank):
-        state = build(1)
-        for has_moments in (False, True):
-            before = own_state(state)
-            for path, file in cases:
-                with pytest.raises(zckpt.CorruptCheckpointError) as raised:
-                    zckpt.load(path, state)
-                assert file in str(raised.value)
-            assert own_state(state) == before
-            assert bool(state["optim"].state) == has_moments
-            step(state)
-
-        with pytest.raises(zckpt.PartialLoadError, match=f"On rank 0: .*{WTE}"):
-            zckpt.load(cases[0][0], state, verify="fast")
-        zckpt.load(run[0], state, verify="fast")
-        return [step(state), step(state)], own_state(state)
-
-    assert on_ranks(4, load, **PATIENCE) == run[2]
+def test_a_fast_load_that_meets_damage_on_one_rank_is_partial_on_all_until_another_succeeds(run):
+    for found in run[1][:4]:
+        assert found["fast"][0] is zckpt.PartialLoadError
+        assert re.search(f"On rank 0: .*{WTE}", found["fast"][1])
+        assert found["recovered"] == found["later"]

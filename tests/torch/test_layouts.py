@@ -10,7 +10,7 @@ from tests.torch.parallel import ANY_SIZE, LAYOUTS, Job
 from zckpt.torch.gloo import GlooCommunicator
 
 pytestmark = pytest.mark.timeout(900)
-SILENT = ["fsdp2", "fsdp2_columns", "hsdp", "tp", "ddp", "zero", "pipeline", "pipeline_fsdp2"]
+SILENT = ["fsdp2", "fsdp2_columns", "hsdp", "tp", "tp_uneven", "ddp", "zero", "pipeline", "pipeline_fsdp2"]
 
 
 def train_and_resume(rank, folder):

@@ -63,7 +63,7 @@ class ModuleHolder(Holder):
         self._by_raw = {place.raw: place for place in self._places}
         self._fsdp1 = [place.module for place in self._places if internals.is_fsdp1(place.module)]
         # With keep_vars the parameters themselves come back, which is how ties and optimizers find them.
-        options = {"keep_vars": True} if _takes_keep_vars(module) and not self._fsdp1 else {}
+        options: dict[str, Any] = {"keep_vars": True} if _takes_keep_vars(module) and not self._fsdp1 else {}
         with self._sharded_state_dicts():
             self._raw: Any = module.state_dict(**options)
         self._names = {key: self._clean(key) for key in self._raw}

@@ -71,7 +71,9 @@ class OptimizerHolder(Holder):
         self._states = {by_number[key]: value for key, value in contents["state"].items() if key in by_number}
         self._general = {key: value for key, value in contents["state"].items() if key not in by_number}
         self._options = list(map(options_of, contents["param_groups"] if local is owner else owner.param_groups))
-        self._extras = {key: value for key, value in contents.items() if key not in ("state", "param_groups")}
+        self._extras: dict[Any, Any] = {
+            key: value for key, value in contents.items() if key not in ("state", "param_groups")
+        }
 
     @functools.cached_property
     def _parts(self) -> dict[int, list[Part]]:
