@@ -60,3 +60,9 @@ def test_a_bad_argument_is_refused_before_anything_is_written(tmp_path, options,
     with pytest.raises(zckpt.CheckpointError, match=message):
         zckpt.save(tmp_path / "c", {"w": np.zeros(1)}, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_resharding_along_an_axis_that_no_tensor_has_is_refused(tmp_path):
+    zckpt.save(tmp_path / "c", {"w": np.zeros((2, 2))})
+    with pytest.raises(zckpt.CheckpointError, match="No tensor has the axis"):
+        zckpt.reshard(tmp_path / "c", tmp_path / "d", world_size=2, axis=2)

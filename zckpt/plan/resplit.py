@@ -59,7 +59,7 @@ class Target:
 def resplit(layout: Layout, old_world_size: int, target: Target) -> MeshLayout:
     """The layout that a tensor gets on the target's ranks."""
     shape, mesh = layout.shape, target.mesh
-    if target.axes is not None and all(axis is None or -len(shape) <= axis < len(shape) for axis in target.axes):
+    if target.axes is not None and _has_axes(shape, target.axes):
         return _split(shape, mesh, [None if axis is None else axis % len(shape) for axis in target.axes])
     if not shape or (old_world_size > 1 and is_replicated(layout, old_world_size)):
         return whole_layout(shape, range(math.prod(mesh)))
@@ -69,6 +69,8 @@ def resplit(layout: Layout, old_world_size: int, target: Target) -> MeshLayout:
 
 def resplit_all(manifest: Manifest, target: Target) -> dict[str, Layout]:
     """Each tensor's new layout. Equal layouts are one object."""
+    if target.axes and not any(_has_axes(layout.shape, target.axes) for layout in manifest.layouts):
+        raise UsageError(f"No tensor has the axis or axes {list(target.axes)}. Axes count from 0.")
     per_rank = {node["name"] for node in references(manifest.state) if tag_of(node) == "per_rank"}
     shared = functools.cache(lambda number: resplit(manifest.layouts[number], manifest.world_size, target))
     layouts: dict[str, Layout] = {}
@@ -82,6 +84,10 @@ def resplit_all(manifest: Manifest, target: Target) -> dict[str, Layout]:
             by_path[info.path] = own or shared(info.layout)
         layouts[name] = by_path[info.path]
     return layouts
+
+
+def _has_axes(shape: Index, axes: Sequence[int | None]) -> bool:
+    return all(axis is None or -len(shape) <= axis < len(shape) for axis in axes)
 
 
 def _split(shape: Index, mesh: Index, axes: Sequence[int | None]) -> MeshLayout:
