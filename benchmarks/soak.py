@@ -33,6 +33,8 @@ from zckpt.torch import gloo
 
 SHAPE = (1000, 96)
 KEEP = 3
+# gloo may miss a death in the middle of a transfer. The survivors then raise at the timeout; any later is a hang.
+TIMEOUT_SECONDS = 45
 HANG_SECONDS = 120
 LOST_A_PEER = 3
 
@@ -122,9 +124,9 @@ def work(rank, size, port, folder, life, keep, can_exchange, progress):
     logging.getLogger("zckpt").addHandler(Acknowledgements(progress))
     logging.getLogger("zckpt").setLevel(logging.DEBUG)
     try:
-        # Far beyond HANG_SECONDS: the survivors must notice a death by themselves, not by waiting it out.
         store = dist.PrefixStore(str(life), dist.TCPStore("127.0.0.1", port))
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(hours=1))
+        timeout = timedelta(seconds=TIMEOUT_SECONDS)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
         zckpt.CheckpointManager(folder / "nothing").restore({})  # connects; until then only a timeout can tell
         trainer = Trainer(rank, size)
         dist.barrier()
@@ -153,7 +155,10 @@ def wait_until(condition, ranks, what):
 
 
 def live_and_die(ranks, life, progress, chance, pace):
-    """Let the job get somewhere between its restore and its fourth save, and kill a rank. Returns the rank."""
+    """Let the job get somewhere between its restore and its fourth save, and kill a rank.
+
+    Returns that rank, and the seconds until all had ended.
+    """
     try:
         for rank in ranks:
             rank.start()
@@ -166,11 +171,12 @@ def live_and_die(ranks, life, progress, chance, pace):
         require(all(rank.is_alive() for rank in ranks), "a rank ended before the kill")
         victim = chance.randrange(len(ranks))
         ranks[victim].kill()
+        killed = time.monotonic()
         for number, rank in enumerate(ranks):
             rank.join(HANG_SECONDS)
             require(rank.exitcode is not None, f"rank {number} hung after rank {victim} was killed")
             require(number == victim or rank.exitcode == LOST_A_PEER, f"rank {number} ended with {rank.exitcode}")
-        return victim
+        return victim, time.monotonic() - killed
     except SoakError:
         for rank in filter(lambda one: one.is_alive(), ranks):
             os.kill(rank.pid, signal.SIGUSR1)  # prints where it is
@@ -221,7 +227,9 @@ def soak(folder, kills, seed, seconds):
         keep = chance.randint(1, KEEP)
         arguments = size, store.port, folder, life, keep, chance.random() < 0.5, progress
         ranks = [context.Process(target=work, args=(rank, *arguments)) for rank in range(size)]
-        tally["of rank 0"] += live_and_die(ranks, life, progress, chance, pace) == 0
+        victim, delay = live_and_die(ranks, life, progress, chance, pace)
+        tally["of rank 0"] += victim == 0
+        tally["noticed only at the timeout"] += delay > TIMEOUT_SECONDS / 2
         earlier, (newest, leftovers) = leftovers, inspect(folder, progress, reference)
         tally["left a save or a deletion half done"] += bool(set(leftovers) - set(earlier))
         tally["followed a change of the rank count"] += size != before
