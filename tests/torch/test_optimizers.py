@@ -8,9 +8,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.optim import lr_scheduler as schedules
 
 import zckpt
+from tests.engine import test_matching
 from tests.support.ranks import on_ranks
 from tests.torch.exact import frozen
 from tests.torch.parallel import mesh_of
+
+load = test_matching.load
 
 
 class Net(nn.Module):
@@ -43,15 +46,6 @@ def train(state, steps):
         if sched := state.get("sched"):
             sched.step(*[1.0] * isinstance(sched, schedules.ReduceLROnPlateau))
     return frozen(state)
-
-
-@pytest.fixture
-def load(tmp_path):
-    def run(saved, state, **options):
-        zckpt.save(tmp_path / "c", saved, overwrite=True)
-        return zckpt.load(tmp_path / "c", state, **options)
-
-    return run
 
 
 class Overriding(optim.AdamW):
