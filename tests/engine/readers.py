@@ -8,6 +8,7 @@ import tensorstore
 import zarr
 
 import zckpt
+from spec import reader
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ def _kerchunk(path, name, index):
 READERS = [
     Reader("zckpt.open", lambda path, name, index: zckpt.open(path)[name][index]),
     Reader("zckpt.load", _load),
+    Reader("spec/reader.py", lambda path, name, index: reader.read(path, name)[index], compressed=False),
     Reader("zarr", _stock_zarr, packed=False),
     Reader("tensorstore", _tensorstore, packed=False),
     Reader("Checkpoint.zarr", lambda path, name, index: zckpt.open(path).zarr()[name][index], any_name=False),

@@ -13,11 +13,11 @@ import numpy as np
 from zckpt.engine import zarr_tree
 from zckpt.engine.lazy import LazyArray
 from zckpt.engine.source import Source
-from zckpt.errors import CheckpointError, UsageError
+from zckpt.errors import UsageError
 from zckpt.format.dtypes import Array
 from zckpt.format.layouts import FlatLayout, Layout
 from zckpt.format.ranks import RankList
-from zckpt.format.registry import BY_NAME, Opaque
+from zckpt.format.registry import BY_NAME, Opaque, rebuild
 from zckpt.format.values import Decoder, Node, references, tag_of
 from zckpt.plan.boxes import shape_of, slices, span_boxes
 from zckpt.plan.ownership import boxes_of, owned_boxes
@@ -174,14 +174,7 @@ class ReadingDecoder(Decoder):
         return super().decode(node, depth)
 
     def object(self, name: str, value: Any) -> Any:
-        if name not in BY_NAME:
-            return Opaque(name, value)
-        try:
-            return BY_NAME[name].decode(value)
-        except Exception as error:
-            raise CheckpointError(
-                f"Cannot rebuild a {name} from {self._source.storage.url}: {error!r:.200}. Check its decode."
-            ) from error
+        return rebuild(name, value, self._source.storage.url) if name in BY_NAME else Opaque(name, value)
 
 
 class _RankValues(Sequence[Any]):

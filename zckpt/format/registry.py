@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.errors import CheckpointError, UnsupportedValueError, UsageError
 from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
 
 T = TypeVar("T")
@@ -59,6 +59,14 @@ def register_type(cls: type[T], name: str, *, encode: Callable[[T], Any], decode
         if known.name == name and (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
             raise UsageError(f"The name {name!r} is already registered for {other.__qualname__}. Choose another.")
     add_type(cls, name, encode, decode)
+
+
+def rebuild(name: str, value: Any, place: str) -> Any:
+    """The object of a registered type. A failure may well lie in this process, so it is not reported as damage."""
+    try:
+        return BY_NAME[name].decode(value)
+    except Exception as error:
+        raise CheckpointError(f"Cannot rebuild the {name} in {place}: {error!r:.200}. Check its decode.") from error
 
 
 def is_built_in(name: str) -> bool:
