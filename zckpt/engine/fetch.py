@@ -166,6 +166,12 @@ def _fetch_plain(
     source: Source, read: Read, read_into: ReadInto, digest: Digest, copies: Sequence[_Copy], memory: memoryview
 ) -> None:
     block = source.manifest.block_size
+    if not copies:
+        step = max(block, _STEP_BYTES // block * block)
+        for start in range(read.start, read.stop, step):
+            read_into(read.entry.offset + start, [data := memory[: min(step, read.stop - start)]])
+            _check(source, read, start, data, digest)
+        return
     views = [copy.buffer.view(within(copy.wanted, copy.box)) for copy in copies]
     run = run_in(copies[0].wanted, read.info.chunks, views[0]) if len(copies) == 1 else None
     # A device takes few, large transfers best.
@@ -184,7 +190,7 @@ def _fetch_plain(
         read_into(read.entry.offset + start, [data for _, data in segments])
         for at, data in segments:
             _check(source, read, at, data, digest)
-            if copies and data is not middle:
+            if data is not middle:
                 _scatter(read.info, copies, at, data)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from zckpt.engine.adapter import Adapter
 from zckpt.engine.buffers import Piece
 from zckpt.engine.source import Source
-from zckpt.errors import CheckpointError, UnsupportedValueError
-from zckpt.format.registry import BY_NAME
+from zckpt.errors import UnsupportedValueError
+from zckpt.format.registry import BY_NAME, rebuild
 from zckpt.format.values import Decoder, Node
 from zckpt.plan.boxes import whole
 
@@ -80,11 +80,4 @@ class _Builder(Decoder):
                 f"{self._name!r} holds an object of the type {name!r}, which is unknown here. "
                 f"{remedy} before loading, or exclude that entry."
             )
-        if self.is_rehearsal:
-            return None
-        try:
-            return BY_NAME[name].decode(value)
-        except Exception as error:
-            raise CheckpointError(
-                f"Cannot rebuild the {name} in {self._name!r}: {error!r}. Check its decode."
-            ) from error
+        return None if self.is_rehearsal else rebuild(name, value, repr(self._name))

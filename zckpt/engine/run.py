@@ -10,7 +10,6 @@ from zckpt.engine.fetch import fetch, whole_chunk
 from zckpt.engine.results import log, warn
 from zckpt.engine.retention import Retention
 from zckpt.engine.source import Source
-from zckpt.engine.verify import all_entries
 from zckpt.errors import CheckpointError, CorruptCheckpointError, UsageError
 from zckpt.storage.base import Storage
 
@@ -23,7 +22,7 @@ def _damage(storage: Storage) -> CorruptCheckpointError | None:
     try:
         source = Source.open(storage)
         source.load_parts({part.rank: f"the values of rank {part.rank}" for part in source.manifest.parts})
-        entries = ((name, entry) for name in source.manifest.arrays() for _, entry in all_entries(source, name))
+        entries = ((name, entry) for name in source.manifest.arrays() for _, entry in source.entries(name))
         fetch(source, [read for one in entries for read in whole_chunk(source, *one)], "sha256", copy=False)
     except CorruptCheckpointError as error:
         return error

@@ -57,11 +57,6 @@ class Meter:
                 self._progress(self._done, self._total)
 
 
-def all_entries(source: Source, name: str) -> Iterator[tuple[int, Entry]]:
-    """Each chunk of a tensor, with its writer."""
-    return source.entries(name)
-
-
 def verify(storage: Storage, *, quick: bool = False, progress: Progress | None = None) -> VerifyReport:
     try:
         source = Source.open(storage)

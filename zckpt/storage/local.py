@@ -70,9 +70,7 @@ class LocalStorage(Storage):
         with self._opened(key) as (fd, size):
             if ranges[-1][1] > size:
                 raise WrongSizeError(f"it has {size} bytes, and should have at least {ranges[-1][1]}")
-            if len(ranges) < 64:
-                for start, stop in ranges:
-                    syscalls.start_readahead(fd, start, stop - start)
+            # No read-ahead hint: the kernel's own uses large pages, and measured faster.
             yield lambda offset, buffers: _read_fully(fd, offset, [one for one in buffers if len(one)])
 
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:

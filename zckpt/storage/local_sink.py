@@ -12,11 +12,14 @@ from zckpt.format.digests import Bytes
 from zckpt.format.names import parents
 from zckpt.storage import syscalls
 from zckpt.storage.base import Sink, Storage
+from zckpt.storage.flusher import Flusher
 from zckpt.threads import run_all
 
 T = TypeVar("T")
 
 _WRITEBACK_BYTES = 8 << 20
+# Smaller files are not worth a hand-over to the flusher.
+_SMALL_BYTES = 256 << 10
 # The kernel merges the cache flushes of fsyncs that wait together.
 _SYNC_THREADS = 16
 _NO_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS, errno.EACCES)
@@ -33,6 +36,7 @@ class LocalSink(Sink):
         self._reader = reader
         self._folders = {""}
         self._unsynced: deque[tuple[int, str]] = deque()
+        self._flusher = Flusher()
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = 2048 if allowed == resource.RLIM_INFINITY else max(1, min(2048, allowed // 4))
 
@@ -55,9 +59,12 @@ class LocalSink(Sink):
                 with _naming(path):
                     written += write_fully(fd, piece)
                 if written - started >= _WRITEBACK_BYTES:
-                    syscalls.start_writeback(fd, started, written - started)
+                    self._flusher.add(fd, path, written - started)
                     started = written
-            syscalls.start_writeback(fd, started, 0)
+            if written >= _SMALL_BYTES:
+                self._flusher.add(fd, path, written - started)
+            else:
+                syscalls.start_writeback(fd, 0, 0)
         except BaseException:
             with contextlib.suppress(OSError):
                 os.close(fd)
@@ -102,11 +109,13 @@ class LocalSink(Sink):
         return True
 
     def finish(self) -> None:
+        self._flusher.finish()
         run_all(lambda _: self._sync_oldest(), range(len(self._unsynced)), _SYNC_THREADS)
         run_all(syscalls.sync_folder, [f"{self._root}/{folder}" for folder in self._folders], _SYNC_THREADS)
         syscalls.flush_drive(self._root)
 
     def close(self) -> None:
+        self._flusher.close()
         while self._unsynced:
             with contextlib.suppress(OSError):
                 os.close(self._unsynced.pop()[0])

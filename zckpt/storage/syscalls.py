@@ -22,11 +22,6 @@ def start_writeback(fd: int, offset: int, length: int) -> None:
         _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
 
 
-def start_readahead(fd: int, offset: int, length: int) -> None:
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED)
-
-
 def sync_file(fd: int) -> None:
     """Never retry this: after a failure Linux marks the lost pages clean, and a second call succeeds."""
     os.fsync(fd)
