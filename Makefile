@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+PYTEST ?= -n 2 --dist loadfile
 # The newest Python 3.12+ here, if there is one: it gets the newest zarr, and no torch.
 NEWEST = $(shell sh .ci/newest-python)
 MINIO = $(or $(ZCKPT_MINIO),$(shell command -v minio),$(CURDIR)/.tools/minio/bin/minio)
@@ -12,10 +13,10 @@ demo: .venv/.demo
 test: test-with-torch test-without-torch
 
 test-with-torch: .venv/.dev minio zarrita
-	ZCKPT_MINIO=$(wildcard $(MINIO)) ZCKPT_ZARRITA=$(wildcard $(CURDIR)/.tools/zarrita) .venv/bin/python -m pytest
+	ZCKPT_MINIO=$(wildcard $(MINIO)) ZCKPT_ZARRITA=$(wildcard $(CURDIR)/.tools/zarrita) .venv/bin/python -m pytest $(PYTEST)
 
 test-without-torch: .venv-readers/.ready
-	ZCKPT_REQUIRE_MINIO= .venv-readers/bin/python -m pytest
+	ZCKPT_REQUIRE_MINIO= .venv-readers/bin/python -m pytest $(PYTEST)
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

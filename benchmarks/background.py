@@ -1,5 +1,6 @@
 """The pause of a background save, and what the save costs the training that goes on beside it."""
 
+import ctypes
 import statistics
 import time
 from collections import defaultdict
@@ -23,8 +24,8 @@ BASELINE = "DCP.async_save"
 
 def _contenders(state: State, path: Path) -> dict[str, Callable[[], Future[Any]]]:
     group = dist.new_group(backend="gloo")
-    cached = dcp.FileSystemWriter(path, cache_staged_state_dict=True)
-    # Pinned memory and non-blocking copies need a GPU. With async staging the state may not change on return.
+    # Pinned memory, non-blocking copies and cache_staged_state_dict need a GPU.
+    # With async staging the state may not change on return.
     stager = DefaultStager(
         StagingOptions(
             use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
@@ -33,7 +34,6 @@ def _contenders(state: State, path: Path) -> dict[str, Callable[[], Future[Any]]
     return {
         "zckpt.async_save": lambda: zckpt.async_save(path, state.tensors),
         BASELINE: lambda: dcp.async_save(state.tensors, checkpoint_id=path, process_group=group),
-        "DCP, cached staging": lambda: dcp.async_save(state.tensors, storage_writer=cached, process_group=group),
         "DCP, reused DefaultStager": lambda: dcp.async_save(
             state.tensors, checkpoint_id=path, async_stager=stager, process_group=group
         ),
@@ -54,12 +54,9 @@ def _pause(rank: int, settings: Settings) -> str:
     state, samples, first, path = State(workloads.gpt2()), Samples(), Samples(), settings.folder / "checkpoint"
     contenders = _contenders(state, path)
     speeds, losses = defaultdict(list), defaultdict(list)
-    for name, save in list(contenders.items()):
-        try:
-            first.measure(name, lambda save=save: save().result())
-        except RuntimeError as error:
-            print(f"{name} cannot run here: {str(error)[:80]}")
-            del contenders[name]
+    for name, save in contenders.items():
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that the one before has freed would hide this one's
+        first.measure(name, lambda save=save: save().result())
         once(lambda: remove(path))
     for round_ in range(settings.rounds):
         end = time.perf_counter() + 1
