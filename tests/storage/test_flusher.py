@@ -44,6 +44,6 @@ def test_a_failed_early_fsync_fails_the_save_though_the_last_ones_succeed(tmp_pa
         raise OSError(errno.EIO, "Input/output error")
 
     hold_the_end_until_a_flush(monkeypatch, fail)
-    with pytest.raises(zckpt.CheckpointError, match="Input/output error.*arrays"):
+    with pytest.raises(zckpt.CheckpointError, match=r"Input/output error.*arrays"):
         zckpt.save(tmp_path / "c", STATE)
     assert not list(tmp_path.iterdir())
