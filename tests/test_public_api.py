@@ -1,8 +1,10 @@
 """What is public stays. `public_api.txt` may gain lines and optional arguments, and never lose or change one."""
 
 import dataclasses
+import enum
 import importlib.util
 import inspect
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -43,16 +45,23 @@ def python_surface(folder):
 
 
 def command_surface():
-    root = typer.main.get_command(app)
-    for name, command in {"": root, **root.commands}.items():
-        prefix = f"$ zckpt {name}".strip()
-        arguments = [one for one in command.params if one.param_type_name == "argument"]
-        yield " ".join([prefix, *(one.name.upper() if one.required else f"[{one.name.upper()}]" for one in arguments)])
-        for option in (one for one in command.params if one not in arguments):
-            choices = "|".join(map(str, getattr(option.type, "choices", ())))
-            value = "" if option.is_flag else f" {choices or 'VALUE'}"
-            ending = " (required)" if option.required else f" = {option.default}" if option.default else ""
-            yield from (f"{prefix} {flag}{value}{ending}" for flag in (*option.opts, *option.secondary_opts))
+    """From the commands' annotations, since typer's own objects change between its versions."""
+    for command in (app.registered_callback, *app.registered_commands):
+        function = command.callback
+        name = "" if command is app.registered_callback else command.name or function.__name__
+        prefix, arguments = f"$ zckpt {name}".strip(), []
+        for parameter in inspect.signature(function).parameters.values():
+            kind, info = typing.get_args(parameter.annotation)
+            is_required = parameter.default is parameter.empty
+            if isinstance(info, typer.models.ArgumentInfo):
+                arguments.append(parameter.name.upper() if is_required else f"[{parameter.name.upper()}]")
+                continue
+            flags = [one for one in (info.default, *info.param_decls) if isinstance(one, str)]
+            kind = (typing.get_args(kind) or [kind])[0]
+            value = "|".join(kind) if issubclass(kind, enum.Enum) else kind.__name__
+            ending = "(required)" if is_required else f"= {parameter.default}"
+            yield f"{prefix} {' '.join(flags) or '--' + parameter.name.replace('_', '-')} {value} {ending}"
+        yield " ".join([prefix, *arguments])
 
 
 def surface(folder):
