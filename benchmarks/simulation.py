@@ -112,7 +112,7 @@ def _zckpt(size: int, folder: Path) -> list[object]:
     def plan_load() -> None:
         source = Source.open(locate(folder))
         binder = Binder(source, Adapter(new_size), Selection(), rank)
-        binder.bind(state, binder.tree, (), "open")
+        binder.bind_state(state)
         assert len(binder.targets) == len(tables.tensors)
         plan_reads(source, [(name, pieces) for name, _, pieces in binder.targets])
 

@@ -37,8 +37,10 @@ def run_all(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]
     errors: list[BaseException] = []
     queue = enumerate(items)
     lock = threading.Lock()
+    # Each thread lists itself before it takes work: Ctrl-C may cut `start` short, and makes `join` return early.
+    busy: list[threading.Event] = []
 
-    def drain(done: threading.Event) -> None:
+    def drain() -> None:
         try:
             while not errors:
                 with lock:
@@ -48,27 +50,29 @@ def run_all(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]
                 results[job[0]] = work(job[1])
         except BaseException as error:
             errors.append(error)
-        finally:
-            done.set()
 
-    # Events, because a `join` that Ctrl-C interrupts takes its thread for ended.
-    helpers: list[tuple[threading.Thread, threading.Event]] = []
+    def assist() -> None:
+        busy.append(done := threading.Event())
+        drain()
+        done.set()
+
+    started = []
     try:
         # Early Python 3.12 starts no thread after the main one has ended; the caller then works alone.
         with contextlib.suppress(RuntimeError):
             for _ in range(min(threads, len(items)) - 1):
-                done = threading.Event()
-                (helper := threading.Thread(target=drain, args=(done,), name="zckpt-io")).start()
-                helpers.append((helper, done))
-        drain(threading.Event())
+                (thread := threading.Thread(target=assist, name="zckpt-io")).start()
+                started.append(thread)
+        drain()
     except BaseException as interrupt:
         errors.insert(0, interrupt)
-    while helpers:
+    while waiting := [done for done in busy if not done.is_set()]:
         try:
-            helpers[-1][1].wait()
-            helpers.pop()[0].join()
+            waiting[0].wait()
         except BaseException as interrupt:
             errors.insert(0, interrupt)
+    for thread in started:
+        thread.join()
     if errors:
         raise errors[0]
     return [results[position] for position in range(len(items))]

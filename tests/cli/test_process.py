@@ -22,14 +22,16 @@ ROOT = Path(zckpt.__file__).parents[1]
 ZCKPT = [sys.executable, "-m", "zckpt"]
 # Sends the process a real signal at a known point: when chunks have been opened or linked 30 times.
 SIGNALLED = """
-import itertools, os, re, signal, sys
-from zckpt.cli import main
+import itertools, os, re, signal, sys, time
+from zckpt.cli import main, signals
 number, calls = int(sys.argv.pop(1)), itertools.count()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
 def hook(event, args):
     if event in ("open", "os.link") and re.search(r"c\\.\\d", str(args[0])) and next(calls) == 30:
         os.kill(os.getpid(), number)
+        while number != signal.SIGHUP and signals.received() is None:  # else this thread might finish all the work
+            time.sleep(0.001)
     if event == "shutil.rmtree":  # again, during the clean-up
         os.kill(os.getpid(), number)
 sys.addaudithook(hook)

@@ -3,10 +3,13 @@
 import contextlib
 import os
 import threading
+import time
 
 from zckpt.storage import syscalls
 
 _BATCH_BYTES = 32 << 20
+# Behind a slow link a batch fills slowly, and all of it would be left for the end.
+_BATCH_SECONDS = 0.1
 _MOST_OPEN = 64
 
 
@@ -22,6 +25,7 @@ class Flusher:
         #: A duplicate of each waiting file's descriptor, by its path.
         self._waiting: dict[str, int] = {}
         self._bytes = 0
+        self._since = time.monotonic()
         self._idle = threading.Event()
         self._idle.set()
         self._error: OSError | None = None
@@ -35,7 +39,7 @@ class Flusher:
             else:
                 is_queued = path in self._waiting
             self._bytes += nbytes
-            if self._bytes >= _BATCH_BYTES and self._idle.is_set():
+            if self._is_due() and self._idle.is_set():
                 self._idle.clear()
                 try:
                     threading.Thread(target=self._run, name="zckpt-flush").start()
@@ -44,12 +48,16 @@ class Flusher:
         if not is_queued:
             syscalls.start_writeback(fd, 0, 0)
 
+    def _is_due(self) -> bool:
+        return bool(self._waiting) and (self._bytes >= _BATCH_BYTES or time.monotonic() - self._since >= _BATCH_SECONDS)
+
     def _take(self) -> dict[str, int]:
         with self._lock:
-            if self._bytes < _BATCH_BYTES or self._error:
+            if not self._is_due() or self._error:
                 self._idle.set()
                 return {}
             batch, self._waiting, self._bytes = self._waiting, {}, 0
+            self._since = time.monotonic()
             return batch
 
     def _run(self) -> None:
