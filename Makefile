@@ -4,6 +4,7 @@ PYTEST ?= -n 2 --dist loadfile
 # The newest Python 3.12+ here, if there is one: it gets the newest zarr, and no torch.
 NEWEST = $(shell sh .ci/newest-python)
 MINIO = $(or $(ZCKPT_MINIO),$(shell command -v minio),$(CURDIR)/.tools/minio/bin/minio)
+PACKAGING = pyproject.toml setup.py zckpt/format/_sha256.c
 
 .PHONY: demo test test-with-torch test-without-torch lint bench release-check minio zarrita
 
@@ -30,7 +31,7 @@ bench: .venv/.dev minio
 release-check:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) bash .ci/release-check
 
-.venv/.demo: pyproject.toml
+.venv/.demo: $(PACKAGING)
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q 'pip>=25.1'
 	.venv/bin/pip install -q '$(TORCH)' -e '.[torch]'
@@ -40,7 +41,7 @@ release-check:
 	.venv/bin/pip install -q '$(TORCH)' -e '.[all]' --group dev
 	touch $@
 
-.venv-readers/.ready: pyproject.toml
+.venv-readers/.ready: $(PACKAGING)
 	$(or $(NEWEST),$(PYTHON)) -m venv .venv-readers
 	.venv-readers/bin/pip install -q 'pip>=25.1'
 	.venv-readers/bin/pip install -q -e . --group readers

@@ -25,7 +25,8 @@ def test_files_are_read_back_whole_and_in_ranges(place):
     with storage.open("a/b", ranges) as read_into:
         for start, stop in ranges:
             buffer = memoryview(bytearray(stop - start))
-            read_into(start, [buffer[:2], buffer[2:]])
+            read_into(start, buffer[:2])
+            read_into(start + 2, buffer[2:])
             assert buffer == data[start:stop]
     assert (storage.children(), storage.child("none").children()) == (["a"], [])
 
@@ -34,7 +35,7 @@ def test_files_are_read_back_whole_and_in_ranges(place):
 def test_a_range_past_the_end_is_an_error(place, size, start, stop):
     (place / "file").write(bytes(size))
     with pytest.raises(WrongSizeError), place.storage.open("file", [(start, stop)]) as read_into:
-        read_into(start, [memoryview(bytearray(stop - start))])
+        read_into(start, memoryview(bytearray(stop - start)))
 
 
 def test_missing_and_overlong_files_are_told_apart(place):

@@ -13,6 +13,8 @@ from zckpt.plan.boxes import Box, Index, as_span, shape_of, slices
 
 # The most bytes that one thread moves at once, unless a block is larger.
 WINDOW = 4 << 20
+# The most bytes that all threads together hold of chunks that are being compressed or inflated.
+COMPRESSION_MEMORY = 160 << 20
 
 
 class Buffer(ABC):

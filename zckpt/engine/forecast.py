@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from zckpt.engine.source import Source
 from zckpt.format.layouts import Layout
+from zckpt.format.limits import MAX_INTEGER
 from zckpt.format.manifest import Manifest
-from zckpt.plan.boxes import Box, Index, chunks_touching, intersect, padded_chunk_box, volume, within
+from zckpt.plan.boxes import Box, Index, volume
 from zckpt.plan.ownership import owned_boxes
-from zckpt.plan.reads import byte_ranges
+from zckpt.plan.reads import plan_stretches
 from zckpt.plan.resplit import Target, resplit_all
 
 
@@ -38,8 +39,8 @@ def forecast(source: Source, layouts: Mapping[str, Layout], world_size: int) -> 
         info = manifest.tensors[name]
         alike[layout, info.chunks, info.itemsize][info.path] = name
     ranks = [RankReads(rank) for rank in range(world_size)]
-    for (layout, chunks, itemsize), names in alike.items():
-        needs = functools.cache(functools.partial(_needs, source, tuple(names.values()), chunks, itemsize))
+    for (layout, _, itemsize), names in alike.items():
+        needs = functools.cache(functools.partial(_needs, source, tuple(names.values())))
         for rank, boxes in _boxes_by_rank(layout).items():
             read_bytes, touched = needs(tuple(boxes))
             ranks[rank].owned_bytes += sum(map(volume, boxes)) * itemsize * len(names)
@@ -56,18 +57,11 @@ def _boxes_by_rank(layout: Layout) -> dict[int, list[Box]]:
     return found
 
 
-def _needs(
-    source: Source, names: tuple[str, ...], chunks: Index, itemsize: int, boxes: tuple[Box, ...]
-) -> tuple[int, int]:
+def _needs(source: Source, names: tuple[str, ...], boxes: tuple[Box, ...]) -> tuple[int, int]:
     """The stored bytes that hold these boxes of all the tensors, and how many chunks of each they lie in."""
-    wanted: defaultdict[Index, list[Box]] = defaultdict(list)
-    for box in boxes:
-        for index in chunks_touching(box, chunks):
-            extent = padded_chunk_box(index, chunks)
-            if (common := intersect(box, extent)) is not None:
-                wanted[index].append(within(common, extent))
-    if source.manifest.compression:
-        return sum(source.entry(name, index).length for name in names for index in wanted), len(wanted)
-    block = source.manifest.block_size
-    ranges = (span for inside in wanted.values() for span in byte_ranges(inside, chunks, itemsize, block, 1 << 40))
-    return sum(stop - start for start, stop in ranges) * len(names), len(wanted)
+    manifest, info = source.manifest, source.manifest.tensors[names[0]]
+    stretches = plan_stretches(boxes, info.shape, info.chunks, info.itemsize, manifest.block_of(info), MAX_INTEGER)
+    touched = {one.chunk for one in stretches}
+    if manifest.compression:
+        return sum(source.entry(name, index).length for name in names for index in touched), len(touched)
+    return sum(one.stop - one.start for one in stretches) * len(names), len(touched)

@@ -37,9 +37,7 @@ class LazyArray:
 
     def __getitem__(self, index: Any) -> Any:
         source, info = self._source, self._info
-        # A compressed chunk is one block.
-        block = (info.chunk_bytes if source.manifest.compression else source.manifest.block_size) // info.itemsize
-        gather = plan_gather(index, self.shape, self.chunks, block)
+        gather = plan_gather(index, self.shape, self.chunks, source.manifest.block_of(info) // info.itemsize)
         nbytes = math.prod(gather.shape) * info.itemsize
         source.require_backing(self.name, (patch.box for patch in gather.patches()), nbytes)
         try:

@@ -97,7 +97,7 @@ class Source:
         head = bytearray(_HEAD_BYTES)
         try:
             with self.storage.open(MANIFEST, [(0, len(head))]) as read_into:
-                read_into(0, [memoryview(head)])
+                read_into(0, memoryview(head))
         except OSError as error:
             return isinstance(error, FileNotFoundError | WrongSizeError)
         return not self.raw.startswith(head)

@@ -127,7 +127,7 @@ class Transfer:
             storage.open(key, [block[:2] for block in blocks]) as read_into,
         ):
             for start, stop, expected in blocks:
-                read_into(start, [data := memoryview(bytearray(stop - start))])
+                read_into(start, data := memoryview(bytearray(stop - start)))
                 if sha256(data) != expected:
                     return False
             return True

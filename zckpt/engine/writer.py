@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zckpt.engine.buffers import WINDOW, Piece, array_in, run_in, scratch
+from zckpt.engine.buffers import COMPRESSION_MEMORY, WINDOW, Piece, array_in, run_in, scratch
 from zckpt.errors import UsageError
 from zckpt.format import compression
 from zckpt.format.digests import BlockDigests, sha256
@@ -26,7 +26,6 @@ _PIECE_BYTES = 1 << 20
 _SMALL_PACK_BYTES = 64 << 20
 # One request can still copy an object of this size inside S3.
 _LARGE_PACK_BYTES = 4 << 30
-_COMPRESSION_MEMORY = 160 << 20
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class ChunkWriter:
         """Write on several threads."""
         threads = self._threads
         if self._encoding.compression and chunks:
-            threads = max(1, min(threads, _COMPRESSION_MEMORY // (3 * max(one.info.chunk_bytes for one in chunks))))
+            threads = max(1, min(threads, COMPRESSION_MEMORY // (3 * max(one.info.chunk_bytes for one in chunks))))
         if self._encoding.packed:
             sizes = [chunk.info.chunk_bytes for chunk in chunks]
             batches = [chunks[batch.start : batch.stop] for batch in pack_batches(sizes, threads)]

@@ -1,11 +1,15 @@
 """The two digests of a block, and the hashing of a stream into blocks."""
 
 import hashlib
+import warnings
+from collections.abc import Callable
 from typing import TypeAlias
 
 import xxhash
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
+# The digest of each block of some bytes, given the size of a block.
+BlockHash: TypeAlias = Callable[[memoryview, int], list[str]]
 
 
 def sha256(data: Bytes) -> str:
@@ -14,6 +18,40 @@ def sha256(data: Bytes) -> str:
 
 def xxh3(data: Bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def xxh3_blocks(data: memoryview, block: int) -> list[str]:
+    return [xxh3(data[at : at + block]) for at in range(0, len(data), block)]
+
+
+def sha256_singly(data: memoryview, block: int) -> list[str]:
+    return [sha256(data[at : at + block]) for at in range(0, len(data), block)]
+
+
+def _fastest_sha256() -> BlockHash:
+    """The compiled module is twice as fast as hashlib, if it was built and the processor can run it."""
+    try:
+        from zckpt.format._sha256 import blocks
+    except ImportError:
+        return sha256_singly
+
+    def in_pairs(data: memoryview, block: int) -> list[str]:
+        return blocks(data, block).hex(" ", 32).split()
+
+    # It was compiled on the user's machine, and a save with wrong digests could be loaded nowhere else.
+    sample = memoryview(bytes(range(251)) * 2)
+    if any(in_pairs(sample, block) != sha256_singly(sample, block) for block in (120, 192, 320)):
+        warnings.warn(
+            "zckpt's compiled SHA-256 gives wrong digests, so the slower hashlib takes its place. Install zckpt "
+            "again, with another C compiler.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return sha256_singly
+    return in_pairs
+
+
+sha256_blocks = _fastest_sha256()
 
 
 class BlockDigests:
@@ -27,9 +65,7 @@ class BlockDigests:
         self.xxh3: list[str] = []
 
     def add(self, data: memoryview) -> None:
-        step = self._block_size or len(data)
-        for start in range(0, len(data), step):
-            block = data[start : start + step]
-            self.sha256.append(sha256(block))
-            self.xxh3.append(xxh3(block))
+        block = self._block_size or len(data)
+        self.sha256 += sha256_blocks(data, block)
+        self.xxh3 += xxh3_blocks(data, block)
         self.length += len(data)

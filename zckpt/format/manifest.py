@@ -94,6 +94,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
         first: dict[str, str] = {}
         return {name: info for name, info in self.tensors.items() if first.setdefault(info.path, name) == name}
 
+    def block_of(self, info: TensorInfo) -> int:
+        """How many of a chunk's bytes one digest answers for. A compressed chunk is one block."""
+        return info.chunk_bytes if self.compression else self.block_size
+
     def key(self, path: str) -> str:
         """Where a file that is named from the root lies, seen from the manifest."""
         return f"{self.root}/{path}" if self.root else path

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from zckpt.errors import CheckpointExistsError
 from zckpt.format.digests import Bytes
 
-# Fills the buffers, one after another, from an offset.
-ReadInto: TypeAlias = Callable[[int, Sequence[memoryview]], None]
+# Fills a buffer from an offset.
+ReadInto: TypeAlias = Callable[[int, memoryview], None]
 
 HEARTBEAT_SECONDS = 30.0
 # How long an attempt must be silent to count as dead, where no lock can tell.
@@ -99,7 +99,7 @@ class Storage(ABC):
 
     @abstractmethod
     def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> contextlib.AbstractContextManager[ReadInto]:
-        """Prepare to read these ascending (start, stop) ranges, each with one call."""
+        """Prepare to read these ascending (start, stop) ranges, in order, each in one or several calls."""
 
     @abstractmethod
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:

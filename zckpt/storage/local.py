@@ -6,15 +6,17 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from zckpt.storage import local_commit, syscalls
 from zckpt.storage.base import Attempt, ReadInto, Sink, Storage, WrongSizeError
 from zckpt.storage.local_sink import LocalSink
 
+T = TypeVar("T")
+
 # NFS may answer from a cache that predates the attempt.
 _VISIBILITY_SECONDS = 5.0
-_IOV_MAX = 1024
 
 
 class LocalStorage(Storage):
@@ -42,36 +44,20 @@ class LocalStorage(Storage):
     def committed(self) -> "LocalStorage":
         return LocalStorage(local_commit.displaced(self.url) or self.url)
 
-    @contextlib.contextmanager
-    def _opened(self, key: str) -> Iterator[tuple[int, int]]:
-        path = f"{self.url}/{key}"
-        with _only_files(path):
-            # Without O_NONBLOCK, a pipe in a file's place would block for ever.
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            yield fd, _file_size(os.fstat(fd), path)
-        finally:
-            os.close(fd)
-
     def read(self, key: str, limit: int) -> bytes:
-        with self._opened(key) as (fd, size):
-            if size > limit:
-                raise WrongSizeError(f"it has {size} bytes, and may have {limit} at most")
-            with open(fd, "rb", closefd=False) as file:
-                return file.read(size)
+        file = _OpenFile(f"{self.url}/{key}")
+        with file:
+            if file.size > limit:
+                raise WrongSizeError(f"it has {file.size} bytes, and may have {limit} at most")
+            with open(file.fd, "rb", closefd=False) as stream:
+                return stream.read(file.size)
 
     def size(self, key: str) -> int:
         path = f"{self.url}/{key}"
-        with _only_files(path):
-            return _file_size(os.stat(path), path)
+        return _file_size(_only_files(os.stat, path), path)
 
-    @contextlib.contextmanager
-    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> Iterator[ReadInto]:
-        with self._opened(key) as (fd, size):
-            if ranges[-1][1] > size:
-                raise WrongSizeError(f"it has {size} bytes, and should have at least {ranges[-1][1]}")
-            # No read-ahead hint: the kernel's own uses large pages, and measured faster.
-            yield lambda offset, buffers: _read_fully(fd, offset, [one for one in buffers if len(one)])
+    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> contextlib.AbstractContextManager[ReadInto]:
+        return _OpenFile(f"{self.url}/{key}", ranges[-1][1])
 
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
         # The checkpoint takes the place of the folder that a link points to, not of the link.
@@ -114,10 +100,38 @@ class LocalStorage(Storage):
         return sum(file.st_blocks * 512 for file in files if file.st_nlink == 1)
 
 
-@contextlib.contextmanager
-def _only_files(path: str) -> Iterator[None]:
+class _OpenFile:
+    """No read-ahead hint is given: the kernel's own uses large pages, and measured faster."""
+
+    def __init__(self, path: str, least_size: int = 0) -> None:
+        self._path, self._least_size = path, least_size
+
+    def __enter__(self) -> ReadInto:
+        # Without O_NONBLOCK, a pipe in a file's place would block for ever.
+        self.fd = _only_files(os.open, self._path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            self.size = _file_size(os.fstat(self.fd), self._path)
+            if self.size < self._least_size:
+                raise WrongSizeError(f"it has {self.size} bytes, and should have at least {self._least_size}")
+        except BaseException:
+            os.close(self.fd)
+            raise
+        return self._read_into
+
+    def __exit__(self, *exc_info: object) -> None:
+        os.close(self.fd)
+
+    def _read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            if not (count := os.preadv(self.fd, [buffer], offset)):
+                raise WrongSizeError(f"it ends after {offset} bytes")
+            offset, buffer = offset + count, buffer[count:]
+
+
+def _only_files(call: Callable[..., T], path: str, *arguments: int) -> T:
+    """A path that cannot lead to a file counts as missing."""
     try:
-        yield
+        return call(path, *arguments)
     except OSError as error:
         if error.errno in (errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
             raise FileNotFoundError(errno.ENOENT, error.strerror, path) from error
@@ -128,14 +142,3 @@ def _file_size(status: os.stat_result, path: str) -> int:
     if not stat.S_ISREG(status.st_mode):
         raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
     return status.st_size
-
-
-def _read_fully(fd: int, offset: int, buffers: list[memoryview]) -> None:
-    while buffers:
-        if not (count := os.preadv(fd, buffers[:_IOV_MAX], offset)):
-            raise WrongSizeError(f"it ends after {offset} bytes")
-        offset += count
-        while buffers and count >= len(buffers[0]):
-            count -= len(buffers.pop(0))
-        if count:
-            buffers[0] = buffers[0][count:]

@@ -87,15 +87,13 @@ class RemoteStorage(Storage):
         requests = _coalesced(ranges)
         download = functools.lru_cache(maxsize=1)(functools.partial(self._download, key))
 
-        def read_into(offset: int, buffers: Sequence[memoryview]) -> None:
-            if not (length := sum(map(len, buffers))):
+        def read_into(offset: int, buffer: memoryview) -> None:
+            if not (length := len(buffer)):
                 return
             start, stop = requests[bisect.bisect_right(requests, offset, key=lambda one: one[0]) - 1]
             if not start <= offset <= stop - length:
                 start, stop = offset, offset + length
-            rest = download(start, stop)[offset - start :]
-            for buffer in buffers:
-                buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
+            buffer[:] = download(start, stop)[offset - start : offset - start + length]
 
         yield read_into
 
