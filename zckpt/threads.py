@@ -16,6 +16,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+def local_ranks() -> int:
+    """How many ranks share this machine, by torchrun's word."""
+    setting = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(setting)) if setting.isdecimal() else 1
+
+
 def thread_count(*, remote: bool = False) -> int:
     """How many threads one rank uses: `ZCKPT_THREADS`, or its share of the cores."""
     if setting := os.environ.get("ZCKPT_THREADS"):
@@ -26,7 +32,7 @@ def thread_count(*, remote: bool = False) -> int:
         return 8
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Even on one core, some threads hash while others wait for the disk.
-    return min(8, max(4, cores // max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))))
+    return min(8, max(4, cores // local_ranks()))
 
 
 def run_all(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

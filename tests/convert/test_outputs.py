@@ -10,7 +10,7 @@ import pytest
 import zckpt
 from tests.convert.samples import FOREIGN, files_below
 from zckpt.convert import run_conversion
-from zckpt.storage import syscalls
+from zckpt.storage import local_attempts, syscalls
 
 
 @pytest.fixture
@@ -80,6 +80,19 @@ def test_a_file_that_appears_meanwhile_stands(sources):
     with pytest.raises(zckpt.CheckpointExistsError):
         run_conversion(first, out, to="npz", progress=lambda *_: out.write_text("theirs"))
     assert files_below(out.parent) == {"out": b"theirs"}
+
+
+def test_a_sweep_from_another_machine_spares_a_running_conversion(sources, monkeypatch):
+    first, _, out = sources
+
+    def sweep(*_):
+        with monkeypatch.context() as patch:
+            patch.setattr(syscalls, "try_lock", lambda _: True)  # as where locks hold within one machine only
+            patch.setattr(local_attempts, "_machine", lambda: b"another")
+            local_attempts.sweep(str(out.parent))
+
+    run_conversion(first, out, to="npz", progress=sweep)
+    assert os.listdir(out.parent) == ["out"]
 
 
 def test_the_next_conversion_removes_what_a_killed_one_left(sources):

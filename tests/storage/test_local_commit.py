@@ -11,7 +11,7 @@ import pytest
 
 import zckpt
 from tests.support.disk import Disk, state_at, version_at, without_exchange
-from zckpt.storage import base, local_commit, locate, syscalls
+from zckpt.storage import base, local_attempts, locate, syscalls
 
 NAME = "my rún #1 100%"
 
@@ -121,17 +121,19 @@ def test_an_overwrite_keeps_the_users_files_and_follows_no_link(tmp_path):
     zckpt.save(path, state_at(1))
     (path / "tokenizer").mkdir()
     (path / "tokenizer" / "vocab.txt").write_text("a b")
+    (path / "tokenizer").chmod(0o700)
     for link in (path / "link", path / "arrays" / "link"):
         link.symlink_to(tmp_path / "other")
     zckpt.save(path, state_at(2), overwrite=True)
     assert (path / "tokenizer" / "vocab.txt").read_text() == "a b"
+    assert (path / "tokenizer").stat().st_mode & 0o777 == 0o700
     assert (version_at(path), version_at(path / "link")) == (2, 5)
 
 
 def leave_attempt(path, monkeypatch, machine):
     """What stays when a job on `machine` is killed."""
     with monkeypatch.context() as patch:
-        patch.setattr(local_commit, "_machine", lambda: machine)
+        patch.setattr(local_attempts, "_machine", lambda: machine)
         attempt = locate(path).begin("0" * 32, overwrite=True)
     attempt.abort(keep_files=True)
     return (path.parent / attempt.ticket).parent
@@ -141,7 +143,7 @@ def leave_attempt(path, monkeypatch, machine):
 def test_an_attempt_that_no_lock_speaks_for_goes_once_it_is_silent(tmp_path, monkeypatch, has_locks):
     if not has_locks:
         monkeypatch.setattr(syscalls, "try_lock", lambda _: None)
-    folder = leave_attempt(tmp_path / "ckpt", monkeypatch, b"another" if has_locks else local_commit._machine())
+    folder = leave_attempt(tmp_path / "ckpt", monkeypatch, b"another" if has_locks else local_attempts._machine())
     locate(tmp_path).sweep()
     assert folder.exists()
     os.utime(folder / "lock", (0, time.time() - base.ABANDONED_SECONDS - 1))

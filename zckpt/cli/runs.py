@@ -13,15 +13,12 @@ from zckpt.cli.text import Line, Page, count, paragraph, size, table
 from zckpt.cli.values import assignments, cut
 from zckpt.engine.prune import plan_pruning
 from zckpt.engine.retention import Retention
-from zckpt.engine.run import Run
+from zckpt.engine.run import SET_ASIDE, Run
 from zckpt.engine.source import Source
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from zckpt.storage import locate
 from zckpt.storage.base import Storage
 from zckpt.threads import run_all, thread_count
-
-_SET_ASIDE = re.compile(r"step_[0-9]+\.(corrupt|rolled-back)-[0-9a-f]+")
-_HIDDEN = re.compile(r"\.(.+\.zckpt|zckpt-trash)-[0-9a-f]{32}", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -41,25 +38,12 @@ def _directory(path: str) -> Storage:
     return directory
 
 
-def _unfinished(directory: Storage) -> list[str]:
-    """Attempts and deletions that are under way or were cut short. An object store has them under their own names."""
-
-    def is_unfinished(name: str) -> bool:
-        if not directory.remote:
-            return _HIDDEN.fullmatch(name) is not None
-        return ".zckpt" in directory.child(name).children() and not directory.child(name).holds_checkpoint()
-
-    names = directory.children()
-    found = run_all(is_unfinished, names, thread_count(remote=directory.remote))
-    return [name for name, is_one in zip(names, found, strict=True) if is_one]
-
-
 def _look(directory: Storage, name: str) -> _Listed | None:
     place = directory.child(name)
-    aside = _SET_ASIDE.fullmatch(name)
+    aside = SET_ASIDE.fullmatch(name)
     record: dict[str, Any] = {"name": name, "path": place.url, "set_aside": aside and aside[1], "problem": None}
     try:
-        if _HIDDEN.fullmatch(name) or not place.holds_checkpoint():
+        if not place.holds_checkpoint():
             return None
         manifest = Source.open(place).manifest
     except (CheckpointError, OSError) as error:
@@ -78,12 +62,13 @@ def _natural(name: str) -> list[tuple[int, str]]:
 
 def list_run(path: str) -> Result:
     directory = _directory(path)
-    names = sorted(directory.children(), key=_natural)
+    # Listed in this order, so that an attempt which begins meanwhile cannot pass for a checkpoint.
+    children, unfinished = directory.children(), directory.unfinished()
+    names = sorted(set(children) - set(unfinished), key=_natural)
     looked = run_all(lambda name: _look(directory, name), names, thread_count(remote=directory.remote))
     found = [one for one in looked if one]
     records = [one.record for one in found]
     problems = [one["problem"] for one in records if one["problem"] and not one["set_aside"]]
-    unfinished = _unfinished(directory)
 
     def lines(page: Page) -> Iterator[Line]:
         yield from _listing([one for one in found if not one.record["set_aside"]], page)
@@ -123,13 +108,13 @@ def prune_run(path: str, retention: Retention, dry_run: bool) -> Result:
     run = Run(directory := _directory(path))
     with progress("Verifying") as report:
         plan = plan_pruning(run, retention, report)
-    before = unfinished = _unfinished(directory)
+    before = unfinished = directory.unfinished()
     if not dry_run:
         with signals.leaving("Each checkpoint is either whole or gone. Run the same command again to finish."):
             directory.sweep()
             for step in plan.doomed:
                 run.remove(step)
-        unfinished = _unfinished(directory)
+        unfinished = directory.unfinished()
     cleared = [name for name in before if name not in unfinished]
 
     def data() -> dict[str, Any]:

@@ -9,7 +9,7 @@ from zckpt.convert.contents import Contents, RankValues, Stored
 from zckpt.convert.parts import Parts
 from zckpt.engine.buffers import Piece
 from zckpt.engine.fetch import SavedBuffer
-from zckpt.engine.save import new_manifest, require_space
+from zckpt.engine.save import new_manifest
 from zckpt.engine.save_plan import check_footprint
 from zckpt.engine.source import Source
 from zckpt.engine.writer import Chunk, ChunkWriter, Encoding, write_documents, write_part
@@ -68,7 +68,7 @@ def write(parts: Parts, destination: Storage, encoding: Encoding, overwrite: boo
     checkpoint_id = secrets.token_hex(16)
     attempt = destination.begin(checkpoint_id, overwrite=overwrite)
     try:
-        require_space(destination, check_footprint(tables, encoding, destination.url))
+        destination.require_space(check_footprint(tables, encoding, destination.url))
         with contextlib.closing(destination.join(attempt.ticket)) as sink:
             index = _fill(sink, parts, tables, encoding, thread_count(remote=destination.remote))
             sink.finish()

@@ -1,21 +1,21 @@
 """Foreign files and folders, which appear durably and whole, or not at all.
 
-They are built in a hidden folder that is named and locked as a save's attempt is, so that the same sweep removes what
-a killed conversion leaves.
+They are built in the same hidden folders as a save's attempts, so that one sweep removes what either leaves.
 """
 
 import contextlib
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from zckpt.errors import CheckpointExistsError
-from zckpt.storage import local_commit, syscalls
+from zckpt.storage import local_attempts, local_commit, syscalls
 from zckpt.storage.base import lost_race_error
+from zckpt.storage.folders import carry_over, delete, keep_mode, make_folders, settle
+from zckpt.storage.local_attempts import Claim, attempt_name
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def new_file(path: str, overwrite: bool) -> Iterator[BinaryIO]:
             os.replace(draft, path)
         else:
             _place(draft, path)
-        _sync(parent)
+        settle(parent)
 
 
 @contextlib.contextmanager
@@ -76,48 +76,36 @@ def new_folder(path: str, kind: FolderKind, overwrite: bool) -> Iterator[str]:
     with _workshop(path if joins else parent, name) as workshop:
         os.mkdir(draft := f"{workshop}/data")
         yield draft
-        _sync(draft)
+        settle(draft)
         if joins:
             _move_in(draft, path, kind)
             return
         if check_free(path, kind, overwrite):
-            _carry_over(path, draft, kind.own)
+            carry_over(path, draft, kind.own)
+            keep_mode(path, draft)
+            settle(draft)
             if not syscalls.exchange(draft, path):
                 os.rename(path, f"{workshop}/previous")
                 os.rename(draft, path)
         else:
             os.rename(draft, path)
-        _sync(parent)
+        settle(parent)
 
 
 @contextlib.contextmanager
 def _workshop(parent: str, name: str) -> Iterator[str]:
-    _make_folder(parent)
-    label = name if len(os.fsencode(name)) <= 200 else "convert"
-    local_commit.sweep(parent, only=label)
-    folder = os.path.join(parent, f".{label}.zckpt-{secrets.token_hex(16)}")
+    make_folders(parent)
+    label = name if len(os.fsencode(name)) <= local_attempts.MAX_NAME_BYTES else "convert"
+    local_attempts.sweep(parent, only=label)
+    folder, final = (os.path.join(parent, one) for one in (attempt_name(label, secrets.token_hex(16)), name))
+    claim = Claim(folder, final)
     try:
-        os.mkdir(folder)
-        with open(f"{folder}/lock", "wb") as lock:
-            syscalls.try_lock(lock.fileno())
-            yield folder
+        yield folder
     finally:
-        final = os.path.join(parent, name)
+        claim.release()
         if os.path.isdir(f"{folder}/previous") and not os.path.lexists(final):
             os.rename(f"{folder}/previous", final)
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _make_folder(path: str) -> None:
-    if not os.path.isdir(path):
-        _make_folder(os.path.dirname(path))
-        os.makedirs(path, exist_ok=True)
-        _sync(os.path.dirname(path))
-
-
-def _sync(folder: str) -> None:
-    syscalls.sync_folder(folder)
-    syscalls.flush_drive(folder)
+        delete(folder)
 
 
 def _place(draft: str, path: str) -> None:
@@ -135,28 +123,11 @@ def _move_in(draft: str, path: str, kind: FolderKind) -> None:
     try:
         for name in sorted(os.listdir(draft), key=kind.entry_points.__contains__):
             if name in kind.entry_points:
-                _sync(path)
+                settle(path)
             _place(f"{draft}/{name}", f"{path}/{name}")
             placed.append(f"{path}/{name}")
     except BaseException:
         for file in reversed(placed):
             os.unlink(file)
         raise
-    _sync(path)
-
-
-def _carry_over(old: str, new: str, own: re.Pattern[str]) -> None:
-    def link(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            with open(source, "rb") as original, durable_file(target) as copy:
-                shutil.copyfileobj(original, copy)
-            shutil.copystat(source, target)
-
-    def skipped(folder: str, names: list[str]) -> list[str]:
-        return list(filter(own.fullmatch, names)) if folder == old else []
-
-    shutil.copytree(old, new, symlinks=True, ignore=skipped, copy_function=link, dirs_exist_ok=True)
-    for folder, _, _ in os.walk(new):
-        _sync(folder)
+    settle(path)

@@ -9,7 +9,6 @@ from zckpt.convert.parts import Parts, take_apart
 from zckpt.convert.request import Request
 from zckpt.engine import rewrite
 from zckpt.engine.buffers import Buffer
-from zckpt.engine.save import require_space
 from zckpt.engine.source import Source
 from zckpt.engine.team import as_checkpoint_error
 from zckpt.engine.verify import Meter, Progress
@@ -52,7 +51,7 @@ def _run(request: Request, progress: Progress | None) -> None:
     meter.add(0)
     parts = parts.mapped(lambda _, tensor: dataclasses.replace(tensor, buffer=_Metered(tensor, meter)))
     if writer:
-        require_space(destination, total)
+        destination.require_space(total)
         writer.write(parts, request)
     else:
         native.write(parts, destination, encoding, request.overwrite)

@@ -16,7 +16,7 @@ from zckpt.engine.mirror import Mirror
 from zckpt.engine.results import LoadReport, SaveResult, log, warn
 from zckpt.engine.retention import Retention, require_count
 from zckpt.engine.run import Run
-from zckpt.engine.save import SaveRequest, check_step, require_space
+from zckpt.engine.save import SaveRequest, check_step
 from zckpt.engine.selection import Globs, Rename
 from zckpt.engine.team import Team, as_checkpoint_error, require_same
 from zckpt.engine.writer import Encoding
@@ -218,7 +218,7 @@ class Manager:
         self._run.directory.sweep()
         doomed = self._run.doomed(self._retention, incoming=1)
         if (free := storage.free_bytes()) is not None and need > free:
-            require_space(storage, need, sum(self._run.at(old).reclaimable_bytes() for old in doomed))
+            storage.require_space(need, sum(self._run.at(old).reclaimable_bytes() for old in doomed))
         for old in doomed:
             if self._mirror:
                 self._mirror.wait(old)

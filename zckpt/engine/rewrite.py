@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from zckpt.engine.buffers import Piece
 from zckpt.engine.fetch import SavedBuffer
-from zckpt.engine.save import require_space
 from zckpt.engine.source import Source, read_manifest
 from zckpt.engine.transfer import Contents, Transfer, derived, documents_of, files_of, rerooted, size_of, transfer
 from zckpt.engine.verify import Progress, verify
@@ -189,7 +188,7 @@ def _rechunk(layouts: dict[str, Layout], world_size: int, job: Transfer) -> Mani
         for place, writer in enumerate(RankList(tables.writers[info.writers])):
             chunks[writer].append(Chunk(info, index_at(place, info.grid), pieces))
     total = sum(_chunk_bytes(own) for own in chunks.values())
-    require_space(job.destination, 0 if manifest.compression else total)
+    job.destination.require_space(0 if manifest.compression else total)
     meter = job.meter(total)
     parts = []
     for rank in sorted(chunks):

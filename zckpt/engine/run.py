@@ -14,7 +14,7 @@ from zckpt.errors import CheckpointError, CorruptCheckpointError, UsageError
 from zckpt.storage.base import Storage
 
 _STEP = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,15})")
-_CORRUPT = re.compile(r"step_[0-9]+\.corrupt-[0-9a-f]+")
+SET_ASIDE = re.compile(r"step_[0-9]+\.(corrupt|rolled-back)-[0-9a-f]+")
 
 
 def _damage(storage: Storage) -> CorruptCheckpointError | None:
@@ -53,15 +53,17 @@ class Run:
         if self.directory.holds_checkpoint():
             raise UsageError(f"{url} is a checkpoint. Give the manager the directory above it, or use zckpt.load.")
         strange = [f"step_{step:08d}" for step in self._folders() if self.at(step).is_occupied()]
-        if names := [*self.corrupt(), *strange]:
+        if names := [*self._corrupt(), *strange]:
             raise CorruptCheckpointError(
                 f"{url} holds only checkpoints that are damaged, or are not zckpt's: {names}. "
                 "Repair or convert one, or move them away to start from scratch."
             )
 
-    def corrupt(self) -> list[str]:
+    def _corrupt(self) -> list[str]:
         """The names of the checkpoints that were set aside as damaged."""
-        return [name for name in self.directory.children() if _CORRUPT.fullmatch(name)]
+        return [
+            name for name in self.directory.children() if (found := SET_ASIDE.fullmatch(name)) and found[1] == "corrupt"
+        ]
 
     def set_aside(self, step: int, reason: str) -> str:
         name = f"step_{step:08d}.{reason}-{secrets.token_hex(4)}"

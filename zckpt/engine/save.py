@@ -30,14 +30,6 @@ from zckpt.threads import thread_count
 from zckpt.version import __version__
 
 
-def require_space(storage: Storage, need: int, reclaimable: int = 0) -> None:
-    if (free := storage.free_bytes()) is not None and need > free + reclaimable:
-        raise CheckpointError(
-            f"No space for {storage.url}: it needs {need:,} bytes, and the disk has {free + reclaimable:,} to spare. "
-            f"Free {need - free - reclaimable:,} more, or save elsewhere. Nothing was written or removed."
-        )
-
-
 @dataclass(frozen=True, kw_only=True)
 class SaveRequest:
     """The arguments of a save, unchecked: a bad one on any rank must fail all of them."""
@@ -186,7 +178,7 @@ class Save:
             self._request.make_room(self._storage, need)
         self._id = secrets.token_hex(16)
         self._attempt = self._storage.begin(self._id, overwrite=bool(self._request.overwrite))
-        require_space(self._storage, need)
+        self._storage.require_space(need)
         return self._attempt.ticket
 
     def _join(self, ticket: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from zckpt.engine.fetch import read_stored, whole_chunk
-from zckpt.engine.save import new_manifest, require_space
+from zckpt.engine.save import new_manifest
 from zckpt.engine.source import Source
 from zckpt.engine.team import as_checkpoint_error
 from zckpt.engine.verify import Meter, Progress
@@ -89,7 +89,7 @@ class Transfer:
         self.sink.write(part_key(rank), [self.source.part_bytes(rank, "the index")])
 
     def write_files(self, files: dict[str, Contents], meter: Meter) -> None:
-        require_space(self.destination, sum(map(size_of, files.values())))
+        self.destination.require_space(sum(map(size_of, files.values())))
         run_all(lambda file: self.sink.write(file, self._stream(files[file], meter)), list(files), self.threads)
 
     def _stream(self, contents: Contents, meter: Meter) -> Iterator[memoryview]:

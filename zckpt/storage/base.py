@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from zckpt.errors import CheckpointExistsError
+from zckpt.errors import CheckpointError, CheckpointExistsError
 from zckpt.format.digests import Bytes
 
 # Fills a buffer from an offset.
@@ -121,6 +121,10 @@ class Storage(ABC):
     def sweep(self) -> None:
         """Remove what dead attempts and interrupted deletions left of the checkpoints in this directory."""
 
+    @abstractmethod
+    def unfinished(self) -> list[str]:
+        """The children that are attempts or deletions, under way or cut short."""
+
     def free_bytes(self) -> int | None:
         """None where there is no known limit."""
         return None
@@ -128,6 +132,13 @@ class Storage(ABC):
     def reclaimable_bytes(self) -> int:
         """The space that `remove` would free."""
         return 0
+
+    def require_space(self, need: int, reclaimable: int = 0) -> None:
+        if (free := self.free_bytes()) is not None and need > free + reclaimable:
+            raise CheckpointError(
+                f"No space for {self.url}: it needs {need:,} bytes, and the disk has {free + reclaimable:,} to spare. "
+                f"Free {need - free - reclaimable:,} more, or save elsewhere. Nothing was written or removed."
+            )
 
 
 def exists_error(url: str) -> CheckpointExistsError:

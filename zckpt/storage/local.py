@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from zckpt.storage import local_commit, syscalls
+from zckpt.storage import folders, local_attempts, local_commit, syscalls
 from zckpt.storage.base import Attempt, ReadInto, Sink, Storage, WrongSizeError
 from zckpt.storage.local_sink import LocalSink
 
@@ -39,10 +39,10 @@ class LocalStorage(Storage):
         return local_commit.holds_checkpoint(self.url)
 
     def is_occupied(self) -> bool:
-        return bool(local_commit.listing(self.url))
+        return bool(folders.listing(self.url))
 
     def committed(self) -> "LocalStorage":
-        return LocalStorage(local_commit.displaced(self.url) or self.url)
+        return LocalStorage(local_attempts.displaced(self.url) or self.url)
 
     def read(self, key: str, limit: int) -> bytes:
         file = _OpenFile(f"{self.url}/{key}")
@@ -76,7 +76,7 @@ class LocalStorage(Storage):
         return LocalSink(folder, LocalStorage(folder))
 
     def remove(self) -> None:
-        local_commit.discard(self.url)
+        local_attempts.discard(self.url)
 
     def rename(self, name: str) -> None:
         parent = os.path.dirname(self.url)
@@ -84,7 +84,10 @@ class LocalStorage(Storage):
         syscalls.sync_folder(parent)
 
     def sweep(self) -> None:
-        local_commit.sweep(self.url)
+        local_attempts.sweep(self.url)
+
+    def unfinished(self) -> list[str]:
+        return list(filter(local_attempts.is_hidden, self.children()))
 
     def free_bytes(self) -> int | None:
         folder = self.url

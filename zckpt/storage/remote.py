@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import errno
 import functools
+import itertools
 import logging
 import re
 import threading
@@ -137,6 +138,13 @@ class RemoteStorage(Storage):
                 log.warning("Could not clean up under %s/%s: %s", self.url, name, error)
 
         run_all(sweep_child, self.children(), thread_count(remote=True))
+
+    def unfinished(self) -> list[str]:
+        def is_unfinished(name: str) -> bool:
+            return BOOKS in self.child(name).children() and not self.child(name).holds_checkpoint()
+
+        names = self.children()
+        return list(itertools.compress(names, run_all(is_unfinished, names, thread_count(remote=True))))
 
 
 def _coalesced(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:

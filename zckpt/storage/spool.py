@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Hashable
 
 from zckpt.errors import UsageError
+from zckpt.threads import local_ranks
 
 
 def _bound() -> int:
@@ -15,8 +16,7 @@ def _bound() -> int:
         if not setting.isdecimal():
             raise UsageError(f"ZCKPT_SPOOL_BYTES is {setting!r}. Set it to a number of bytes, or unset it.")
         return int(setting)
-    ranks = max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    return shutil.disk_usage(tempfile.gettempdir()).free // (2 * ranks)
+    return shutil.disk_usage(tempfile.gettempdir()).free // (2 * local_ranks())
 
 
 class Spool:
