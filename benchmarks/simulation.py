@@ -19,11 +19,10 @@ from zckpt.engine.binder import Binder
 from zckpt.engine.buffers import HostBuffer, Piece
 from zckpt.engine.capture import capture
 from zckpt.engine.fetch import plan_reads
-from zckpt.engine.save import new_manifest
 from zckpt.engine.selection import Selection
 from zckpt.engine.source import Source
 from zckpt.engine.tensors import Tensor
-from zckpt.engine.writer import Encoding
+from zckpt.engine.writer import Encoding, new_manifest
 from zckpt.format.digests import sha256
 from zckpt.format.index import Entry, encode_part
 from zckpt.format.manifest import PartInfo, encode_manifest

@@ -11,9 +11,10 @@ from zckpt.engine.adapter import Runtime
 from zckpt.engine.checkpoint import Checkpoint
 from zckpt.engine.load import Load, LoadRequest
 from zckpt.engine.manager import Manager
+from zckpt.engine.renaming import Rename
 from zckpt.engine.results import LoadReport, SaveResult
 from zckpt.engine.save import SaveRequest
-from zckpt.engine.selection import Globs, Rename
+from zckpt.engine.selection import Globs
 from zckpt.engine.source import Source
 from zckpt.engine.team import Team
 from zckpt.engine.verify import VerifyReport

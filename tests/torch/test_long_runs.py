@@ -107,7 +107,7 @@ def test_ranks_whose_clocks_differ_save_the_same_steps(tmp_path):
         with zckpt.CheckpointManager(tmp_path, every_seconds=1e6) as run:
             saved = []
             for step in range(1, 5):
-                run._last_time -= 2e6 * (step == 2 + rank)
+                run._schedule._since -= 2e6 * (step == 2 + rank)
                 saved.append(run.save(step, state_of(rank, 2, step)))
             return saved
 

@@ -11,13 +11,14 @@ from zckpt.cli.terminal import Result
 from zckpt.cli.text import Line, Page, count, ends, fields, numbers, paragraph, size, table, typed
 from zckpt.cli.tree import tensor_lines
 from zckpt.cli.values import assignments, cut, full_text, plain_values
-from zckpt.engine.forecast import RankReads, forecast, layouts_at
+from zckpt.engine.forecast import RankReads, forecast
 from zckpt.engine.source import Source
 from zckpt.format.layouts import Layout
 from zckpt.format.manifest import Manifest
 from zckpt.format.ranks import RankList
 from zckpt.plan.boxes import Box, shape_of, volume
 from zckpt.plan.ownership import most_replicas, owned_boxes, split_axes
+from zckpt.plan.resplit import layouts_at
 from zckpt.storage import locate
 
 
@@ -38,12 +39,8 @@ def summary(manifest: Manifest) -> dict[str, Any]:
         "metadata": manifest.metadata,
         "packed": manifest.packed,
         "compression": manifest.compression,
-        "bytes": tensor_bytes(manifest),
+        "bytes": manifest.tensor_bytes(),
     }
-
-
-def tensor_bytes(manifest: Manifest) -> int:
-    return sum(info.nbytes for info in manifest.arrays().values())
 
 
 def _slices(box: Box, shape: Sequence[int]) -> str:

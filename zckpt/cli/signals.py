@@ -10,19 +10,13 @@ from collections.abc import Iterator
 _PATIENCE_SECONDS = 3.0
 
 
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.number = number
-
-
 _first: list[tuple[int, float]] = []
 
 
 def _on_signal(number: int, _frame: object) -> None:
     if not _first:
         _first.append((number, time.monotonic()))
-        raise Interrupted(number)
+        raise KeyboardInterrupt
     if time.monotonic() - _first[0][1] > _PATIENCE_SECONDS:
         die(number)
 
@@ -39,8 +33,8 @@ def received() -> int | None:
 
 def check() -> None:
     """Python raises in the main thread only. The others call this, or they would finish their files first."""
-    if (number := received()) is not None:
-        raise Interrupted(number)
+    if received() is not None:
+        raise KeyboardInterrupt
 
 
 @contextlib.contextmanager

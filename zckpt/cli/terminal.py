@@ -14,7 +14,7 @@ from zckpt.cli.text import Line, Page, paragraph, spans
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
-    from zckpt.engine.verify import Progress
+    from zckpt.engine.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from zckpt.cli import signals
-from zckpt.cli.info import tensor_bytes
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import count, paragraph, size
 from zckpt.engine import rewrite
@@ -31,7 +30,7 @@ def _done(text: str, **data: Any) -> Result:
 
 
 def _contents(source: Source) -> str:
-    return f"{count(len(source.manifest.tensors), 'tensor')} ({size(tensor_bytes(source.manifest))})"
+    return f"{count(len(source.manifest.tensors), 'tensor')} ({size(source.manifest.tensor_bytes())})"
 
 
 def reshard(src: str, dst: str, target: Target, *, rechunk: bool, overwrite: bool) -> Result:

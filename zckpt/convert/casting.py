@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from zckpt.convert.contents import Stored
-from zckpt.convert.parts import Parts
+from zckpt.convert.inventory import Inventory
 from zckpt.engine.buffers import Buffer, CastBuffer
 from zckpt.format.dtypes import Array, carrier, is_float, numpy_dtype
 from zckpt.plan.boxes import Box
@@ -17,17 +17,17 @@ def as_dtype(tensor: Stored, dtype: str) -> Stored:
     return dataclasses.replace(tensor, dtype=dtype, buffer=CastBuffer(tensor.buffer, tensor.dtype, dtype))
 
 
-def cast(parts: Parts, dtype: str, overflowed: set[str]) -> Parts:
+def cast(inventory: Inventory, dtype: str, overflowed: set[str]) -> Inventory:
     """While the tensors are read, `overflowed` gets the names of those that do not fit the range of `dtype`."""
 
     def change(name: str, tensor: Stored) -> Stored:
         # Optimizers count steps in a float, and bfloat16 cannot count past 256.
-        is_counter = parts.keys[name][-1] == "step" and not tensor.shape
+        is_counter = inventory.keys[name][-1] == "step" and not tensor.shape
         if is_counter or not is_float(tensor.dtype) or tensor.dtype == dtype:
             return tensor
         return dataclasses.replace(tensor, dtype=dtype, buffer=_Watched(name, tensor, dtype, overflowed))
 
-    return parts.mapped(change)
+    return inventory.mapped(change)
 
 
 class _Watched(CastBuffer):

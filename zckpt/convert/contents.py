@@ -10,7 +10,7 @@ import numpy as np
 
 from zckpt.engine.buffers import Buffer, bytes_of
 from zckpt.engine.tensors import Tensor, describe_array
-from zckpt.errors import CheckpointError, UsageError
+from zckpt.errors import CheckpointError
 from zckpt.format.dtypes import ITEMSIZE, Array, carrier
 from zckpt.format.layouts import Layout
 from zckpt.format.limits import MAX_AXES, MAX_INTEGER
@@ -95,23 +95,3 @@ def some(names: Iterable[Hashable], most: int = 5) -> str:
     listed = list(names)
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(f"{name!r:.200}" for name in listed[:most]) + more
-
-
-def select(state: dict[Any, Any], subtree: str) -> dict[Any, Any]:
-    """What lies below a name. In a dict with flat keys such as "encoder.weight", their prefixes count as names."""
-    here: Any = state
-    rest = subtree.strip("/")
-    while True:
-        items = here.items() if isinstance(here, dict) else enumerate(here) if isinstance(here, list | tuple) else ()
-        children = {str(key): value for key, value in items}
-        if rest in children:
-            return children[rest] if isinstance(children[rest], dict) else {rest: children[rest]}
-        for mark in "/.":
-            prefix = rest + mark
-            if below := {key.removeprefix(prefix): one for key, one in children.items() if key.startswith(prefix)}:
-                return below
-        step = max((key for key in children if rest.startswith(f"{key}/")), key=len, default=None)
-        if step is None:
-            choices = f"In its place are {some(children, 10)}" if children else "Nothing lies that deep"
-            raise UsageError(f"The source has no subtree {subtree!r}. {choices}; pass a name that it has.")
-        here, rest = children[step], rest[len(step) + 1 :]

@@ -14,8 +14,8 @@ from zckpt.convert import archives, dcp_metadata, dcp_nesting, envelope, pickles
 from zckpt.convert.contents import Contents, Refused, Stored
 from zckpt.convert.dcp_metadata import Listing, Place, TensorItem
 from zckpt.convert.inputs import Deferred, FileBuffer, InputFile, Window, file_inside, interpreting
+from zckpt.convert.inventory import Inventory
 from zckpt.convert.outputs import FolderKind, durable_file, new_folder
-from zckpt.convert.parts import Parts
 from zckpt.convert.request import Request
 from zckpt.engine.buffers import Buffer, Piece
 from zckpt.errors import CheckpointError, UnsupportedValueError
@@ -117,10 +117,10 @@ class _Tiled(Buffer):
                 buffer.read(within(common, place), out[slices(within(common, box))])
 
 
-def write(parts: Parts, request: Request) -> None:
+def write(inventory: Inventory, request: Request) -> None:
     keys: dict[str, dcp_nesting.Steps] = {}
     values = {}
-    for steps, value in dcp_nesting.flatten(pickles.values_of(parts, parts.tensors.__getitem__)):
+    for steps, value in dcp_nesting.flatten(pickles.values_of(inventory, inventory.tensors.__getitem__)):
         if (name := ".".join(map(str, steps))) in keys:
             raise UnsupportedValueError(
                 f"DCP would name two entries {name!r}, since it joins keys by dots. Choose a subtree (--subtree), or "
@@ -132,7 +132,7 @@ def write(parts: Parts, request: Request) -> None:
             once = functools.cache(functools.partial(_write_tensor, file))
             items = {name: once(one) if isinstance(one, Stored) else _append(file, one) for name, one in values.items()}
         with durable_file(f"{folder}/{_METADATA}") as file:
-            file.write(dcp_metadata.encode(Listing(items, keys, envelope.seal(parts, "torch"))))
+            file.write(dcp_metadata.encode(Listing(items, keys, envelope.seal(inventory, "torch"))))
 
 
 def _write_tensor(file: BinaryIO, tensor: Stored) -> TensorItem:

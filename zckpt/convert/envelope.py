@@ -7,7 +7,7 @@ import msgspec
 
 from zckpt.convert.casting import as_dtype
 from zckpt.convert.contents import Contents, Stored, TreeDecoder, log
-from zckpt.convert.parts import Parts
+from zckpt.convert.inventory import Inventory
 from zckpt.format.dtypes import EXTENDED
 from zckpt.format.limits import Size
 from zckpt.format.values import TAG, Decoder, Node, references
@@ -31,19 +31,23 @@ class Envelope(msgspec.Struct, frozen=True, omit_defaults=True):
     widened: dict[str, str] = {}
 
 
-def is_needed(parts: Parts) -> bool:
+def is_needed(inventory: Inventory) -> bool:
     """Whether there is more to the state than tensors by name."""
-    return parts.step is not None or parts.tree != {name: {TAG: "tensor", "name": name} for name in parts.tensors}
+    return inventory.step is not None or inventory.tree != {
+        name: {TAG: "tensor", "name": name} for name in inventory.tensors
+    }
 
 
-def seal(parts: Parts, usual_library: str, widened: dict[str, str] | None = None) -> str:
-    libraries = {name: one.library for name, one in parts.tensors.items() if one.library != usual_library}
-    return _text(Envelope(1, parts.step, parts.metadata, parts.tree, parts.ties(), libraries, widened or {}))
+def seal(inventory: Inventory, usual_library: str, widened: dict[str, str] | None = None) -> str:
+    libraries = {name: one.library for name, one in inventory.tensors.items() if one.library != usual_library}
+    return _text(
+        Envelope(1, inventory.step, inventory.metadata, inventory.tree, inventory.ties(), libraries, widened or {})
+    )
 
 
-def seal_heading(parts: Parts) -> str:
+def seal_heading(inventory: Inventory) -> str:
     """Just the step and the metadata."""
-    return _text(Envelope(1, parts.step, parts.metadata))
+    return _text(Envelope(1, inventory.step, inventory.metadata))
 
 
 def _text(envelope: Envelope) -> str:

@@ -6,9 +6,10 @@ import re
 import zipfile
 from types import ModuleType
 
-from zckpt.convert import archives, hf_folder
+from zckpt.convert import archives, envelope, hf_folder
 from zckpt.convert.contents import some
 from zckpt.convert.inputs import InputFile, interpreting
+from zckpt.convert.request import TORCH_ENDINGS
 from zckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from zckpt.storage.base import Storage
 
@@ -19,14 +20,13 @@ _MODULES = {
     "torch": "torch_file",
     "npz": "npz",
 }
-_TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
 # What torch.save began with before it wrote zips: this number, pickled.
 _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _PICKLE_PROTOCOL = re.compile(rb"\x80[\x02-\x05]")
 
 
 def module_of(name: str) -> ModuleType:
-    """It has `read(file, request)` and `write(parts, request)`; one for folders also has their `KIND`."""
+    """It has `read(file, request)` and `write(inventory, request)`; one for folders also has their `KIND`."""
     if name in ("torch", "dcp"):
         try:
             importlib.import_module("torch")
@@ -39,7 +39,7 @@ def identify(source: Storage) -> tuple[str, InputFile] | None:
     """A foreign format, and the file to begin with. None leaves the source to zckpt's own reader and its errors."""
     path = source.url
     if source.remote:
-        if path.endswith((".safetensors", ".npz", *_TORCH_ENDINGS)) and not source.holds_checkpoint():
+        if path.endswith((".safetensors", ".npz", *TORCH_ENDINGS)) and not source.holds_checkpoint():
             raise UsageError(f"{path} is a URL, where only zckpt is read. Download it first.")
         return None
     if not os.path.exists(path) or source.holds_checkpoint():
@@ -62,7 +62,7 @@ def _explain_folder(path: str) -> None:
             f"{path} has DCP's data files, but no .metadata: the save did not finish, it used use_collectives=False, "
             "or a copy left out the hidden file. Copy it again, or use another checkpoint."
         )
-    if files := [name for name in names if name.endswith((".npz", *_TORCH_ENDINGS))]:
+    if files := [name for name in names if name.endswith((".npz", *TORCH_ENDINGS))]:
         raise CheckpointNotFoundError(f"The folder {path} is not a checkpoint. Name a file in it: {some(files)}.")
 
 
@@ -76,7 +76,7 @@ def _format_of(file: InputFile) -> str:
             names = zipfile.ZipFile(file.window(0, file.size)).namelist()
         if any(name.partition("/")[2] == "data.pkl" for name in names):
             return "torch"
-        if not names or any(name.endswith((".npy", "zckpt.json")) for name in names):
+        if not names or any(name.endswith((".npy", envelope.FILE)) for name in names):
             return "npz"
     elif _PICKLE_PROTOCOL.match(head) and _OLD_TORCH_MAGIC in head:
         return "torch"

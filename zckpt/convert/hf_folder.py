@@ -10,8 +10,8 @@ import msgspec
 from zckpt.convert import envelope, safetensors_file
 from zckpt.convert.contents import Contents, Stored, log, some
 from zckpt.convert.inputs import InputFile, file_inside, interpreting
+from zckpt.convert.inventory import Inventory
 from zckpt.convert.outputs import FolderKind, durable_file, new_folder
-from zckpt.convert.parts import Parts
 from zckpt.convert.request import INDEX_ENDING, Request
 from zckpt.errors import CorruptCheckpointError, UsageError
 
@@ -71,21 +71,21 @@ def read(file: InputFile, request: Request) -> Contents:
         return safetensors_file.assemble(tensors, metadata, file.path)
 
 
-def write(parts: Parts, request: Request) -> None:
-    metadata = safetensors_file.header_metadata(parts)
+def write(inventory: Inventory, request: Request) -> None:
+    metadata = safetensors_file.header_metadata(inventory)
     metadata.setdefault("format", "pt")
-    if nested := sorted({keys[0] for keys in parts.keys.values() if len(keys) > 1}):
+    if nested := sorted({keys[0] for keys in inventory.keys.values() if len(keys) > 1}):
         log.warning(
             "The tensors' names begin with %s and a slash, which from_pretrained will not recognise. "
             "Pass the model's key as subtree (--subtree).",
             some(nested),
         )
-    shards = _share_out(parts.tensors, request.max_shard_size)
+    shards = _share_out(inventory.tensors, request.max_shard_size)
     with new_folder(request.destination.url, KIND, request.overwrite) as folder:
         names = [_SINGLE]
         if len(shards) > 1:
             names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
-            summary: dict[str, Any] = {"total_size": sum(tensor.nbytes for tensor in parts.tensors.values())}
+            summary: dict[str, Any] = {"total_size": sum(tensor.nbytes for tensor in inventory.tensors.values())}
             if envelope.KEY in metadata:
                 summary[envelope.KEY] = metadata.pop(envelope.KEY)
             weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}

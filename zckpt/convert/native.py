@@ -2,26 +2,26 @@
 
 import contextlib
 import secrets
-from collections import defaultdict
 from typing import Any
 
 from zckpt.convert.contents import Contents, RankValues, Stored
-from zckpt.convert.parts import Parts
-from zckpt.engine.buffers import Piece
+from zckpt.convert.inventory import Inventory
 from zckpt.engine.fetch import SavedBuffer
-from zckpt.engine.save import new_manifest
 from zckpt.engine.save_plan import check_footprint
 from zckpt.engine.source import Source
-from zckpt.engine.writer import Chunk, ChunkWriter, Encoding, write_documents, write_part
-from zckpt.format import zarr_metadata
-from zckpt.format.manifest import PartInfo, decode_manifest, encode_manifest
+from zckpt.engine.writer import (
+    Encoding,
+    new_manifest,
+    write_documents,
+    write_for_all_ranks,
+)
+from zckpt.format.manifest import decode_manifest, encode_manifest
 from zckpt.format.names import MANIFEST
-from zckpt.format.ranks import RankList
 from zckpt.format.values import Decoder
-from zckpt.plan.authorship import Placed, Tables, build_tables
-from zckpt.plan.boxes import index_at, whole
+from zckpt.format.zarr_metadata import documents
+from zckpt.plan.authorship import Placed, build_tables
 from zckpt.plan.ownership import whole_layout
-from zckpt.storage.base import Sink, Storage
+from zckpt.storage.base import Storage
 from zckpt.threads import thread_count
 
 
@@ -55,24 +55,36 @@ class _Lazy(Decoder):
         return RankValues(world_size, read_all)
 
 
-def write(parts: Parts, destination: Storage, encoding: Encoding, overwrite: bool) -> None:
+def write(inventory: Inventory, destination: Storage, encoding: Encoding, overwrite: bool) -> None:
     """Write what the tensors' owners would have written. Where the source knows of none, rank 0 owns all."""
-    ties = parts.ties()
+    ties = inventory.ties()
     placed = [
         Placed(
-            name, parts.keys[name], one.dtype, one.layout or whole_layout(one.shape, [0]), one.library, ties.get(name)
+            name,
+            inventory.keys[name],
+            one.dtype,
+            one.layout or whole_layout(one.shape, [0]),
+            one.library,
+            ties.get(name),
         )
-        for name, one in parts.tensors.items()
+        for name, one in inventory.tensors.items()
     ]
     tables = build_tables(placed, encoding.chunk_sizes)
-    checkpoint_id = secrets.token_hex(16)
+    arrays = {tables.tensors[name]: tensor.buffer for tensor, name in inventory.first_names().items()}
+    checkpoint_id, threads = secrets.token_hex(16), thread_count(remote=destination.remote)
     attempt = destination.begin(checkpoint_id, overwrite=overwrite)
     try:
         destination.require_space(check_footprint(tables, encoding, destination.url))
         with contextlib.closing(destination.join(attempt.ticket)) as sink:
-            index = _fill(sink, parts, tables, encoding, thread_count(remote=destination.remote))
+            index = write_for_all_ranks(sink, arrays, tables, inventory.per_rank, encoding, threads)
+            write_documents(sink, documents(arrays, encoding.compression, packed=encoding.packed), threads)
             sink.finish()
-        fields = {"world_size": parts.world_size, "step": parts.step, "metadata": parts.metadata, "state": parts.tree}
+        fields = {
+            "world_size": inventory.world_size,
+            "step": inventory.step,
+            "metadata": inventory.metadata,
+            "state": inventory.tree,
+        }
         raw = encode_manifest(
             new_manifest(tables, encoding, id=checkpoint_id, root=attempt.root, parts=index, **fields)
         )
@@ -80,20 +92,3 @@ def write(parts: Parts, destination: Storage, encoding: Encoding, overwrite: boo
         attempt.commit(raw)
     finally:
         attempt.abort()
-
-
-def _fill(sink: Sink, parts: Parts, tables: Tables, encoding: Encoding, threads: int) -> tuple[PartInfo, ...]:
-    by_writer: defaultdict[int, list[Chunk]] = defaultdict(list)
-    infos = {tensor: tables.tensors[name] for tensor, name in parts.first_names().items()}
-    for tensor, info in infos.items():
-        for place, rank in enumerate(RankList(tables.writers[info.writers])):
-            by_writer[rank].append(Chunk(info, index_at(place, info.grid), [Piece(whole(info.shape), tensor.buffer)]))
-    index = []
-    for rank in sorted({*by_writer, *parts.per_rank}):
-        writer = ChunkWriter(sink, rank, encoding, threads)
-        writer.write_all(by_writer[rank])
-        index.append(write_part(sink, rank, writer.entries, parts.per_rank[rank]))
-    write_documents(
-        sink, zarr_metadata.documents(infos.values(), encoding.compression, packed=encoding.packed), threads
-    )
-    return tuple(filter(None, index))

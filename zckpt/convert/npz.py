@@ -19,8 +19,8 @@ from zckpt.convert import archives, envelope
 from zckpt.convert.casting import as_dtype
 from zckpt.convert.contents import Contents, Refused, Stored, log, some
 from zckpt.convert.inputs import Deferred, FileBuffer, InputFile, Window, interpreting, row_major
+from zckpt.convert.inventory import Inventory
 from zckpt.convert.outputs import new_file
-from zckpt.convert.parts import Parts
 from zckpt.convert.request import Request
 from zckpt.engine.buffers import WINDOW, Buffer
 from zckpt.engine.team import as_checkpoint_error
@@ -133,23 +133,23 @@ class _Swapped(Buffer):
         out.view(self._dtype).byteswap(inplace=True)
 
 
-def write(parts: Parts, request: Request) -> None:
-    for name in parts.tensors:
-        if "\0" in name or name.endswith(".npy") and name[:-4] in parts.tensors or len(name.encode()) > 60_000:  # noqa: RUF021
+def write(inventory: Inventory, request: Request) -> None:
+    for name in inventory.tensors:
+        if "\0" in name or name.endswith(".npy") and name[:-4] in inventory.tensors or len(name.encode()) > 60_000:  # noqa: RUF021
             raise UnsupportedValueError(f"np.load would not find a tensor named {name!r:.200}. Use another format.")
     # numpy would record these types as "void". float32 holds every one of their values.
-    widened = {name: tensor.dtype for name, tensor in parts.tensors.items() if tensor.dtype in EXTENDED}
+    widened = {name: tensor.dtype for name, tensor in inventory.tensors.items() if tensor.dtype in EXTENDED}
     if widened:
         log.warning("npz has no %s, so float32 holds the same values.", " or ".join(sorted(set(widened.values()))))
     with new_file(request.destination.url, request.overwrite) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, tensor in parts.tensors.items():
+        for name, tensor in inventory.tensors.items():
             stored = as_dtype(tensor, "float32") if name in widened else tensor
             header = io.BytesIO()
             fields = {"descr": np.dtype(stored.dtype).str, "fortran_order": False, "shape": stored.shape}
             npy.write_array_header_1_0(header, fields)
             archives.add_member(archive, file, f"{name}.npy", itertools.chain([header.getvalue()], stored.stream()))
-        if widened or parts.metadata or envelope.is_needed(parts):
-            note = envelope.seal(parts, "numpy", widened).encode()
+        if widened or inventory.metadata or envelope.is_needed(inventory):
+            note = envelope.seal(inventory, "numpy", widened).encode()
             # np.load lists a member among the arrays, but a comment has little room.
             if len(_COMMENT_MARK + note) <= _MAX_COMMENT_BYTES:
                 archive.comment = _COMMENT_MARK + note

@@ -12,9 +12,9 @@ from zckpt.api import current_runtime
 from zckpt.convert import archives
 from zckpt.convert.contents import Contents, TreeDecoder, log, some
 from zckpt.convert.inputs import Window
-from zckpt.convert.parts import Parts
+from zckpt.convert.inventory import Inventory
 from zckpt.errors import CheckpointError
-from zckpt.format.registry import BY_NAME
+from zckpt.format.registry import BY_NAME, is_built_in
 
 
 def untrusted(place: str, needed: str | None) -> CheckpointError:
@@ -58,11 +58,11 @@ def contents_of(state: dict[Any, Any]) -> Contents:
     return Contents(state, describe=current_runtime().adapter(1).tensor)
 
 
-def values_of(parts: Parts, tensor_named: Callable[[str], Any]) -> dict[Any, Any]:
+def values_of(inventory: Inventory, tensor_named: Callable[[str], Any]) -> dict[Any, Any]:
     """The state, ready to be pickled."""
     current_runtime()  # registers torch's value types
     builder = _Builder(tensor_named)
-    state: dict[Any, Any] = builder.decode(parts.tree)
+    state: dict[Any, Any] = builder.decode(inventory.tree)
     if builder.plain:
         log.warning("Objects of %s are written as the plain values that they were saved as.", some(builder.plain))
     return state
@@ -75,7 +75,7 @@ class _Builder(TreeDecoder):
 
     def object(self, name: str, value: Any) -> Any:
         # A user's own hook could not work on tensors that are still on disk.
-        if name not in BY_NAME or not name.startswith(("python.", "numpy.", "torch.")):
+        if name not in BY_NAME or not is_built_in(name):
             self.plain[name] = None
             return value
         try:

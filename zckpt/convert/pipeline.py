@@ -1,18 +1,20 @@
 """A conversion from end to end: read the structure, choose and cast, then stream the tensors to the target."""
 
 import dataclasses
+from typing import Any
 
 from zckpt.convert import formats, native, outputs
 from zckpt.convert.casting import cast
-from zckpt.convert.contents import Contents, Stored, log, select, some
-from zckpt.convert.parts import Parts, take_apart
+from zckpt.convert.contents import Contents, Stored, log, some
+from zckpt.convert.inventory import Inventory, take_apart
 from zckpt.convert.request import Request
 from zckpt.engine import rewrite
 from zckpt.engine.buffers import Buffer
+from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.source import Source
 from zckpt.engine.team import as_checkpoint_error
-from zckpt.engine.verify import Meter, Progress
 from zckpt.engine.writer import Encoding
+from zckpt.errors import UsageError
 from zckpt.format.dtypes import Array
 from zckpt.plan.boxes import Box
 
@@ -44,17 +46,17 @@ def _run(request: Request, progress: Progress | None) -> None:
         contents = native.read(source)
 
     overflowed: set[str] = set()
-    parts = _prepare(contents, request, overflowed)
-    written = parts.first_names() if request.to in _STORE_TIES_ONCE else parts.tensors.values()
+    inventory = _prepare(contents, request, overflowed)
+    written = inventory.first_names() if request.to in _STORE_TIES_ONCE else inventory.tensors.values()
     total = sum(tensor.nbytes for tensor in written)
     meter = Meter(total, progress)
     meter.add(0)
-    parts = parts.mapped(lambda _, tensor: dataclasses.replace(tensor, buffer=_Metered(tensor, meter)))
+    inventory = inventory.mapped(lambda _, tensor: dataclasses.replace(tensor, buffer=_Metered(tensor, meter)))
     if writer:
         destination.require_space(total)
-        writer.write(parts, request)
+        writer.write(inventory, request)
     else:
-        native.write(parts, destination, encoding, request.overwrite)
+        native.write(inventory, destination, encoding, request.overwrite)
     if overflowed:
         log.warning("Values that %s cannot hold became inf or NaN in %s.", request.dtype, some(sorted(overflowed)))
 
@@ -64,11 +66,11 @@ def _encoding(request: Request, found: Encoding) -> Encoding:
     return Encoding(compression, found.packed if request.packed is None else request.packed)
 
 
-def _prepare(contents: Contents, request: Request, overflowed: set[str]) -> Parts:
+def _prepare(contents: Contents, request: Request, overflowed: set[str]) -> Inventory:
     if request.subtree:
-        contents = dataclasses.replace(contents, state=select(contents.state, request.subtree))
-    parts = take_apart(contents, keeps_ranks=request.to == "zckpt")
-    return cast(parts, request.dtype, overflowed) if request.dtype else parts
+        contents = dataclasses.replace(contents, state=_subtree(contents.state, request.subtree))
+    inventory = take_apart(contents, keeps_ranks=request.to == "zckpt")
+    return cast(inventory, request.dtype, overflowed) if request.dtype else inventory
 
 
 class _Metered(Buffer):
@@ -78,3 +80,23 @@ class _Metered(Buffer):
     def read(self, box: Box, out: Array) -> None:
         self._inner.read(box, out)
         self._meter.add(out.nbytes)
+
+
+def _subtree(state: dict[Any, Any], subtree: str) -> dict[Any, Any]:
+    """What lies below a name. In a dict with flat keys such as "encoder.weight", their prefixes count as names."""
+    here: Any = state
+    rest = subtree.strip("/")
+    while True:
+        items = here.items() if isinstance(here, dict) else enumerate(here) if isinstance(here, list | tuple) else ()
+        children = {str(key): value for key, value in items}
+        if rest in children:
+            return children[rest] if isinstance(children[rest], dict) else {rest: children[rest]}
+        for mark in "/.":
+            prefix = rest + mark
+            if below := {key.removeprefix(prefix): one for key, one in children.items() if key.startswith(prefix)}:
+                return below
+        step = max((key for key in children if rest.startswith(f"{key}/")), key=len, default=None)
+        if step is None:
+            choices = f"In its place are {some(children, 10)}" if children else "Nothing lies that deep"
+            raise UsageError(f"The source has no subtree {subtree!r}. {choices}; pass a name that it has.")
+        here, rest = children[step], rest[len(step) + 1 :]

@@ -17,9 +17,8 @@ from zckpt.storage.base import Storage
 FORMATS = ("zckpt", "safetensors", "hf", "dcp", "torch", "npz")
 INDEX_ENDING = ".safetensors.index.json"
 
-_BY_ENDING = {".safetensors": "safetensors", ".npz": "npz", ".dcp": "dcp"} | dict.fromkeys(
-    (".pt", ".pth", ".bin", ".ckpt"), "torch"
-)
+TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
+_BY_ENDING = {".safetensors": "safetensors", ".npz": "npz", ".dcp": "dcp"} | dict.fromkeys(TORCH_ENDINGS, "torch")
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([KMGT])(I?))?B?\s*")
 

@@ -12,8 +12,8 @@ import msgspec
 from zckpt.convert import envelope
 from zckpt.convert.contents import Contents, Refused, Stored
 from zckpt.convert.inputs import FileBuffer, InputFile, Window, interpreting
+from zckpt.convert.inventory import Inventory
 from zckpt.convert.outputs import new_file
-from zckpt.convert.parts import Parts
 from zckpt.convert.request import Request
 from zckpt.errors import UnsupportedValueError
 from zckpt.format.dtypes import ITEMSIZE
@@ -95,28 +95,28 @@ def _tensor(name: str, entry: _Entry, data: Window, library: str) -> Stored | Re
     return Stored(dtype, entry.shape, FileBuffer(data.part(start, stop - start), entry.shape, ITEMSIZE[dtype]), library)
 
 
-def write(parts: Parts, request: Request) -> None:
-    metadata = header_metadata(parts)
+def write(inventory: Inventory, request: Request) -> None:
+    metadata = header_metadata(inventory)
     with new_file(request.destination.url, request.overwrite) as file:
-        write_tensors(file, parts.tensors, metadata)
+        write_tensors(file, inventory.tensors, metadata)
 
 
-def header_metadata(parts: Parts) -> dict[str, str]:
+def header_metadata(inventory: Inventory) -> dict[str, str]:
     """The metadata that is text, and a note of all else if there is more. Refuses what safetensors cannot hold."""
-    for name, tensor in parts.tensors.items():
+    for name, tensor in inventory.tensors.items():
         if tensor.dtype not in _CODES or name == _METADATA:
             raise UnsupportedValueError(
                 f"safetensors cannot hold a {tensor.dtype} tensor named {name!r}. Convert to another format, or "
                 "choose a subtree without it (--subtree)."
             )
-    given = entries(parts.metadata) or {}
+    given = entries(inventory.metadata) or {}
     text = {key: one for key, one in given.items() if isinstance(key, str) and isinstance(one, str)}
     looks_like_note = text.get(envelope.KEY, "").startswith(envelope.OPENING)
-    if len(text) == len(given) and not (looks_like_note or envelope.is_needed(parts)):
+    if len(text) == len(given) and not (looks_like_note or envelope.is_needed(inventory)):
         return text
     # Where a file has any metadata, transformers 4 wants the format among it.
     text.setdefault("format", "pt")
-    note = envelope.seal(parts, "torch" if text["format"] == "pt" else "numpy")
+    note = envelope.seal(inventory, "torch" if text["format"] == "pt" else "numpy")
     return text | {envelope.KEY: note}
 
 

@@ -16,8 +16,8 @@ import torch
 from zckpt.convert import archives, envelope, pickles
 from zckpt.convert.contents import Contents, Stored, log, some
 from zckpt.convert.inputs import InputFile, interpreting, row_major
+from zckpt.convert.inventory import Inventory
 from zckpt.convert.outputs import new_file
-from zckpt.convert.parts import Parts
 from zckpt.convert.request import Request
 from zckpt.errors import UsageError
 
@@ -96,13 +96,13 @@ class _Pickler(pickle.Pickler):
         return "storage", torch.UntypedStorage, key, "cpu", tensor.nbytes
 
 
-def write(parts: Parts, request: Request) -> None:
+def write(inventory: Inventory, request: Request) -> None:
     path = request.destination.url
     pickler = _Pickler(pickled := io.BytesIO())
-    pickler.dump(pickles.values_of(parts, parts.tensors.__getitem__))
+    pickler.dump(pickles.values_of(inventory, inventory.tensors.__getitem__))
     records = {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}
-    if parts.step is not None or parts.metadata:
-        records[envelope.FILE] = envelope.seal_heading(parts).encode()
+    if inventory.step is not None or inventory.metadata:
+        records[envelope.FILE] = envelope.seal_heading(inventory).encode()
     with new_file(path, request.overwrite) as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in records.items():
             archives.add_member(archive, file, f"{_ROOT}/{name}", [data])

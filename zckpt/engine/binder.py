@@ -9,7 +9,8 @@ from zckpt.engine.buffers import CastBuffer, Piece
 from zckpt.engine.findings import Findings
 from zckpt.engine.finish import Finish, Unchanged, all_unchanged, filling, original
 from zckpt.engine.fresh import Fresh
-from zckpt.engine.selection import Selection, renamed
+from zckpt.engine.renaming import renamed
+from zckpt.engine.selection import Selection
 from zckpt.engine.source import Source
 from zckpt.engine.tensors import Tensor, unsupported
 from zckpt.engine.ties import Ties

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from zckpt.plan.boxes import Box, Index, as_span, shape_of, slices
 WINDOW = 4 << 20
 # The most bytes that all threads together hold of chunks that are being compressed or inflated.
 COMPRESSION_MEMORY = 160 << 20
+_MADV_WIPEONFORK = 18
 
 
 class Buffer(ABC):
@@ -134,6 +136,12 @@ class Staging(mmap.mmap):
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
+
+    def keep_from_forks(self) -> None:
+        """Else a forked data loader would share these pages, and the next write to each would move it."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                self.madvise(_MADV_WIPEONFORK)
 
 
 _idle: list[Staging] = []

@@ -4,7 +4,7 @@ import difflib
 import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,16 +12,15 @@ import numpy as np
 
 from zckpt.engine import zarr_tree
 from zckpt.engine.lazy import LazyArray
+from zckpt.engine.lazy_values import ReadingDecoder, metadata_of
 from zckpt.engine.source import Source
 from zckpt.errors import UsageError
 from zckpt.format.dtypes import Array
 from zckpt.format.layouts import FlatLayout, Layout
 from zckpt.format.ranks import RankList
-from zckpt.format.registry import BY_NAME, Opaque, rebuild
-from zckpt.format.values import Decoder, Node, references, tag_of
 from zckpt.plan.boxes import shape_of, slices, span_boxes
 from zckpt.plan.ownership import boxes_of, owned_boxes
-from zckpt.plan.resplit import Target, resplit_all
+from zckpt.plan.resplit import Target, layouts_at
 
 if TYPE_CHECKING:
     import zarr
@@ -49,7 +48,7 @@ class Checkpoint(Mapping[str, LazyArray]):
 
     @functools.cached_property
     def metadata(self) -> dict[Any, Any]:
-        return dict(ReadingDecoder(self._source).decode(self._manifest.metadata))
+        return metadata_of(self._source)
 
     @functools.cached_property
     def state(self) -> dict[Any, Any]:
@@ -95,13 +94,11 @@ class Checkpoint(Mapping[str, LazyArray]):
         A flat range comes as an array with one axis, and several regions of one tensor as a list of arrays.
         Where there are fewer rows than ranks, a share may be empty.
         """
-        target = Target.parse(self.world_size if world_size is None else world_size)
-        size, rank = target.world_size, operator.index(rank)
+        size = Target.parse(self.world_size if world_size is None else world_size).world_size
+        rank = operator.index(rank)
         if not 0 <= rank < size:
             raise UsageError(f"There is no rank {rank} among {size}. Pass a rank from 0 to {size - 1}.")
-        layouts = {name: self._manifest.layouts[info.layout] for name, info in self._manifest.tensors.items()}
-        if size != self.world_size:
-            layouts = resplit_all(self._manifest, target)
+        layouts = layouts_at(self._manifest, size)
         found = {name: self._read_regions(name, layout, rank) for name, layout in layouts.items()}
         return {name: arrays if len(arrays) > 1 else arrays[0] for name, arrays in found.items() if arrays}
 
@@ -130,7 +127,7 @@ class Checkpoint(Mapping[str, LazyArray]):
         return zarr_tree.references(self._source)
 
     def __repr__(self) -> str:
-        size = sum(info.nbytes for info in self._manifest.arrays().values())
+        size = self._manifest.tensor_bytes()
         unit = min(5, int(math.log10(max(size, 1))) // 3)
         shown = f"{size / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[unit]}"
         return (
@@ -155,43 +152,3 @@ class _NoSuchTensor:
         near = below[:3] or difflib.get_close_matches(str(self._name), short)
         hint = f"Did you mean one of {near}?" if near else "Values that are not tensors are in `.state`."
         return f"{self._checkpoint.path} has no tensor {self._name!r}. {hint}"
-
-
-class ReadingDecoder(Decoder):
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    def tensor(self, name: str) -> LazyArray:
-        return LazyArray(self._source, name)
-
-    def per_rank(self, name: str, world_size: int) -> "_RankValues":
-        return _RankValues(self._source, name, world_size)
-
-    def decode(self, node: Node, depth: int = 0) -> Any:
-        # Python's own containers hold lazy arrays as well as any; the `decode` of another type expects real ones.
-        if tag_of(node) == "object" and not node["type"].startswith("python.") and any(references(node)):
-            return Opaque(node["type"], self.decode(node["value"], depth + 1))
-        return super().decode(node, depth)
-
-    def object(self, name: str, value: Any) -> Any:
-        return rebuild(name, value, self._source.storage.url) if name in BY_NAME else Opaque(name, value)
-
-
-class _RankValues(Sequence[Any]):
-    """Each saving rank's value, read when it is asked for. None for a rank that had none."""
-
-    def __init__(self, source: Source, name: str, world_size: int) -> None:
-        self._source, self._name, self._ranks = source, name, range(world_size)
-
-    def __len__(self) -> int:
-        return len(self._ranks)
-
-    def __getitem__(self, rank: Any) -> Any:
-        if isinstance(rank, slice):
-            return [self[one] for one in self._ranks[rank]]
-        return ReadingDecoder(self._source).decode(
-            self._source.rank_values(self._ranks[rank], self._name).get(self._name)
-        )
-
-    def __repr__(self) -> str:
-        return f"<per-rank values {self._name!r} of {len(self)} ranks>"

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-import msgspec
-
 from zckpt.engine.distance import Distance, combine, distance
-from zckpt.engine.scan import WINDOW_BYTES, chunk_indices, chunk_windows, read_flat
+from zckpt.engine.progress import Meter, Progress
+from zckpt.engine.scan import WINDOW_BYTES, chunk_windows, read_flat
 from zckpt.engine.source import Source
-from zckpt.engine.verify import Meter, Progress
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import parents
-from zckpt.format.values import MAPPINGS, TAG, Decoder, Node, elements, entries, tag_of
+from zckpt.format.values import MAPPINGS, TAG, Decoder, Node, canonical, elements, entries, tag_of
 from zckpt.plan.boxes import Box, slabs, volume
 from zckpt.threads import run_all
 
@@ -79,7 +77,7 @@ def diff(a: Source, b: Source, progress: Progress | None = None) -> Comparison:
 def _windows(a: Source, b: Source, name_a: str, name_b: str) -> Iterator[Box]:
     """What must be read of two tensors of one shape: all that their digests do not show to be equal."""
     left, right = a.manifest.tensors[name_a], b.manifest.tensors[name_b]
-    indices = list(chunk_indices(a, name_a))
+    indices = [entry.chunk for _, entry in a.entries(name_a)]  # the index shows that the shape is more than a claim
     if left.chunks != right.chunks:
         # Whole rows are consecutive in the chunks of both sides, however each is cut.
         yield from slabs(left.shape, WINDOW_BYTES // max(left.itemsize, right.itemsize))
@@ -91,15 +89,6 @@ def _windows(a: Source, b: Source, name_a: str, name_b: str) -> Iterator[Box]:
             yield from chunk_windows(left if left.itemsize >= right.itemsize else right, index)
 
 
-def same_node(a: Node, b: Node) -> bool:
-    return _canonical(a) == _canonical(b)
-
-
-def _canonical(node: Node) -> bytes:
-    # As text, since Python takes 1, 1.0 and True for equal, and NaN for unequal to itself.
-    return msgspec.json.encode(node, order="sorted")
-
-
 def _tensor_node(name: str) -> Node:
     return {TAG: "tensor", "name": name}
 
@@ -109,12 +98,12 @@ def _children(node: Node) -> dict[bytes, tuple[str, Node]] | None:
     if type(node) is not dict or (TAG in node and node[TAG] not in MAPPINGS):
         return None
     pairs = node["value"] if TAG in node else node.items()
-    return {_canonical(key): (_key_text(key), item) for key, item in pairs}
+    return {canonical(key): (_key_text(key), item) for key, item in pairs}
 
 
 def _key_text(key: Node) -> str:
     # Python refuses to write a very long integer in decimal.
-    return str(Decoder().key(key, 0)) if len(_canonical(key)) < 2000 or type(key) is str else f"{key!s:.80}"
+    return str(Decoder().key(key, 0)) if len(canonical(key)) < 2000 or type(key) is str else f"{key!s:.80}"
 
 
 def _is_scalar(node: Node) -> bool:
@@ -159,7 +148,7 @@ class _Walk:
         elif tag != "mixed" and (pairs := _nested_items(a, b)):
             for place, pair in enumerate(pairs):
                 below(place, *pair)
-        elif not same_node(a, b):
+        elif canonical(a) != canonical(b):
             note("value", a, b)
 
     def add_unreached(self) -> None:

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from zckpt.engine.source import Source
 from zckpt.format.layouts import Layout
 from zckpt.format.limits import MAX_INTEGER
-from zckpt.format.manifest import Manifest
 from zckpt.plan.boxes import Box, Index, volume
 from zckpt.plan.ownership import owned_boxes
 from zckpt.plan.reads import plan_stretches
-from zckpt.plan.resplit import Target, resplit_all
 
 
 @dataclass
@@ -22,12 +20,6 @@ class RankReads:
     owned_bytes: int = 0
     read_bytes: int = 0
     chunks: int = 0
-
-
-def layouts_at(manifest: Manifest, world_size: int) -> dict[str, Layout]:
-    if world_size == manifest.world_size:
-        return {name: manifest.layouts[info.layout] for name, info in manifest.tensors.items()}
-    return resplit_all(manifest, Target.parse(world_size))
 
 
 def forecast(source: Source, layouts: Mapping[str, Layout], world_size: int) -> list[RankReads]:

@@ -10,13 +10,14 @@ import msgspec
 from zckpt.engine.adapter import Adapter
 from zckpt.engine.binder import Binder
 from zckpt.engine.capture import check_state, rng_preserved
-from zckpt.engine.checkpoint import ReadingDecoder
 from zckpt.engine.fetch import Digest, fetch, plan_reads, require_files
 from zckpt.engine.findings import Findings, combine, require_match
+from zckpt.engine.lazy_values import metadata_of
+from zckpt.engine.renaming import Rename
 from zckpt.engine.results import LoadReport, log_load
-from zckpt.engine.selection import Globs, Rename, Selection
+from zckpt.engine.selection import Globs, Selection
 from zckpt.engine.source import Source, read_manifest
-from zckpt.engine.team import Team, as_checkpoint_error, require_same
+from zckpt.engine.team import Team, as_checkpoint_error, require_same, sendable
 from zckpt.errors import PartialLoadError, StateMismatchError, UsageError, WorldSizeMismatchError
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
@@ -77,7 +78,7 @@ class Load:
             raise UsageError(f"verify is {request.verify!r}. Use 'full' or 'fast'; every load is verified.")
         self._storage = path if isinstance(path, Storage) else locate(path, request.storage_options)
         self._selection = Selection(request.include, request.exclude, request.rename, request.cast, request.pad)
-        url = self._storage.url.encode(errors="backslashreplace").decode()
+        url = sendable(self._storage.url)
         return url, [bool(request.reshard), request.verify, bool(request.strict), bool(request.dry_run)]
 
     def _read_manifest(self, intents: list[Any]) -> bytes:
@@ -96,7 +97,7 @@ class Load:
                 f"The checkpoint at {self._storage.url} was saved with world size {saved}, and this job has world "
                 f"size {size}. Pass reshard=True to load it anyway, or run `zckpt reshard SRC DST --world-size {size}`."
             )
-        self._metadata = ReadingDecoder(self._source).decode(self._source.manifest.metadata)
+        self._metadata = metadata_of(self._source)
         binder = self._binder = Binder(self._source, self._adapter, self._selection, self._team.rank)
         with rng_preserved(self._adapter):
             self._finish = binder.bind_state(self._request.state)

@@ -1,10 +1,8 @@
-"""A run's checkpoints: saving on a schedule, rotation, and recovery."""
+"""A run's checkpoints: saving, rotation and recovery, in step on all ranks."""
 
 import contextlib
 import logging
 import signal
-import threading
-import time
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -13,12 +11,14 @@ from zckpt.engine import background as lane
 from zckpt.engine.adapter import Runtime
 from zckpt.engine.load import Load, LoadRequest
 from zckpt.engine.mirror import Mirror
+from zckpt.engine.renaming import Rename
 from zckpt.engine.results import LoadReport, SaveResult, log, warn
-from zckpt.engine.retention import Retention, require_count
+from zckpt.engine.retention import Retention
 from zckpt.engine.run import Run
 from zckpt.engine.save import SaveRequest, check_step
-from zckpt.engine.selection import Globs, Rename
-from zckpt.engine.team import Team, as_checkpoint_error, require_same
+from zckpt.engine.schedule import Schedule
+from zckpt.engine.selection import Globs
+from zckpt.engine.team import Team, as_checkpoint_error, require_same, sendable
 from zckpt.engine.writer import Encoding
 from zckpt.errors import (
     CheckpointError,
@@ -58,9 +58,6 @@ class Manager:
         storage_options: StorageOptions = None,
     ) -> None:
         self._retention = Retention(keep, keep_every, keep_best, best)
-        require_count("every_steps", every_steps)
-        if every_seconds is not None and not (isinstance(every_seconds, int | float) and every_seconds > 0):
-            raise UsageError(f"every_seconds is {every_seconds!r}. It must be more than zero, or None.")
         self._encoding = Encoding(compression, packed)
         self._run = Run(locate(directory, storage_options))
         self._mirror = None
@@ -69,29 +66,16 @@ class Manager:
             if self._mirror.run.directory.url == self._run.directory.url:
                 raise UsageError(f"The mirror is the directory itself, {self._run.directory.url}. Choose another.")
         self._runs = [self._run, self._mirror.run] if self._mirror else [self._run]
-        self._every_steps, self._every_seconds = every_steps, every_seconds
         self._background, self._replicas, self._group, self._timeout = background, replicas, group, timeout
-        self._last_time = time.monotonic()
         self._result: Callable[[], SaveResult | None] = lambda: None
         #: The step of the last save that was started, and of the last restore if no save came after it.
         self._saved: int | None = None
         self._restored: int | None = None
-        self._is_signalled = False
-        self._hears_sigterm = save_on_sigterm
-        self._old_handler: Any = None
-        if save_on_sigterm:
-            if threading.current_thread() is not threading.main_thread():
-                raise UsageError(
-                    "save_on_sigterm needs the main thread, where Python handles signals. Create it there."
-                )
-            self._old_handler = signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL
+        self._schedule = Schedule(every_steps, every_seconds, save_on_sigterm)  # last, since it takes SIGTERM over
         #: True on every rank once a SIGTERM to any of them has led to a committed save.
         self.should_stop = False
         #: The report of the last `restore`.
         self.report: LoadReport | None = None
-
-    def _on_sigterm(self, *_: object) -> None:
-        self._is_signalled = True
 
     def _team(self, channel: str = "main") -> Team:
         return Team(type(self)._runtime().communicator(self._group, self._timeout, channel))
@@ -111,7 +95,8 @@ class Manager:
         A step is saved once. The one just restored is skipped, as is the one just saved if the manager has an interval
         or a SIGTERM is the reason; any other step that is not newer than all raises CheckpointExistsError.
         """
-        is_due, is_last = self._is_due(step)
+        # On a channel of its own, since a background save may be using the main one.
+        is_due, is_last = self._schedule.decide(step, lambda: self._team("schedule"))
         if not is_last:
             return (is_due or force) and self._save(step, state, metadata, insist=force, is_last=False)
         earlier = None
@@ -121,7 +106,7 @@ class Manager:
             earlier = error
         try:
             did_save = self._save(step, state, metadata, insist=True, is_last=True)
-            self.should_stop, self._is_signalled = True, False
+            self.should_stop, self._schedule.is_signalled = True, False
         except CheckpointError as error:
             if earlier:
                 error.add_note(f"The save before also failed: {earlier}")
@@ -133,7 +118,7 @@ class Manager:
 
     def _is_repeat(self, step: int, *, insist: bool, is_last: bool) -> bool:
         """The same on all ranks: it never depends on how far a background save has come."""
-        has_interval = bool(self._every_steps or self._every_seconds)
+        has_interval = self._schedule.has_interval
         if step == self._saved and insist:
             self._settle()
         if step != self._restored and not (step == self._saved and (has_interval or is_last)):
@@ -186,24 +171,9 @@ class Manager:
             self._result = lambda: None
             result = lane.save(runtime, communicator, request)
             self._result = lambda: result
-        self._last_time = time.monotonic()
+        self._schedule.restart_clock()
         self._saved, self._restored = number, None
         return True
-
-    def _is_due(self, step: int) -> tuple[bool, bool]:
-        """Whether a save is due, and whether it is the last. Clocks and signals differ by rank, so those are agreed."""
-        is_due = check_step(step) % self._every_steps == 0 if self._every_steps else self._every_seconds is None
-        if self._every_seconds is None and not self._hears_sigterm:
-            return is_due, False
-
-        def decide(ballots: list[Any]) -> tuple[bool, bool]:
-            require_same("the step", [own for own, _ in ballots])
-            is_time = self._every_seconds is not None and time.monotonic() - self._last_time >= self._every_seconds
-            return is_due or is_time, any(signalled for _, signalled in ballots)
-
-        # On a channel of its own, since a background save may be using the main one.
-        agreed = self._team("schedule").vote("decide to save", lambda: (check_step(step), self._is_signalled), decide)
-        return agreed[0], agreed[1]
 
     @staticmethod
     def _require_newest(run: Run, step: int) -> None:
@@ -280,7 +250,8 @@ class Manager:
                 self._runs[place].trusted.add(found)
             if self._mirror and place == 0 and team.rank == 0:
                 self._mirror.catch_up(found)
-            self._last_time, self._restored = time.monotonic(), found
+            self._schedule.restart_clock()
+            self._restored = found
             for bad, at, cause in damaged:
                 warn(f"{self._runs[at].at(bad).url} is damaged, so {self.report.path} was restored. {cause}", 2)
             return int(found)
@@ -293,7 +264,7 @@ class Manager:
         return None
 
     def _intent(self, step: int | None) -> Any:
-        urls = [run.directory.url.encode(errors="backslashreplace").decode() for run in self._runs]
+        urls = [sendable(run.directory.url) for run in self._runs]
         return urls, None if step is None else check_step(step)
 
     def _agreed_step(self, intents: list[Any]) -> int | None:
@@ -340,17 +311,15 @@ class Manager:
             self.wait()
         finally:
             self._release()
-        if self._is_signalled and not self.should_stop:
-            self._is_signalled = False
+        if self._schedule.is_signalled and not self.should_stop:
+            self._schedule.is_signalled = False
             signal.raise_signal(signal.SIGTERM)
 
     def _release(self) -> None:
         try:
             lane.release_memory()
         finally:
-            if self._old_handler is not None:
-                signal.signal(signal.SIGTERM, self._old_handler)
-                self._old_handler = None
+            self._schedule.give_sigterm_back()
 
     def __enter__(self) -> Self:
         return self

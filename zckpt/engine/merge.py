@@ -6,7 +6,7 @@ import msgspec
 
 from zckpt.errors import ReplicaMismatchError
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import Node, elements, entries, with_entries
+from zckpt.format.values import Node, canonical, elements, entries, with_entries
 
 REMEDY = (
     "Wrap a value that each rank has its own of in zckpt.PerRank, and a piece of a larger tensor in zckpt.Shard; "
@@ -45,7 +45,7 @@ def _merge(nodes: list[tuple[int, Node]], keys: Keys, group_lists: Collection[st
         ]
         return merged if type(first) is list else first | {"value": merged}
     for other in nodes[1:]:
-        if not lowest and not _same(first, other[1]):
+        if not lowest and canonical(first) != canonical(other[1]):
             raise _mismatch(name_of(keys), nodes[0], other)
     return first
 
@@ -58,18 +58,13 @@ def _merge_groups(nodes: list[tuple[int, Node]], keys: Keys, lowest: bool) -> No
         for group in groups:
             options = {key: value for key, value in group.items() if key != "params"}
             for name in group["params"]:
-                if name in options_of and not lowest and not _same(options_of[name][1], options):
+                if name in options_of and not lowest and canonical(options_of[name][1]) != canonical(options):
                     raise _mismatch(f"{name_of(keys)} for {name}", options_of[name], (rank, options))
             new = [name for name in group["params"] if name not in options_of]
             options_of.update(dict.fromkeys(new, (rank, options)))
             if new or rank == nodes[0][0]:
                 merged.append(group | {"params": new})
     return merged
-
-
-def _same(first: Node, second: Node) -> bool:
-    # As text, since Python takes 1, 1.0 and True for equal.
-    return msgspec.json.encode(first, order="sorted") == msgspec.json.encode(second, order="sorted")
 
 
 def _mismatch(name: str, *sides: tuple[int, Node]) -> ReplicaMismatchError:

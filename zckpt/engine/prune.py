@@ -3,11 +3,12 @@
 import os
 from dataclasses import dataclass
 
-from zckpt.engine.checkpoint import Checkpoint
-from zckpt.engine.retention import Retention
+from zckpt.engine.lazy_values import metadata_of
+from zckpt.engine.progress import Progress
+from zckpt.engine.retention import Retention, best_step
 from zckpt.engine.run import Run
 from zckpt.engine.source import Source
-from zckpt.engine.verify import Progress, verify
+from zckpt.engine.verify import verify
 from zckpt.errors import CorruptCheckpointError, UsageError
 
 
@@ -26,8 +27,7 @@ def plan_pruning(run: Run, retention: Retention, progress: Progress | None = Non
     checked: set[tuple[int, bool]] = set()
     while doomed := retention.doomed(scores):
         recent = sorted(scores, reverse=True)[: retention.keep]
-        ranked = [(score, -step) for step, score in scores.items() if score is not None]
-        in_full = [recent[0], -min(ranked)[1]] if ranked else recent[:1]
+        in_full = recent[:1] if (best := best_step(scores)) is None else [recent[0], best]
         due = [(step, False) for step in in_full] + [(step, True) for step in recent if step not in in_full]
         if (check := next((one for one in due if one not in checked), None)) is None:
             break
@@ -54,7 +54,7 @@ def _scores(run: Run, retention: Retention) -> dict[int, float | None]:
     keys: set[object] = set()
     for step in scores:
         try:
-            metadata = Checkpoint(Source.open(run.at(step))).metadata
+            metadata = metadata_of(Source.open(run.at(step)))
         except CorruptCheckpointError:
             continue
         keys.update(metadata)

@@ -7,6 +7,7 @@ import xxhash
 
 from zckpt.engine.buffers import WINDOW, Buffer, array_in, bytes_of, scratch
 from zckpt.engine.merge import REMEDY
+from zckpt.engine.team import first_ranks
 from zckpt.engine.tensors import Tensor
 from zckpt.errors import ReplicaMismatchError
 from zckpt.format.dtypes import ITEMSIZE
@@ -43,13 +44,10 @@ def replica_digests(tensors: Mapping[str, Tensor], names: Iterable[str]) -> byte
     return msgspec.msgpack.encode(digests)
 
 
-def compare_replicas(digests_by_rank: Sequence[bytes]) -> None:
-    first_rank: dict[bytes, int] = {}
-    for rank, blob in enumerate(digests_by_rank):
-        first_rank.setdefault(blob, rank)
+def compare_replicas(digests_by_rank: Sequence[Sequence[bytes]]) -> None:
     seen: dict[tuple[str, Box], tuple[int, bytes]] = {}
     different: dict[str, str] = {}
-    for blob, rank in first_rank.items():
+    for blob, rank in first_ranks(digests_by_rank).items():
         for name, box, digest in _DIGESTS.decode(blob):
             other, expected = seen.setdefault((name, box), (rank, digest))
             if digest != expected:

@@ -14,6 +14,12 @@ def require_count(option: str, value: Any) -> None:
         raise UsageError(f"{option} is {value!r}. It must be a whole number, one or more; or None.")
 
 
+def best_step(scores: Mapping[int, float | None]) -> int | None:
+    """The newest of those with the lowest score."""
+    ranked = [(score, -step) for step, score in scores.items() if score is not None]
+    return -min(ranked)[1] if ranked else None
+
+
 @dataclass(frozen=True)
 class Retention:
     keep: int | None
@@ -43,8 +49,6 @@ class Retention:
         """The steps to remove, oldest first, when `incoming` saves are about to start. Never the newest."""
         if self.keep is None:
             return []
-        steps = sorted(scores)
-        ranked = [(score, -step) for step, score in scores.items() if score is not None]
-        best = -min(ranked)[1] if ranked else None
+        steps, best = sorted(scores), best_step(scores)
         older = steps[: max(0, len(steps) - max(1, self.keep - incoming))]
         return [step for step in older if step != best and not (self.keep_every and step % self.keep_every == 0)]

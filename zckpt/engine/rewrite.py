@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from zckpt.engine.buffers import Piece
 from zckpt.engine.fetch import SavedBuffer
+from zckpt.engine.progress import Progress
 from zckpt.engine.source import Source, read_manifest
-from zckpt.engine.transfer import Contents, Transfer, derived, documents_of, files_of, rerooted, size_of, transfer
-from zckpt.engine.verify import Progress, verify
-from zckpt.engine.writer import Chunk, ChunkWriter, Encoding, pack_batches, write_part
+from zckpt.engine.transfer import Contents, Transfer, derived, documents_of, files_of, size_of, transfer
+from zckpt.engine.verify import verify
+from zckpt.engine.writer import Encoding, pack_batches, write_for_all_ranks, write_part
 from zckpt.errors import (
     CheckpointExistsError,
     CheckpointNotFoundError,
@@ -22,11 +22,10 @@ from zckpt.errors import (
 from zckpt.format.digests import sha256
 from zckpt.format.index import Entry
 from zckpt.format.layouts import Layout
-from zckpt.format.manifest import Manifest
+from zckpt.format.manifest import Manifest, rerooted
 from zckpt.format.names import chunk_key, pack_key, part_key
-from zckpt.format.ranks import RankList
 from zckpt.plan.authorship import Placed, Tables, build_tables
-from zckpt.plan.boxes import index_at, whole
+from zckpt.plan.boxes import whole
 from zckpt.plan.resplit import Target, resplit_all
 from zckpt.storage.base import Storage
 from zckpt.threads import run_all
@@ -34,7 +33,7 @@ from zckpt.threads import run_all
 
 def is_same_checkpoint(one: Source, other: Source) -> bool:
     """Whether the manifests agree on everything but where the files lie. They hold the digests of all the rest."""
-    return one.raw == other.raw or rerooted(one, "") == rerooted(other, "")
+    return one.raw == other.raw or rerooted(one.raw, "") == rerooted(other.raw, "")
 
 
 def copy(source: Source, destination: Storage, *, overwrite: bool = False, progress: Progress | None = None) -> None:
@@ -181,24 +180,10 @@ def _rechunk(layouts: dict[str, Layout], world_size: int, job: Transfer) -> Mani
     tables = Tables(
         {name: by_path[info.path] for name, info in manifest.tensors.items()}, planned.layouts, planned.writers
     )
-    chunks: defaultdict[int, list[Chunk]] = defaultdict(list, {part.rank: [] for part in manifest.parts})
-    for name in arrays:
-        info = tables.tensors[name]
-        pieces = [Piece(whole(info.shape), SavedBuffer(source, name))]
-        for place, writer in enumerate(RankList(tables.writers[info.writers])):
-            chunks[writer].append(Chunk(info, index_at(place, info.grid), pieces))
-    total = sum(_chunk_bytes(own) for own in chunks.values())
+    buffers = {tables.tensors[name]: SavedBuffer(source, name) for name in arrays}
+    values = {part.rank: source.rank_values(part.rank, "the index") for part in manifest.parts}
+    total = sum(math.prod(info.grid) * info.chunk_bytes for info in buffers)
     job.destination.require_space(0 if manifest.compression else total)
-    meter = job.meter(total)
-    parts = []
-    for rank in sorted(chunks):
-        own_writer = ChunkWriter(job.sink, rank, encoding, min(4, job.threads))
-        own_writer.write_all(chunks[rank])
-        parts.append(write_part(job.sink, rank, own_writer.entries, source.rank_values(rank, "the index")))
-        meter.add(_chunk_bytes(chunks[rank]))
-    job.write_documents(new := derived(manifest, tables, world_size=world_size, parts=tuple(filter(None, parts))))
+    parts = write_for_all_ranks(job.sink, buffers, tables, values, encoding, min(4, job.threads), job.meter(total).add)
+    job.write_documents(new := derived(manifest, tables, world_size=world_size, parts=parts))
     return new
-
-
-def _chunk_bytes(chunks: Sequence[Chunk]) -> int:
-    return sum(chunk.info.chunk_bytes for chunk in chunks)

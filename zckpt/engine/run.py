@@ -5,8 +5,8 @@ import re
 import secrets
 from collections.abc import Callable
 
-from zckpt.engine.checkpoint import Checkpoint
 from zckpt.engine.fetch import fetch, whole_chunk
+from zckpt.engine.lazy_values import metadata_of
 from zckpt.engine.results import log, warn
 from zckpt.engine.retention import Retention
 from zckpt.engine.source import Source
@@ -100,7 +100,7 @@ class Run:
             score = None
             if retention.keep_best is not None:
                 with contextlib.suppress(CorruptCheckpointError, UsageError):
-                    score = retention.score(Checkpoint(Source.open(self.at(step))).metadata)
+                    score = retention.score(metadata_of(Source.open(self.at(step))))
             self._scores[step] = score
         return self._scores[step]
 

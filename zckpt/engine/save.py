@@ -1,7 +1,6 @@
 """The save protocol."""
 
 import contextlib
-import datetime
 import operator
 import secrets
 import time
@@ -17,17 +16,15 @@ from zckpt.engine.capture import capture
 from zckpt.engine.results import SaveResult, log_save
 from zckpt.engine.slivers import SliverExchange
 from zckpt.engine.snapshot import Arena
-from zckpt.engine.team import Team, require_same
-from zckpt.engine.writer import Chunk, ChunkWriter, Encoding, write_documents, write_part
+from zckpt.engine.team import Team, require_same, sendable
+from zckpt.engine.writer import Chunk, ChunkWriter, Encoding, new_manifest, write_documents, write_part
 from zckpt.errors import CheckpointError, UsageError
 from zckpt.format import values
 from zckpt.format.limits import MAX_INTEGER
-from zckpt.format.manifest import FORMAT_VERSION, Manifest, NodeChecker, PartInfo, encode_manifest
-from zckpt.plan.authorship import Tables
+from zckpt.format.manifest import NodeChecker, PartInfo, encode_manifest
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Attempt, Sink, Storage
 from zckpt.threads import thread_count
-from zckpt.version import __version__
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,22 +55,6 @@ def check_step(step: Any) -> int:
         if not isinstance(step, bool) and 0 <= operator.index(step) <= MAX_INTEGER:
             return operator.index(step)
     raise UsageError(f"step is {step!r:.80}. It must be a whole number, zero or more.")
-
-
-def new_manifest(tables: Tables, encoding: Encoding, **fields: Any) -> Manifest:
-    return Manifest(
-        format_version=FORMAT_VERSION,
-        required_features=(),
-        created=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-        software=f"zckpt {__version__}",
-        packed=encoding.packed,
-        compression=encoding.compression,  # type: ignore[arg-type]
-        block_size=encoding.block_size,
-        tensors=tables.tensors,
-        layouts=tables.layouts,
-        writers=tables.writers,
-        **fields,
-    )
 
 
 class Save:
@@ -140,7 +121,7 @@ class Save:
         options = [request.compression, bool(request.packed), request.replicas]
         self._description = save_plan.Description(self._captured, [self._team.rank, self._team.size, *options])
         self._cached = save_plan.cached_plan(self._description)
-        url = self._storage.url.encode(errors="backslashreplace").decode()
+        url = sendable(self._storage.url)
         return url, self._step, [*options, bool(request.overwrite)], self._cached.shared.id if self._cached else None
 
     def _compare_intents(self, intents: list[Any]) -> bool:
@@ -167,7 +148,7 @@ class Save:
         return [replicas.replica_digests(self._captured.tensors, self._plan.shared.undeclared)], None
 
     def _compare_replicas(self, digests: list[list[bytes]], _: object) -> None:
-        replicas.compare_replicas([blobs[0] for blobs in digests])
+        replicas.compare_replicas(digests)
 
     def _begin(self, _: object) -> str:
         tables = self._plan.shared.tables

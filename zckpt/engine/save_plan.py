@@ -6,7 +6,6 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 import xxhash
@@ -14,9 +13,10 @@ import xxhash
 from zckpt.engine import catalog
 from zckpt.engine.capture import Captured
 from zckpt.engine.merge import merge_trees
+from zckpt.engine.team import first_ranks
 from zckpt.engine.writer import Encoding
 from zckpt.format import zarr_metadata
-from zckpt.format.manifest import TensorInfo
+from zckpt.format.manifest import stored
 from zckpt.format.names import ZARR_JSON
 from zckpt.format.values import Node, entries, with_entries
 from zckpt.plan.authorship import Tables, build_tables
@@ -95,13 +95,9 @@ def _documents(tables: Tables, rank: int, encoding: Encoding) -> dict[str, bytes
     return mine
 
 
-def stored_arrays(tables: Tables) -> list[TensorInfo]:
-    return list({info.path: info for info in tables.tensors.values()}.values())
-
-
 def check_footprint(tables: Tables, encoding: Encoding, url: str) -> int:
     """About how many bytes the checkpoint takes; 0 if compression leaves that open. Warns of very many files."""
-    arrays = stored_arrays(tables)
+    arrays = stored(tables.tensors).values()
     chunks = sum(math.prod(info.grid) for info in arrays)
     files = 0 if encoding.packed else chunks + len(arrays)
     if files > MANY_FILES:
@@ -126,9 +122,6 @@ def merge_sections(sections_by_rank: Sequence[Sequence[bytes]], *, lowest: bool)
     group_lists: set[str] = set()
     for blob in {sections[0] for sections in sections_by_rank}:
         group_lists.update(msgspec.json.decode(blob))
-    first_rank: dict[bytes, Any] = {}
-    for rank, sections in enumerate(sections_by_rank):
-        for blob in sections[1:]:
-            first_rank.setdefault(blob, rank)
-    trees = ((rank, msgspec.json.decode(blob)) for blob, rank in first_rank.items())
+    distinct = first_ranks(sections[1:] for sections in sections_by_rank)
+    trees = ((rank, msgspec.json.decode(blob)) for blob, rank in distinct.items())
     return merge_trees(trees, group_lists, lowest=lowest)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from zckpt.engine.buffers import HostBuffer, Piece, bytes_of
-from zckpt.engine.team import Communicator, Transfer
+from zckpt.engine.team import Communicator, InFlight
 from zckpt.engine.writer import Chunk
 from zckpt.format.dtypes import carrier
 from zckpt.format.manifest import TensorInfo
@@ -24,7 +24,7 @@ _WINDOW_BYTES = 32 << 20
 @dataclass
 class _Posted:
     chunk: Chunk | None
-    transfers: list[Transfer]
+    transfers: list[InFlight]
     nbytes: int
 
 

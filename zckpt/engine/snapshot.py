@@ -1,8 +1,6 @@
 """The one extra copy of the state that a background save reads from."""
 
-import contextlib
 import dataclasses
-import sys
 from collections.abc import Hashable, Mapping
 
 from zckpt.engine.buffers import Buffer, HostBuffer, Piece, Staging, array_in
@@ -13,7 +11,6 @@ from zckpt.threads import run_all, thread_count
 
 _ALIGNMENT = 64
 _SLAB_BYTES = 32 << 20
-_MADV_WIPEONFORK = 18
 
 
 class Arena:
@@ -33,10 +30,7 @@ class Arena:
         if self._memory is None or len(self._memory) < size:
             self.release()
             self._memory = Staging.allocate(size)
-            if sys.platform == "linux":
-                # Else a forked data loader would share these pages, and the next snapshot would duplicate them.
-                with contextlib.suppress(OSError):
-                    self._memory.madvise(_MADV_WIPEONFORK)
+            self._memory.keep_from_forks()
         memory = memoryview(self._memory)
         copies: dict[Hashable, list[Piece]] = {}
         jobs: list[tuple[Buffer, Box, Array]] = []

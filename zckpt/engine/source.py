@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, MissingManifestError
@@ -180,6 +180,15 @@ class Source:
         with self.reading(file, needed_for) as key:
             if (size := self.storage.size(key)) < length:
                 raise WrongSizeError(f"it has {size} bytes, and should have at least {length}")
+
+    def require_end_to_end(self, file: str, contents: Sequence[tuple[str, Entry]]) -> None:
+        """`contents` are all of a file's chunks, each with its tensor's name, by ascending offset."""
+        end = 0
+        for name, entry in contents:
+            if entry.offset != end:
+                with malformed(f"The index of {self.url(file)}, needed for {name!r},"):
+                    raise ValueError("its chunks do not lie end to end")
+            end += entry.length
 
     def require_backing(self, name: str, boxes: Iterable[Box], nbytes: int) -> None:
         """Before reads are planned and `nbytes` allocated for these boxes, check that they are more than a claim."""

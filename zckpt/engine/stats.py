@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zckpt.engine.scan import STEP, chunk_indices, chunk_windows, read_flat
+from zckpt.engine.progress import Meter, Progress
+from zckpt.engine.scan import STEP, chunk_windows, read_flat
 from zckpt.engine.source import Source
-from zckpt.engine.verify import Meter, Progress
 from zckpt.format.dtypes import Array
 from zckpt.plan.boxes import Box
 from zckpt.threads import run_all
@@ -35,8 +35,8 @@ def stats(source: Source, names: Sequence[str], progress: Progress | None = None
     windows = [
         (name, box)
         for name in stored.values()
-        for index in chunk_indices(source, name)
-        for box in chunk_windows(tensors[name], index)
+        for _, entry in source.entries(name)
+        for box in chunk_windows(tensors[name], entry.chunk)
     ]
 
     def measure(window: tuple[str, Box]) -> Stats:

@@ -12,7 +12,7 @@ from zckpt import errors
 from zckpt.errors import CheckpointError
 
 
-class Transfer(Protocol):
+class InFlight(Protocol):
     def wait(self) -> None: ...
 
 
@@ -28,9 +28,9 @@ class Communicator(Protocol):
     def broadcast(self, data: bytes, phase: str) -> bytes:
         """Rank 0's bytes."""
 
-    def send(self, data: memoryview, peer: int) -> Transfer: ...
+    def send(self, data: memoryview, peer: int) -> InFlight: ...
 
-    def receive(self, into: memoryview, peer: int) -> Transfer: ...
+    def receive(self, into: memoryview, peer: int) -> InFlight: ...
 
     def abandon(self) -> None:
         """Leave in the middle of a protocol, so that the others fail now instead of at the timeout."""
@@ -46,7 +46,7 @@ class Solo:
     def broadcast(self, data: bytes, phase: str) -> bytes:
         return data
 
-    def send(self, data: memoryview, peer: int) -> Transfer:
+    def send(self, data: memoryview, peer: int) -> InFlight:
         raise CheckpointError(f"There is no rank {peer} to exchange with.")
 
     receive = send
@@ -182,6 +182,20 @@ class Team:
         return self.vote(phase, lambda: [(at, mine[at]) for rank, at in senders if rank == self.rank], assemble)
 
 
+def first_ranks(blobs_by_rank: Iterable[Sequence[bytes]]) -> dict[bytes, int]:
+    """Each distinct blob of a pool, with the lowest rank that has it."""
+    first: dict[bytes, int] = {}
+    for rank, blobs in enumerate(blobs_by_rank):
+        for blob in blobs:
+            first.setdefault(blob, rank)
+    return first
+
+
+def sendable(text: str) -> str:
+    """Without the surrogates that stand for a path's stray bytes, which MessagePack refuses."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def require_same(what: str, values: Sequence[Any]) -> None:
     """Raise unless every rank's value is rank 0's."""
     if strays := [rank for rank, value in enumerate(values) if value != values[0]]:
@@ -200,7 +214,7 @@ def _cast(phase: str, work: Callable[[], Any]) -> tuple[bytes, CheckpointError |
 
 
 def _failure(error: CheckpointError) -> _Failure:
-    return _Failure(type(error).__name__, str(error).encode(errors="backslashreplace").decode())
+    return _Failure(type(error).__name__, sendable(str(error)))
 
 
 def _rebuild(failure: _Failure) -> CheckpointError:

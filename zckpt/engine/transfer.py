@@ -10,16 +10,15 @@ from typing import Any, TypeAlias
 import msgspec
 
 from zckpt.engine.fetch import read_stored, whole_chunk
-from zckpt.engine.save import new_manifest
+from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.source import Source
 from zckpt.engine.team import as_checkpoint_error
-from zckpt.engine.verify import Meter, Progress
-from zckpt.engine.writer import Encoding, write_documents
+from zckpt.engine.writer import Encoding, new_manifest, write_documents
 from zckpt.errors import CheckpointExistsError, CorruptCheckpointError
 from zckpt.format import zarr_metadata
 from zckpt.format.digests import sha256
 from zckpt.format.index import Entry
-from zckpt.format.manifest import Manifest, encode_manifest, malformed, seal
+from zckpt.format.manifest import Manifest, encode_manifest, rerooted
 from zckpt.format.names import part_key
 from zckpt.plan.authorship import Tables
 from zckpt.storage.base import Sink, Storage, WrongSizeError
@@ -41,12 +40,7 @@ def files_of(source: Source) -> dict[str, Contents]:
             files[entry.file].append((name, entry))
     for file, contents in files.items():
         contents.sort(key=lambda one: one[1].offset)
-        end = 0
-        for name, entry in contents:
-            if entry.offset != end:
-                with malformed(f"The index of {source.url(file)}, needed for {name!r},"):
-                    raise ValueError("its chunks do not lie end to end")
-            end += entry.length
+        source.require_end_to_end(file, contents)
     return files
 
 
@@ -62,15 +56,6 @@ def derived(manifest: Manifest, tables: Tables | None = None, packed: bool | Non
         Encoding(manifest.compression, manifest.packed if packed is None else packed, manifest.block_size),
         **(kept | {"id": secrets.token_hex(16), "root": ""} | changes),
     )
-
-
-def rerooted(source: Source, root: str) -> bytes:
-    """The source's manifest with another root. All else stays as it is, fields of later versions too."""
-    text = source.raw.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-    members = msgspec.json.decode(text, type=dict[str, msgspec.Raw]) | {"root": root}
-    del members["manifest_sha256"]
-    encode = msgspec.json.encode
-    return seal(b"{\n" + b",\n".join(encode(name) + b":" + encode(value) for name, value in members.items()) + b"}\n")
 
 
 class Transfer:
@@ -154,7 +139,7 @@ def transfer(
             if manifest is not source.manifest:
                 attempt.commit(encode_manifest(msgspec.structs.replace(manifest, root=attempt.root)))
             else:
-                attempt.commit(source.raw if attempt.root == manifest.root else rerooted(source, attempt.root))
+                attempt.commit(source.raw if attempt.root == manifest.root else rerooted(source.raw, attempt.root))
         except (CorruptCheckpointError, CheckpointExistsError):
             keep_files = False  # trying again would not help
             raise

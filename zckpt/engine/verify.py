@@ -2,27 +2,24 @@
 
 import contextlib
 import math
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
 
 from zckpt.engine.fetch import inflate, read_stored, whole_chunk
+from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.source import Source
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from zckpt.format import zarr_metadata
 from zckpt.format.index import Entry, Part
-from zckpt.format.manifest import malformed
 from zckpt.format.names import ZARR_JSON
 from zckpt.format.ranks import RankList
+from zckpt.format.values import canonical
 from zckpt.plan.boxes import whole
 from zckpt.storage.base import Storage, WrongSizeError
 from zckpt.threads import run_all
-
-#: Hears of bytes done and bytes in all. It may be called from several threads.
-Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,21 +37,6 @@ class VerifyReport:
 
     def __bool__(self) -> bool:
         return self.ok
-
-
-class Meter:
-    """Adds up work for a Progress."""
-
-    def __init__(self, total: int, progress: Progress | None) -> None:
-        self._total, self._progress = total, progress
-        self._done = 0
-        self._lock = threading.Lock()
-
-    def add(self, nbytes: int) -> None:
-        if self._progress:
-            with self._lock:
-                self._done += nbytes
-                self._progress(self._done, self._total)
 
 
 def verify(storage: Storage, *, quick: bool = False, progress: Progress | None = None) -> VerifyReport:
@@ -145,9 +127,9 @@ class _Audit:
         for name in harmed:
             with self._noting(), source.reading(file, name):
                 raise fault.with_traceback(None)
-        if self._is_index_whole and [entry.offset for _, entry in contents] != [0, *ends[:-1]]:
-            with self._noting(), malformed(f"The index of {source.url(file)}, needed for {contents[0][0]!r},"):
-                raise ValueError("its chunks do not lie end to end")
+        if self._is_index_whole:
+            with self._noting():
+                source.require_end_to_end(file, contents)
         return [one for one, end in zip(contents, ends, strict=True) if end <= size]
 
     def chunk(self, name: str, entry: Entry, meter: Meter) -> None:
@@ -176,6 +158,6 @@ class _Audit:
 def _same_json(found: bytes, expected: bytes) -> bool:
     try:
         parsed = (msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf")) for data in (found, expected))
-        return found == expected or len({msgspec.json.encode(one, order="sorted") for one in parsed}) == 1
+        return found == expected or len({canonical(one) for one in parsed}) == 1
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return False

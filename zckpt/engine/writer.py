@@ -1,24 +1,40 @@
 """Turn pieces of tensors into chunk files and index entries."""
 
+import datetime
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from zckpt.engine.buffers import COMPRESSION_MEMORY, WINDOW, Piece, array_in, run_in, scratch
+from zckpt.engine.buffers import COMPRESSION_MEMORY, WINDOW, Buffer, Piece, array_in, run_in, scratch
 from zckpt.errors import UsageError
 from zckpt.format import compression
 from zckpt.format.digests import BlockDigests, sha256
 from zckpt.format.index import Entry, encode_part
-from zckpt.format.manifest import PartInfo, TensorInfo
+from zckpt.format.manifest import FORMAT_VERSION, Manifest, PartInfo, TensorInfo
 from zckpt.format.names import chunk_key, pack_key, part_key
+from zckpt.format.ranks import RankList
 from zckpt.format.values import Node
 from zckpt.plan import grid
-from zckpt.plan.boxes import Index, intersect, padded_chunk_box, shifted, slices, span_boxes, volume, within
+from zckpt.plan.authorship import Tables
+from zckpt.plan.boxes import (
+    Index,
+    index_at,
+    intersect,
+    padded_chunk_box,
+    shifted,
+    slices,
+    span_boxes,
+    volume,
+    whole,
+    within,
+)
 from zckpt.storage.base import Sink
 from zckpt.threads import run_all
+from zckpt.version import __version__
 
 BLOCK_SIZE = 256 << 10
 # Hashed and then written in pieces of this size, so that the kernel copies them from the processor's cache.
@@ -98,6 +114,22 @@ def write_part(sink: Sink, rank: int, entries: Iterable[tuple[str, Entry]], valu
     return PartInfo(rank, len(data), sha256(data))
 
 
+def new_manifest(tables: Tables, encoding: Encoding, **fields: Any) -> Manifest:
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        required_features=(),
+        created=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        software=f"zckpt {__version__}",
+        packed=encoding.packed,
+        compression=encoding.compression,  # type: ignore[arg-type]
+        block_size=encoding.block_size,
+        tensors=tables.tensors,
+        layouts=tables.layouts,
+        writers=tables.writers,
+        **fields,
+    )
+
+
 def write_documents(sink: Sink, documents: Mapping[str, bytes], threads: int) -> None:
     run_all(lambda key: sink.write(key, [documents[key]]), list(documents), threads)
 
@@ -158,3 +190,26 @@ class ChunkWriter:
         room = memory if size <= len(memory) else np.empty(size, np.uint8).data
         (data,) = chunk_bytes(chunk, size, room)
         yield memoryview(compression.compress(data, codec, chunk.info.itemsize))
+
+
+def write_for_all_ranks(
+    sink: Sink,
+    arrays: Mapping[TensorInfo, Buffer],
+    tables: Tables,
+    values: Mapping[int, dict[str, Node]],
+    encoding: Encoding,
+    threads: int,
+    on_written: Callable[[int], None] = lambda _: None,
+) -> tuple[PartInfo, ...]:
+    """Write, in this process alone, the chunks and the part of every rank. Each buffer holds a whole tensor."""
+    by_writer: defaultdict[int, list[Chunk]] = defaultdict(list)
+    for info, buffer in arrays.items():
+        for place, rank in enumerate(RankList(tables.writers[info.writers])):
+            by_writer[rank].append(Chunk(info, index_at(place, info.grid), [Piece(whole(info.shape), buffer)]))
+    parts = []
+    for rank in sorted({*by_writer, *values}):
+        writer = ChunkWriter(sink, rank, encoding, threads)
+        writer.write_all(by_writer[rank])
+        parts.append(write_part(sink, rank, writer.entries, values.get(rank, {})))
+        on_written(sum(chunk.info.chunk_bytes for chunk in by_writer[rank]))
+    return tuple(filter(None, parts))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -62,6 +62,12 @@ class TensorInfo(Struct, frozen=True, omit_defaults=True, dict=True):
         return tuple(-(-size // edge) for size, edge in zip(self.shape, self.chunks, strict=True))
 
 
+def stored(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """The tensors that have an array of their own: each tied one under its first name only."""
+    first: dict[str, str] = {}
+    return {name: info for name, info in tensors.items() if first.setdefault(info.path, name) == name}
+
+
 class PartInfo(Struct, frozen=True):
     rank: Annotated[int, Meta(ge=0, lt=limits.MAX_RANKS)]
     size: Annotated[int, Meta(ge=0, le=limits.MAX_PART_BYTES)]
@@ -90,9 +96,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     parts: tuple[PartInfo, ...]
 
     def arrays(self) -> dict[str, TensorInfo]:
-        """The tensors that are stored: each tied one under its first name only."""
-        first: dict[str, str] = {}
-        return {name: info for name, info in self.tensors.items() if first.setdefault(info.path, name) == name}
+        return stored(self.tensors)
+
+    def tensor_bytes(self) -> int:
+        return sum(info.nbytes for info in self.arrays().values())
 
     def block_of(self, info: TensorInfo) -> int:
         """How many of a chunk's bytes one digest answers for. A compressed chunk is one block."""
@@ -122,9 +129,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
                 f"A tensor of shape {list(layout.shape)} is held in more pieces, on all ranks together, than the "
                 f"limit of {limits.MAX_OWNERS}. Use fewer, larger pieces."
             )
-    members = msgspec.structs.asdict(manifest).items()
-    lines = b",\n".join(b'"%s":%s' % (name.encode(), msgspec.json.encode(value)) for name, value in members)
-    data = seal(b"{\n" + lines + b"}\n")
+    data = _encode(msgspec.structs.asdict(manifest))
     if len(data) > limits.MAX_MANIFEST_BYTES:
         raise UnsupportedValueError(
             f"The manifest would take {len(data)} bytes, over the limit of {limits.MAX_MANIFEST_BYTES}. "
@@ -133,10 +138,26 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return data
 
 
+def rerooted(data: bytes, root: str) -> bytes:
+    """A manifest with another root. All else stays as it is, members of later versions too."""
+    members = msgspec.json.decode(_unedited(data), type=dict[str, msgspec.Raw]) | {"root": root}
+    del members["manifest_sha256"]
+    return _encode(members)
+
+
+def _encode(members: Mapping[str, Any]) -> bytes:
+    lines = (msgspec.json.encode(name) + b":" + msgspec.json.encode(value) for name, value in members.items())
+    return seal(b"{\n" + b",\n".join(lines) + b"}\n")
+
+
+def _unedited(data: bytes) -> bytes:
+    """Undo what git and editors do. JSON holds no raw CR inside a string, so this cannot change a value."""
+    return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+
+
 def decode_manifest(data: bytes, file: str) -> Manifest:
     """Check and parse a manifest. `file` names it in errors."""
-    # JSON holds no raw CR inside a string, so undoing what git and editors do cannot change a value.
-    data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    data = _unedited(data)
     if not _is_sealed(data):
         raise _diagnose(data, file)
     with malformed(file):

@@ -37,6 +37,11 @@ def tag_of(node: Node) -> Any:
     return node.get(TAG) if type(node) is dict else None
 
 
+def canonical(node: Node) -> bytes:
+    """Equal for equal nodes. `==` would take 1, 1.0 and True for equal."""
+    return msgspec.json.encode(node, order="sorted")
+
+
 def is_text(value: object) -> bool:
     """Whether JSON can hold the value as a string."""
     return type(value) is str and (value.isascii() or not _SURROGATE.search(value))
@@ -106,7 +111,7 @@ def _encode_mapping(value: Any, keys: Keys, other: Callable[[Any, Keys], Node], 
                 f"Cannot save {name_of(keys)!r}: its default_factory is code. Convert it with dict()."
             )
         head["factory"] = getattr(value.default_factory, "__name__", None)
-    if (metadata := getattr(value, "_metadata", None)) is not None:
+    if type(value) is OrderedDict and (metadata := getattr(value, "_metadata", None)) is not None:
         head["metadata"] = encode(metadata, (*keys, "_metadata"), refuse, depth)
     items = [(key, encode(item, (*keys, key), other, depth)) for key, item in value.items()]
     return with_entries(head, items, keys)

@@ -86,6 +86,13 @@ def resplit_all(manifest: Manifest, target: Target) -> dict[str, Layout]:
     return layouts
 
 
+def layouts_at(manifest: Manifest, world_size: int) -> dict[str, Layout]:
+    """Each tensor's layout as it was saved, or as a reshard to another world size would give it."""
+    if world_size == manifest.world_size:
+        return {name: manifest.layouts[info.layout] for name, info in manifest.tensors.items()}
+    return resplit_all(manifest, Target.parse(world_size))
+
+
 def _has_axes(shape: Index, axes: Sequence[int | None]) -> bool:
     return all(axis is None or -len(shape) <= axis < len(shape) for axis in axes)
 

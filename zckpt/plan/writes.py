@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from zckpt.format.layouts import Layout
-from zckpt.format.manifest import TensorInfo
+from zckpt.format.manifest import TensorInfo, stored
 from zckpt.format.ranks import RankList
 from zckpt.plan.authorship import Tables
 from zckpt.plan.boxes import Box, Index, chunk_box, chunks_touching, intersect, position
@@ -37,11 +37,7 @@ def plan_duties(tables: Tables, rank: int) -> dict[str, list[Duty]]:
     shared = cache(lambda layout, chunks: _shared_chunks(tables.layouts[layout], chunks))
     known: dict[tuple[int, int, Index], list[Duty]] = {}
     duties = {}
-    paths = set()
-    for name, info in tables.tensors.items():
-        if info.path in paths:
-            continue
-        paths.add(info.path)
+    for name, info in stored(tables.tensors).items():
         key = info.layout, info.writers, info.chunks
         if key not in known:
             known[key] = _duties(info, mine(info.layout), writers[info.writers], rank, shared)

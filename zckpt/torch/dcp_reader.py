@@ -10,8 +10,9 @@ from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorPropertie
 from zckpt.engine import background
 from zckpt.engine.checkpoint import Checkpoint
 from zckpt.engine.load import Load, LoadRequest
+from zckpt.engine.renaming import Rename
 from zckpt.engine.results import LoadReport
-from zckpt.engine.selection import Globs, Rename
+from zckpt.engine.selection import Globs
 from zckpt.engine.source import Source
 from zckpt.engine.team import Team
 from zckpt.errors import StateMismatchError, UsageError

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -20,8 +19,6 @@ BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torc
 _NUMPY_BITS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64, 16: np.complex128}
 
 _PORTABLE = 1  # cudaHostRegisterPortable
-_WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK
-
 _pinning = threading.Lock()
 
 
@@ -87,10 +84,7 @@ class _Pin:
     """An attribute of the memory, because attributes go before it is unmapped, and its weak references after."""
 
     def __init__(self, memory: Staging) -> None:
-        if sys.platform == "linux":
-            # A data loader's fork must not make these pages copy-on-write: the device would go on using the old ones.
-            with contextlib.suppress(OSError):
-                memory.madvise(_WIPE_ON_FORK)
+        memory.keep_from_forks()  # the device would go on using the old pages
         runtime, address = torch.cuda.cudart(), np.frombuffer(memory, np.uint8).ctypes.data
         torch.cuda.check_error(runtime.cudaHostRegister(address, len(memory), _PORTABLE))
         weakref.finalize(self, runtime.cudaHostUnregister, address).atexit = False

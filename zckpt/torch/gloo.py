@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zckpt.engine.team import Transfer, rank_names
+from zckpt.engine.team import InFlight, rank_names
 from zckpt.errors import CheckpointError
 from zckpt.torch import internals
 from zckpt.torch.roster import Roster, Verdict
@@ -41,7 +41,7 @@ class _Work:
 
 
 @dataclass
-class _Transfer:
+class _InFlight:
     wait: Callable[[], None]
 
 
@@ -100,10 +100,10 @@ class GlooCommunicator:
             self._send_to(range(2 * self.rank + 1, min(2 * self.rank + 3, self.size)), data)
             return data
 
-    def send(self, data: memoryview, peer: int) -> Transfer:
+    def send(self, data: memoryview, peer: int) -> InFlight:
         return self._transfer("send", data, peer)
 
-    def receive(self, into: memoryview, peer: int) -> Transfer:
+    def receive(self, into: memoryview, peer: int) -> InFlight:
         return self._transfer("recv", into, peer)
 
     def abandon(self) -> None:
@@ -126,7 +126,7 @@ class GlooCommunicator:
         self._wait([self._post("recv", frame, peer, _REST) for peer, frame in zip(peers, rests, strict=True) if frame])
         return [bytes(first[_LENGTH.size : end] + rest) for first, end, rest in zip(firsts, ends, rests, strict=True)]
 
-    def _transfer(self, verb: str, memory: memoryview, peer: int) -> Transfer:
+    def _transfer(self, verb: str, memory: memoryview, peer: int) -> InFlight:
         phase = "exchange slivers"
         with self._exchange(phase):
             work = self._post(verb, memory, peer, _SLIVER)
@@ -135,7 +135,7 @@ class GlooCommunicator:
             with self._exchange(phase):
                 self._wait([work])
 
-        return _Transfer(wait)
+        return _InFlight(wait)
 
     def _post(self, verb: str, memory: bytearray | memoryview, peer: int, tag: int) -> _Work:
         self._peer, self._deadline = peer, math.inf

@@ -1,4 +1,8 @@
-"""Every use of a private torch API. `tests/torch/test_internals.py` fails if torch changes one."""
+"""The private APIs of torch's modules, optimizers, tensors and groups.
+
+`tests/torch/test_internals.py` fails if torch changes one. DCP's private side is in `dcp_calls`, and that of torch's
+file formats in their converters.
+"""
 
 import contextlib
 import sys

@@ -18,7 +18,7 @@ from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import Keys, name_of
 from zckpt.format.values import Node, entries
 from zckpt.torch import internals
-from zckpt.torch.parts import Part
+from zckpt.torch.roles import Role
 
 
 class _Place(NamedTuple):
@@ -107,30 +107,30 @@ class ModuleHolder(Holder):
         place, attribute = self._locate(key)
         return place.clean + attribute
 
-    def parts(self) -> Iterator[tuple[torch.Tensor, list[Part]]]:
+    def roles(self) -> Iterator[tuple[torch.Tensor, list[Role]]]:
         """Each tensor that an optimizer might hold, with what it stands for. A tied one's first name comes first."""
         for wrapper in self._fsdp1:
             for flat, members in internals.flat_members(wrapper):
-                yield flat, [self._flat_part(member, member.offset) for member in members]
+                yield flat, [self._flat_role(member, member.offset) for member in members]
                 for member in members:
                     if member.param is not None:
-                        yield member.param, [self._flat_part(member, 0)._replace(is_idle=not member.length)]
+                        yield member.param, [self._flat_role(member, 0)._replace(is_idle=not member.length)]
         seen = set()
         for name, value in self._values.items():
             if isinstance(value, torch.Tensor):
                 seen.add(id(value))
-                yield value, [Part(str(name), (*self._keys, name))]
+                yield value, [Role(str(name), (*self._keys, name))]
         for place in self._places:  # `state_dict` may have given copies
             for attribute, param in internals.parameters(place.module).items():
                 if param is not None and id(param) not in seen:
-                    yield param, [Part(place.clean + attribute, (*self._keys, place.clean + attribute))]
+                    yield param, [Role(place.clean + attribute, (*self._keys, place.clean + attribute))]
 
-    def _flat_part(self, member: internals.FlatMember, offset: int) -> Part:
+    def _flat_role(self, member: internals.FlatMember, offset: int) -> Role:
         def cut(tensor: torch.Tensor) -> FlatShard:
             return FlatShard(tensor.view(-1)[offset : offset + member.length], shape=member.shape, start=member.start)
 
         name = self._prefixes[member.module] + member.attribute
-        return Part(name, (*self._keys, name), member.shape, cut)
+        return Role(name, (*self._keys, name), member.shape, cut)
 
     def contents(self) -> Any:
         contents: Any = OrderedDict(self._values)

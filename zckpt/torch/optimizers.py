@@ -13,14 +13,16 @@ from zckpt.engine.binder import ABSENT, Binder, saved_kind
 from zckpt.engine.finish import Finish, Unchanged, all_unchanged
 from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import Node, elements, entries
+from zckpt.format.values import Node, entries
 from zckpt.torch import internals
 from zckpt.torch.param_groups import GroupMatcher, foreign_options, names_for_numbers, options_of, parse_groups
 from zckpt.torch.param_state import StateBinder, share_of
-from zckpt.torch.parts import Part, name_parameters
+from zckpt.torch.roles import Role, name_parameters
+
+_UNNAMED = "To match parameters by name, pass the model in the same state, as in {'model': model, 'optim': optim}."
 
 
-def optimizer_holder(optimizer: Any, known: Mapping[int, list[Part]]) -> Holder:
+def optimizer_holder(optimizer: Any, known: Mapping[int, list[Role]]) -> Holder:
     """`known` says what the tensors of the state are, by their id."""
     while isinstance(optimizer, internals.loaded("accelerate.optimizer", "AcceleratedOptimizer")):
         optimizer = vars(optimizer)["optimizer"]
@@ -61,7 +63,7 @@ class _Loaded:
 class OptimizerHolder(Holder):
     groups_key = "param_groups"
 
-    def __init__(self, owner: Optimizer, local: Any, contents: dict[str, Any], known: Mapping[int, list[Part]]) -> None:
+    def __init__(self, owner: Optimizer, local: Any, contents: dict[str, Any], known: Mapping[int, list[Role]]) -> None:
         """`local` has this rank's state, and gave the contents. Under ZeRO the owner has just the groups."""
         super().__init__(owner)
         self._local, self._known = local, known
@@ -76,22 +78,22 @@ class OptimizerHolder(Holder):
         }
 
     @functools.cached_property
-    def _parts(self) -> dict[int, list[Part]]:
+    def _roles(self) -> dict[int, list[Role]]:
         return name_parameters(self.owner, self._known)
 
     @functools.cached_property
     def _names(self) -> list[list[str]]:
         """Those of each group."""
         groups = self.owner.param_groups
-        return [[part.name for param in group["params"] for part in self._parts[id(param)]] for group in groups]
+        return [[role.name for param in group["params"] for role in self._roles[id(param)]] for group in groups]
 
     def contents(self) -> Any:
         state = {
-            part.name: share_of(part, param, self._states[param])
+            role.name: share_of(role, param, self._states[param])
             for param in self._params
             if param in self._states
-            for part in self._parts[id(param)]
-            if not part.is_idle
+            for role in self._roles[id(param)]
+            if not role.is_idle
         }
         groups = [options | {"params": names} for options, names in zip(self._options, self._names, strict=True)]
         return {"state": state | self._general, "param_groups": groups, **self._extras}
@@ -104,7 +106,7 @@ class OptimizerHolder(Holder):
         if foreign := foreign_options(groups, self._options):
             text = f"an optimizer with {foreign[0]} in the state, one with {foreign[1]} in the checkpoint"
             return binder.mismatch(None, name, text) if binder.selection.takes(name) else binder.skip(None, name)
-        is_cut = any(part.cut for parts in self._parts.values() for part in parts)
+        is_cut = any(role.cut for roles in self._roles.values() for role in roles)
         if not is_cut and (names := names_for_numbers(groups, self._names)):
             saved_state = {names.get(key, key): child for key, child in saved_state.items()}
             groups = [group._replace(names=[names[number] for number in group.names]) for group in groups]
@@ -121,9 +123,9 @@ class OptimizerHolder(Holder):
                 own = StateBinder(
                     binder, saved_state, state_keys, param, self._states.get(param), is_builtin=is_builtin
                 )
-                parts = [part for part in self._parts[id(param)] if part.name in wanted and not part.is_idle]
+                roles = [role for role in self._roles[id(param)] if role.name in wanted and not role.is_idle]
                 state[param] = own.bind(
-                    parts, is_step_on_device=bool(preview.get("capturable") or preview.get("fused"))
+                    roles, is_step_on_device=bool(preview.get("capturable") or preview.get("fused"))
                 )
         general = {key: child for key, child in saved_state.items() if key not in matcher.group_of}
         for key in self._general | general:
@@ -143,23 +145,23 @@ class OptimizerHolder(Holder):
     ) -> set[str]:
         """The names whose state is to be loaded. The others go into the findings."""
         selection, wanted = binder.selection, set()
-        parts = {part.name: part for found in self._parts.values() for part in found}
-        for part in parts.values():
-            name = name_of((*keys, part.name))
+        roles = {role.name: role for found in self._roles.values() for role in found}
+        for role in roles.values():
+            name = name_of((*keys, role.name))
             binder.claimed.add(name)
-            inside = (f"{name}/{key}" for key in entries(saved.get(part.name)) or ())
+            inside = (f"{name}/{key}" for key in entries(saved.get(role.name)) or ())
             # Excluding a parameter excludes its optimizer state too.
-            is_excluded = bool(selection.exclude) and part.keys is not None and name_of(part.keys) in selection.exclude
+            is_excluded = bool(selection.exclude) and role.keys is not None and name_of(role.keys) in selection.exclude
             if is_excluded or not (selection.takes(name) or any(map(selection.takes, inside))):
                 binder.skip(None, name)
-            elif part.name in saved_names:
-                wanted.add(part.name)
+            elif role.name in saved_names:
+                wanted.add(role.name)
             else:
                 binder.findings.missing.append(name)
-                if part.keys is None:
+                if role.keys is None:
                     binder.findings.hints.append(_UNNAMED)
-        modules = {part.keys[:-1] for part in parts.values() if part.keys}
-        for other in (name for name in saved_names if name not in parts):
+        modules = {role.keys[:-1] for role in roles.values() if role.keys}
+        for other in (name for name in saved_names if name not in roles):
             if any(name_of((*module, other)) in selection.exclude for module in modules):
                 binder.findings.unasked.append(name_of((*keys, other)))
             else:
@@ -193,22 +195,6 @@ class OptimizerHolder(Holder):
         local.load_state_dict({"state": numbered, "param_groups": groups, **contents.extras})
         for param in self._params:
             _undo_casts(state.get(param), local.state.get(param), param)
-
-
-class SchedulerHolder(Holder):
-    """A scheduler goes by the position of the optimizer's groups, and so cannot follow them as the optimizer does."""
-
-    def bind(self, binder: Binder, node: Node, keys: Keys) -> Finish:
-        saved, own = elements((entries(node) or {}).get("base_lrs")), getattr(self.owner, "base_lrs", None)
-        if saved is not None and own is not None and binder.selection.takes(name := name_of(keys)):
-            are_numbers = all(isinstance(rate, int | float) for rate in (*saved, *own))
-            if len(saved) != len(own) or (are_numbers and saved != own and sorted(saved) == sorted(own)):
-                text = f"a scheduler for groups with the rates {own} in the state, {saved} in the checkpoint"
-                return binder.mismatch(None, name, f"{text}; give the optimizer its groups as they were")
-        return super().bind(binder, node, keys)
-
-
-_UNNAMED = "To match parameters by name, pass the model in the same state, as in {'model': model, 'optim': optim}."
 
 
 def _finished(finishes: dict[Any, Finish]) -> dict[Any, Any]:

@@ -3,12 +3,10 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
 from zckpt.engine.binder import Binder
 from zckpt.engine.finish import Finish, Unchanged
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import Node, elements, entries, with_entries
+from zckpt.format.values import Node, canonical, elements, entries, with_entries
 
 # Options that tell torch's optimizers apart.
 _TRAITS = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "lambd", "beta2_decay", "history_size", "ns_steps"}
@@ -75,7 +73,9 @@ class GroupMatcher:
         if not examples:
             return Unchanged(current), current
         options = [self._saved[place].options for place in examples]
-        if len({_as_text(one) for one in options}) > 1 and binder.selection.takes(name_of(keys)):
+        if len({canonical(with_entries({}, one.items())) for one in options}) > 1 and binder.selection.takes(
+            name_of(keys)
+        ):
             shown = sorted(examples.values())[:10]
             text = f"one group holds {shown}, which were saved with different options; group them as they were"
             return binder.mismatch(current, name_of(keys), text), current
@@ -85,7 +85,3 @@ class GroupMatcher:
         # An option that a newer optimizer has added keeps its current value.
         added = {key: value for key, value in current.items() if key not in options[0] and key != "initial_lr"}
         return lambda: loaded() | added, current | options[0]
-
-
-def _as_text(options: dict[Hashable, Node]) -> bytes:
-    return msgspec.json.encode(with_entries({}, options.items()), order="sorted")

@@ -22,8 +22,9 @@ from zckpt.torch import internals
 from zckpt.torch.gloo import GlooCommunicator
 from zckpt.torch.loader import LoaderHolder
 from zckpt.torch.modules import ModuleHolder
-from zckpt.torch.optimizers import SchedulerHolder, optimizer_holder
-from zckpt.torch.parts import Part
+from zckpt.torch.optimizers import optimizer_holder
+from zckpt.torch.roles import Role
+from zckpt.torch.schedulers import SchedulerHolder
 from zckpt.torch.tensors import DTYPES, Describer, is_dtensor
 
 
@@ -46,8 +47,8 @@ class TorchAdapter(Adapter):
         self._modules: dict[int, ModuleHolder] = {}
         self._optimizers: dict[int, tuple[Any, Holder]] = {}
         #: What each tensor that an optimizer might hold stands for, by its id: in a module, or by itself.
-        self._in_modules: dict[int, list[Part]] = {}
-        self._loose: dict[int, list[Part]] = {}
+        self._in_modules: dict[int, list[Role]] = {}
+        self._loose: dict[int, list[Role]] = {}
         self._seen: dict[int, Any] = {}
 
     def scan(self, value: Any, keys: Keys) -> None:
@@ -57,11 +58,11 @@ class TorchAdapter(Adapter):
         self._seen[id(value)] = value  # kept, so that no other value gets its id
         if isinstance(value, torch.Tensor):
             if keys and (value.requires_grad or isinstance(value, nn.Parameter)):
-                self._loose.setdefault(id(value), [Part(str(keys[-1]), keys)])
+                self._loose.setdefault(id(value), [Role(str(keys[-1]), keys)])
         elif isinstance(value, Shard | FlatShard):
             if keys and isinstance(value.local, torch.Tensor) and value.local.requires_grad:
-                part = Part(str(keys[-1]), keys, tuple(value.shape), lambda tensor: replace(value, local=tensor))
-                self._loose.setdefault(id(value.local), [part])
+                role = Role(str(keys[-1]), keys, tuple(value.shape), lambda tensor: replace(value, local=tensor))
+                self._loose.setdefault(id(value.local), [role])
         elif isinstance(value, nn.Module):
             self._module(value, keys)
         elif isinstance(value, dict | list | tuple):
@@ -73,8 +74,8 @@ class TorchAdapter(Adapter):
     def _module(self, module: nn.Module, keys: Keys) -> ModuleHolder:
         if id(module) not in self._modules:
             holder = self._modules[id(module)] = ModuleHolder(module, keys, self)
-            for tensor, parts in holder.parts():
-                self._in_modules.setdefault(id(tensor), parts)
+            for tensor, roles in holder.roles():
+                self._in_modules.setdefault(id(tensor), roles)
         return self._modules[id(module)]
 
     def _optimizer(self, optimizer: torch.optim.Optimizer) -> Holder:

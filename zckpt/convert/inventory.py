@@ -14,7 +14,7 @@ from zckpt.format.values import TAG, Node
 
 
 @dataclass
-class Parts:
+class Inventory:
     step: int | None
     metadata: Node
     world_size: int
@@ -36,26 +36,26 @@ class Parts:
         first = self.first_names()
         return {name: first[tensor] for name, tensor in self.tensors.items() if first[tensor] != name}
 
-    def mapped(self, change: Callable[[str, Stored], Stored]) -> "Parts":
+    def mapped(self, change: Callable[[str, Stored], Stored]) -> "Inventory":
         """With each tensor changed. Ties hold."""
         new = {tensor: change(name, tensor) for tensor, name in self.first_names().items()}
         return dataclasses.replace(self, tensors={name: new[tensor] for name, tensor in self.tensors.items()})
 
 
-def take_apart(contents: Contents, *, keeps_ranks: bool) -> Parts:
+def take_apart(contents: Contents, *, keeps_ranks: bool) -> Inventory:
     """Unless the target `keeps_ranks`, per-rank values become lists."""
     walk = _Walk(contents, keeps_ranks)
-    walk.parts.tree = values.encode(contents.state, (), walk.encode)
+    walk.inventory.tree = values.encode(contents.state, (), walk.encode)
     if walk.listed:
         log.warning("Only zckpt has per-rank values; these become lists with an entry per rank: %s.", some(walk.listed))
     if walk.simplified:
         log.warning("These keep their contents but not their class: %s.", some(walk.simplified))
-    return walk.parts
+    return walk.inventory
 
 
 class _Walk:
     def __init__(self, contents: Contents, keeps_ranks: bool) -> None:
-        self.parts = Parts(contents.step, values.encode(contents.metadata, ("metadata",)), contents.world_size)
+        self.inventory = Inventory(contents.step, values.encode(contents.metadata, ("metadata",)), contents.world_size)
         self.listed: list[str] = []
         self.simplified: list[str] = []
         self._describe, self._keeps_ranks = contents.describe, keeps_ranks
@@ -69,7 +69,7 @@ class _Walk:
             return self._rank_values(value, keys)
         if (tensor := self._tensor(value, name_of(keys))) is not None:
             name = self._claim(keys)
-            self.parts.tensors[name], self.parts.keys[name] = tensor, tuple(map(str, keys))
+            self.inventory.tensors[name], self.inventory.keys[name] = tensor, tuple(map(str, keys))
             return {TAG: "tensor", "name": name}
         if (plain := _plain(value)) is None:
             raise UnsupportedValueError(
@@ -99,7 +99,7 @@ class _Walk:
             return values.encode([own.get(rank) for rank in range(value.world_size)], keys, self.encode)
         name = self._claim(keys)
         for rank, one in own.items():
-            self.parts.per_rank[rank][name] = values.encode(one, (*keys, rank), self.encode)
+            self.inventory.per_rank[rank][name] = values.encode(one, (*keys, rank), self.encode)
         return {TAG: "per_rank", "name": name, "world_size": value.world_size}
 
     def _claim(self, keys: Keys) -> str:
