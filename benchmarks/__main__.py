@@ -4,13 +4,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import background, object_store, resharding, save_load, scaling, simulation
+from benchmarks import background, hashing, object_store, resharding, save_load, scaling, simulation
 from benchmarks.harness import Settings
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         save_load.gpt2,
+        hashing.sha256,
         resharding.reshard,
         resharding.columns,
         resharding.offline,
