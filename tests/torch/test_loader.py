@@ -1,5 +1,7 @@
 """A resumed StatefulDataLoader gives the same batches, and leaves dropout the same random numbers."""
 
+import multiprocessing
+
 import pytest
 import torch
 from torch.utils.data import DistributedSampler
@@ -64,7 +66,14 @@ def test_a_resume_is_exact_before_within_and_after_an_epoch(tmp_path, kind):
 
 @pytest.mark.parametrize(("kind", "workers"), [("own generator", "workers"), ("stateful distributed", "persistent")])
 def test_a_resume_is_exact_with_workers(tmp_path, kind, workers):
-    on_ranks(1, lambda rank: check_every_pause(tmp_path, kind, workers, [0, 4, 5]), backend=None)
+    def job(rank):
+        try:
+            check_every_pause(tmp_path, kind, workers, [0, 4, 5])
+        finally:
+            for worker in multiprocessing.active_children():  # persistent ones would outlive the suite
+                worker.kill()
+
+    on_ranks(1, job, backend=None)
 
 
 def test_a_loader_is_per_rank_and_refused_on_another_number_of_ranks(tmp_path):

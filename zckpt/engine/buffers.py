@@ -52,10 +52,12 @@ class HostBuffer(Buffer):
 
     @property
     def is_writable(self) -> bool:
-        # With a stride of zero, several elements are one.
         array = self._array
+        if array.flags.c_contiguous:
+            return array.flags.writeable
+        # With a stride of zero, several elements are one.
         aliased = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
-        return array.flags.writeable and not (aliased and array.size)
+        return array.flags.writeable and not aliased
 
 
 class SwappedBuffer(Buffer):

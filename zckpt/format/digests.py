@@ -16,12 +16,8 @@ def sha256(data: Bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def xxh3(data: Bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
-
-
 def xxh3_blocks(data: memoryview, block: int) -> list[str]:
-    return [xxh3(data[at : at + block]) for at in range(0, len(data), block)]
+    return [xxhash.xxh3_64_hexdigest(data[at : at + block]) for at in range(0, len(data), block)]
 
 
 def sha256_singly(data: memoryview, block: int) -> list[str]:

@@ -34,7 +34,7 @@ _BODY = len(SEAL) + 64
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class TensorInfo(Struct, frozen=True, omit_defaults=True, dict=True):
+class TensorInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     """One tensor. Tied tensors have equal records, so they share one array."""
 
     dtype: str
@@ -53,13 +53,19 @@ class TensorInfo(Struct, frozen=True, omit_defaults=True, dict=True):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
-    @functools.cached_property
+    @property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.itemsize
 
-    @functools.cached_property
+    @property
     def grid(self) -> tuple[int, ...]:
-        return tuple(-(-size // edge) for size, edge in zip(self.shape, self.chunks, strict=True))
+        return grid_of(self.shape, self.chunks)
+
+
+@functools.lru_cache(maxsize=1024)
+def grid_of(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    """The number of chunks along each axis."""
+    return tuple(-(-size // edge) for size, edge in zip(shape, chunks, strict=True))
 
 
 def stored(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
@@ -249,8 +255,12 @@ def _check(manifest: Manifest) -> None:
     if not all(ranks.all_below(limits.MAX_RANKS) for ranks in writers):
         raise ValueError("a writer is not a rank")
     by_path: dict[str, TensorInfo] = {}
+    # Many tensors differ in their paths alone.
+    problem_of = functools.cache(lambda info: _tensor_problem(info, manifest, writers))
     for name, info in manifest.tensors.items():
-        if problem := _tensor_problem(info, manifest, writers):
+        if not (info.path.startswith(f"{ARRAYS}/") and is_safe_key(info.path)):
+            raise ValueError(f"the tensor {name!r} has a path that is not a plain one below {ARRAYS}/")
+        if problem := problem_of(msgspec.structs.replace(info, path="")):
             raise ValueError(f"the tensor {name!r} {problem}")
         if by_path.setdefault(info.path, info) != info:
             raise ValueError(f"the tensor {name!r} shares its path with a different one")
@@ -262,8 +272,6 @@ def _check(manifest: Manifest) -> None:
 def _tensor_problem(info: TensorInfo, manifest: Manifest, writers: list[RankList]) -> str | None:
     if info.dtype not in ITEMSIZE:
         return f"has the unknown dtype {info.dtype[:40]!r}"
-    if not (info.path.startswith(f"{ARRAYS}/") and is_safe_key(info.path)):
-        return f"has a path that is not a plain one below {ARRAYS}/"
     if len(info.chunks) != len(info.shape):
         return "has chunks with another number of axes than its shape"
     if any(edge > max(size, 1) for edge, size in zip(info.chunks, info.shape, strict=True)):

@@ -13,7 +13,7 @@ from zckpt.errors import UnsupportedValueError
 from zckpt.format.dtypes import ITEMSIZE
 from zckpt.format.layouts import Layout, MeshLayout
 from zckpt.format.limits import MAX_CHUNKS, MAX_TENSORS
-from zckpt.format.manifest import TensorInfo
+from zckpt.format.manifest import TensorInfo, grid_of
 from zckpt.format.names import array_paths
 from zckpt.format.ranks import RankList, Runs, encode_ranks
 from zckpt.plan.boxes import Index, chunk_box, chunks_touching, intersect, position, volume
@@ -50,7 +50,7 @@ class _Grid:
     def __init__(self, layout: Layout, itemsize: int, sizes: ChunkSizes) -> None:
         self.chunks = choose_chunks(layout, itemsize, sizes)
         self.cost = math.prod(self.chunks) * itemsize + _CHUNK_COST
-        grid = tuple(-(-size // edge) for size, edge in zip(layout.shape, self.chunks, strict=True))
+        grid = grid_of(layout.shape, self.chunks)
         if math.prod(grid) > MAX_CHUNKS:
             raise UnsupportedValueError(
                 f"A tensor of shape {list(layout.shape)} needs more chunks than the limit of {MAX_CHUNKS}. Split it."

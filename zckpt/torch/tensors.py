@@ -27,7 +27,8 @@ class Describer:
     """For one save or load."""
 
     def __init__(self) -> None:
-        self._boxes: dict[Any, tuple[list[tuple[Box, Box]], int]] = {}
+        #: For each way to cut a DTensor: this rank's boxes, their copies, and a number that is quick to hash.
+        self._boxes: dict[Any, tuple[list[tuple[Box, Box]], int, int]] = {}
 
     def describe(self, value: torch.Tensor, name: str) -> Tensor:
         if is_dtensor(value):
@@ -44,7 +45,7 @@ class Describer:
         local, mesh, shape = internals.local_tensor(value), value.device_mesh, tuple(value.shape)
         dtype = _check(local, name)
         key = (shape, id(mesh), value.placements)
-        if key not in self._boxes:
+        if (known := self._boxes.get(key)) is None:
             coordinate = mesh.get_coordinate()
             try:
                 boxes = [] if coordinate is None else local_boxes(shape, mesh.shape, coordinate, value.placements)
@@ -53,8 +54,8 @@ class Describer:
             copies = math.prod(
                 size for size, one in zip(mesh.shape, value.placements, strict=True) if one.is_replicate()
             )
-            self._boxes[key] = boxes, copies
-        boxes, copies = self._boxes[key]
+            known = self._boxes[key] = boxes, copies, len(self._boxes)
+        boxes, copies, cut = known
         expected = tuple(stop for _, stop in boxes[-1][1]) if boxes else (0,)
         if tuple(local.shape) != expected and (local.numel() or math.prod(expected)):
             raise unsupported(
@@ -68,7 +69,7 @@ class Describer:
             for box, place in boxes
         ]
         # A DTensor has no address of its own. Its local tensor has, unless that is empty.
-        identity = (key, local.device, local.data_ptr(), local.stride(), dtype) if local.numel() else id(value)
+        identity = (cut, local.device, local.data_ptr(), local.stride(), dtype) if local.numel() else id(value)
         return Tensor(dtype, shape, pieces, "torch", is_distributed=True, copies=copies, identity=identity, value=value)
 
     def _sharded(self, value: Any, name: str) -> Tensor:
