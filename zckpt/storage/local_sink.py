@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import resource
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -36,6 +37,7 @@ class LocalSink(Sink):
         self._reader = reader
         self._folders = {""}
         self._unsynced: deque[tuple[int, str]] = deque()
+        self._syncing = threading.Lock()
         self._flusher = Flusher()
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = 2048 if allowed == resource.RLIM_INFINITY else max(1, min(2048, allowed // 4))
@@ -73,14 +75,16 @@ class LocalSink(Sink):
 
     def _hold(self, fd: int, path: str) -> None:
         self._unsynced.append((fd, path))
-        if len(self._unsynced) > self._most_open:
-            self._sync_oldest()
+        with self._syncing:
+            # All at once, which measured faster than syncing one file beside each new one.
+            if len(self._unsynced) > self._most_open:
+                self._sync_held()
+
+    def _sync_held(self) -> None:
+        run_all(lambda _: self._sync_oldest(), range(len(self._unsynced)), _SYNC_THREADS)
 
     def _sync_oldest(self) -> None:
-        try:
-            fd, path = self._unsynced.popleft()
-        except IndexError:  # another thread took it
-            return
+        fd, path = self._unsynced.popleft()
         with _naming(path):
             try:
                 syscalls.sync_file(fd)
@@ -110,7 +114,7 @@ class LocalSink(Sink):
 
     def finish(self) -> None:
         self._flusher.finish()
-        run_all(lambda _: self._sync_oldest(), range(len(self._unsynced)), _SYNC_THREADS)
+        self._sync_held()
         run_all(syscalls.sync_folder, [f"{self._root}/{folder}" for folder in self._folders], _SYNC_THREADS)
         syscalls.flush_drive(self._root)
 
