@@ -9,12 +9,7 @@ from zckpt.convert.inventory import Inventory
 from zckpt.engine.fetch import SavedBuffer
 from zckpt.engine.save_plan import check_footprint
 from zckpt.engine.source import Source
-from zckpt.engine.writer import (
-    Encoding,
-    new_manifest,
-    write_documents,
-    write_for_all_ranks,
-)
+from zckpt.engine.writer import Encoding, new_manifest, write_documents, write_for_all_ranks
 from zckpt.format.manifest import decode_manifest, encode_manifest
 from zckpt.format.names import MANIFEST
 from zckpt.format.values import Decoder
