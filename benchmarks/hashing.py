@@ -5,8 +5,8 @@ from unittest import mock
 from benchmarks import peers, workloads
 from benchmarks.harness import Samples, Settings, in_turn, once, run, table
 from benchmarks.workloads import State
-from zckpt.engine import fetch
-from zckpt.engine.writer import BLOCK_SIZE
+from zckpt.engine.chunks import fetch
+from zckpt.engine.chunks.writer import BLOCK_SIZE
 from zckpt.format import digests
 
 _HASHED_MIB = 500

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 import zckpt
 from benchmarks.harness import barrier, sync_tree
 from benchmarks.workloads import State
-from zckpt.storage.syscalls import sync_folder
+from zckpt.storage.local.syscalls import sync_folder
 
 
 class Peer:

@@ -12,7 +12,7 @@ import zckpt
 from benchmarks import workloads
 from benchmarks.harness import Samples, Settings, in_turn, once, remove, run, table
 from benchmarks.workloads import State
-from zckpt.storage import local_sink
+from zckpt.storage.local import sink as local_sink
 
 LINK_BYTES_PER_SECOND = 16e6
 

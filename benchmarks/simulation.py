@@ -13,16 +13,16 @@ from torch.distributed.checkpoint import default_planner, filesystem, metadata, 
 
 from benchmarks import workloads
 from benchmarks.harness import Settings, table
-from zckpt.engine import save_plan
-from zckpt.engine.adapter import Adapter
-from zckpt.engine.binder import Binder
-from zckpt.engine.buffers import HostBuffer, Piece
-from zckpt.engine.capture import capture
-from zckpt.engine.fetch import plan_reads
-from zckpt.engine.selection import Selection
-from zckpt.engine.source import Source
-from zckpt.engine.tensors import Tensor
-from zckpt.engine.writer import Encoding, new_manifest
+from zckpt.engine.chunks.fetch import plan_reads
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.chunks.writer import Encoding, new_manifest
+from zckpt.engine.load.binder import Binder
+from zckpt.engine.load.selection import Selection
+from zckpt.engine.save import planning
+from zckpt.engine.state.adapter import Adapter
+from zckpt.engine.state.buffers import HostBuffer, Piece
+from zckpt.engine.state.capture import capture
+from zckpt.engine.state.tensors import Tensor
 from zckpt.format.digests import sha256
 from zckpt.format.index import Entry, encode_part
 from zckpt.format.manifest import PartInfo, encode_manifest
@@ -61,9 +61,9 @@ def _state(shapes: workloads.Shapes, rank: int, size: int) -> dict[str, Any]:
     return {"model": {name: shard(shape) for name, shape in shapes.items()}, "optim": optim}
 
 
-def _describe(shapes: workloads.Shapes, rank: int, size: int) -> tuple[save_plan.Description, list[bytes]]:
+def _describe(shapes: workloads.Shapes, rank: int, size: int) -> tuple[planning.Description, list[bytes]]:
     captured = capture(_state(shapes, rank, size), Adapter(size), rank)
-    return save_plan.Description(captured, []), save_plan.tree_sections(captured)
+    return planning.Description(captured, []), planning.tree_sections(captured)
 
 
 def _part(tables: Tables, rank: int) -> bytes:
@@ -90,9 +90,9 @@ def _zckpt(size: int, folder: Path) -> list[object]:
     assert (slots[0], slots[-1]) == (own.slots, _describe(shapes, size - 1, size)[0].slots)
 
     def coordinate() -> tuple[Any, Tables]:
-        tree = save_plan.merge_sections([trees] * size, lowest=False)
-        shared = save_plan.make_plan([own.sections] * size, slots, ENCODING, lowest=False)
-        return tree, save_plan.adopt_plan(shared, 0, ENCODING).shared.tables
+        tree = planning.merge_sections([trees] * size, lowest=False)
+        shared = planning.make_plan([own.sections] * size, slots, ENCODING, lowest=False)
+        return tree, planning.adopt_plan(shared, 0, ENCODING).shared.tables
 
     (tree, tables), planning = _timed(coordinate)
     # The loading rank gets only the parts near its own rows, and those with the scalars: it fails if it reads others.

@@ -28,8 +28,8 @@ import torch
 import torch.distributed as dist
 
 import zckpt
-from zckpt.storage import syscalls
-from zckpt.torch import gloo
+from zckpt.storage.local import syscalls
+from zckpt.torch.ranks import gloo
 
 SHAPE = (1000, 96)
 KEEP = 3

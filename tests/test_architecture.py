@@ -8,7 +8,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "zckpt"
 # A module may import from its own line and from the lines below it.
 LAYERS = ["__main__", "cli", "__init__", "convert", "api", "torch", "engine", "storage plan", "format", "threads"]
-LAYERS += ["errors version"]
+LAYERS += ["errors moved version"]
 LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
 MODULES = sorted(PACKAGE.rglob("*.py"))
 

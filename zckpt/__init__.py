@@ -10,11 +10,11 @@ from zckpt.api import CheckpointManager, async_save, copy, load, open, register_
 
 # The function takes the place of its package here; `from zckpt.convert import ...` still finds the package.
 from zckpt.convert import convert
-from zckpt.engine.checkpoint import Checkpoint, Region
-from zckpt.engine.lazy import LazyArray
+from zckpt.engine.reader.checkpoint import Checkpoint, Region
+from zckpt.engine.reader.lazy import LazyArray
 from zckpt.engine.results import LoadReport, SaveResult
-from zckpt.engine.verify import VerifyReport
-from zckpt.engine.wrappers import FlatShard, PerRank, RngState, Shard
+from zckpt.engine.state.wrappers import FlatShard, PerRank, RngState, Shard
+from zckpt.engine.tools.verify import VerifyReport
 from zckpt.errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -27,6 +27,7 @@ from zckpt.errors import (
     WorldSizeMismatchError,
 )
 from zckpt.format.registry import Opaque, register_type
+from zckpt.moved import keep_old_names
 from zckpt.version import __version__
 
 __all__ = [
@@ -63,6 +64,8 @@ __all__ = [
     "save",
     "verify",
 ]
+
+keep_old_names()
 
 
 if not TYPE_CHECKING:

@@ -5,19 +5,20 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from zckpt.engine import background, rewrite
-from zckpt.engine import verify as audit
-from zckpt.engine.adapter import Runtime
-from zckpt.engine.checkpoint import Checkpoint
-from zckpt.engine.load import Load, LoadRequest
-from zckpt.engine.manager import Manager
-from zckpt.engine.renaming import Rename
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.load.protocol import Load, LoadRequest
+from zckpt.engine.load.renaming import Rename
+from zckpt.engine.load.selection import Globs
+from zckpt.engine.ranks.team import Team
+from zckpt.engine.reader.checkpoint import Checkpoint
 from zckpt.engine.results import LoadReport, SaveResult
-from zckpt.engine.save import SaveRequest
-from zckpt.engine.selection import Globs
-from zckpt.engine.source import Source
-from zckpt.engine.team import Team
-from zckpt.engine.verify import VerifyReport
+from zckpt.engine.run.manager import Manager
+from zckpt.engine.save import background
+from zckpt.engine.save.protocol import SaveRequest
+from zckpt.engine.state.adapter import Runtime
+from zckpt.engine.tools import rewrite
+from zckpt.engine.tools import verify as audit
+from zckpt.engine.tools.verify import VerifyReport
 from zckpt.plan.resplit import Target
 from zckpt.storage import Path, StorageOptions, locate
 
@@ -213,7 +214,7 @@ def copy(src: Path, dst: Path, *, overwrite: bool = False, storage_options: Stor
 
 def register_zarr_dtypes() -> None:
     """Teach zarr-python bfloat16 and the float8 types. From zarr 3.4.1 on it finds them by itself."""
-    from zckpt.engine import zarr_dtypes
+    from zckpt.engine.reader import zarr_dtypes
 
     zarr_dtypes.register()
 

@@ -18,7 +18,7 @@ from spec.conformance.cases import CASES, Custom, Each, GlobalGenerators, Split,
 from spec.conformance.neutral import owned_form, tensor_form, value_form
 from spec.conformance.run import GOLDEN, reseal
 from tests.support.ranks import on_ranks
-from zckpt.engine.writer import Encoding
+from zckpt.engine.chunks.writer import Encoding
 
 
 def expectations(case):
@@ -85,7 +85,7 @@ def _as_rank(value, rank):
 def save_on_rank(rank, case, path, **options):
     # The block size is a field of the format, but not an option of zckpt.save.
     encoding = functools.partial(Encoding, block_size=case.block_size) if case.block_size else Encoding
-    with mock.patch("zckpt.engine.save.Encoding", encoding):
+    with mock.patch("zckpt.engine.save.protocol.Encoding", encoding):
         zckpt.save(path, _as_rank((case.live or case.state)(), rank), **case.options, **options)
 
 

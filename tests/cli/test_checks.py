@@ -6,7 +6,7 @@ import pytest
 
 import zckpt
 from tests.cli.files import flip
-from zckpt.engine import diff, scan
+from zckpt.engine.tools import diff, scan
 from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
 
 

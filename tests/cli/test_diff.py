@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import zckpt
 from tests.cli.files import flip
-from zckpt.engine import diff, scan
-from zckpt.engine.distance import distance
+from zckpt.engine.tools import diff, scan
+from zckpt.engine.tools.distance import distance
 from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
 from zckpt.format.manifest import decode_manifest, encode_manifest
 
@@ -73,7 +73,7 @@ def test_damage_is_an_error_and_not_a_difference(cli, small):
 def test_the_largest_difference_is_found_across_windows_and_grids(cli, monkeypatch, axis):
     for module in (scan, diff):
         monkeypatch.setattr(module, "WINDOW_BYTES", 100)
-    monkeypatch.setattr("zckpt.engine.distance.STEP", 5)
+    monkeypatch.setattr("zckpt.engine.tools.distance.STEP", 5)
     a, b = np.random.default_rng(axis).integers(0, 9, (2, 7, 5, 6))
     for name, values, along in (("a", a, 1), ("b", b, axis)):
         zckpt.save(f"{name}1", {"x": values})

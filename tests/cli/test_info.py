@@ -9,7 +9,7 @@ import zckpt
 from zckpt.cli.ownership_map import ownership_map
 from zckpt.cli.text import Page, spans, width_of
 from zckpt.cli.tree import tensor_lines
-from zckpt.engine.source import Source
+from zckpt.engine.chunks.source import Source
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.ownership import infer_layout
 from zckpt.plan.resplit import Target, resplit

@@ -7,7 +7,8 @@ import pytest
 
 import zckpt
 from tests.convert.samples import FOREIGN, files_below, needs_torch, plain, random_array, saved, training_state
-from zckpt.convert import contents, run_conversion
+from zckpt.convert import run_conversion
+from zckpt.convert.state import contents
 from zckpt.errors import UnsupportedValueError, UsageError
 from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
 

@@ -14,10 +14,10 @@ import numpy as np
 import xxhash
 
 import zckpt
-from zckpt.engine.adapter import Adapter
-from zckpt.engine.save import Save, SaveRequest
-from zckpt.engine.team import Team
-from zckpt.engine.writer import Encoding
+from zckpt.engine.chunks.writer import Encoding
+from zckpt.engine.ranks.team import Team
+from zckpt.engine.save.protocol import Save, SaveRequest
+from zckpt.engine.state.adapter import Adapter
 from zckpt.format.manifest import seal
 from zckpt.format.names import part_key
 
@@ -86,7 +86,7 @@ def save_on_threads(path, states, *, block_size=16, **options):
         job.run()
 
     encoding = functools.partial(Encoding, block_size=block_size)
-    with mock.patch("zckpt.engine.save.Encoding", encoding), ThreadPoolExecutor(len(states)) as pool:
+    with mock.patch("zckpt.engine.save.protocol.Encoding", encoding), ThreadPoolExecutor(len(states)) as pool:
         list(pool.map(run, range(len(states))))
     return path
 

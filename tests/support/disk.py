@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import zckpt
-from zckpt.storage import syscalls
+from zckpt.storage.local import syscalls
 
 WRITES = ("write", "writev", "pwrite", "pwritev", "ftruncate", "posix_fallocate")
 SYNCS = ("fsync", "fdatasync")

@@ -7,7 +7,7 @@ import pytest
 import zckpt
 from tests.support.ranks import Raised, alone, on_ranks
 from tests.torch.parallel import ANY_SIZE, LAYOUTS, Job
-from zckpt.torch.gloo import GlooCommunicator
+from zckpt.torch.ranks.gloo import GlooCommunicator
 
 pytestmark = pytest.mark.timeout(900)
 SILENT = ["fsdp2", "fsdp2_columns", "hsdp", "tp", "tp_uneven", "ddp", "zero", "pipeline", "pipeline_fsdp2"]

@@ -21,7 +21,7 @@ import torch.distributed as dist
 import zckpt
 from tests.support.disk import WRITES, skip_fsync
 from tests.support.ranks import on_ranks
-from tests.torch.test_rank_faults import Trap, assert_holds, error_of, no_space, state_of, whole
+from tests.torch.ranks.test_rank_faults import Trap, assert_holds, error_of, no_space, state_of, whole
 
 ROOT = Path(__file__).parents[2]
 # The demo's way to run torchrun, which by itself would listen on every interface.

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import zckpt
 from tests.plan.partitions import partitions, shapes
 from tests.support.ranks import on_ranks
-from zckpt.engine import save_plan, slivers, source
+from zckpt.engine.chunks import source
+from zckpt.engine.save import planning, slivers
 from zckpt.plan import grid
 from zckpt.plan.boxes import slices
 
@@ -113,8 +114,8 @@ def test_sixteen_ranks_load_on_twelve_from_just_the_parts_that_they_need(tmp_pat
 
 def test_a_plan_is_reused_until_the_structure_changes_on_any_rank(tmp_path):
     def job(rank):
-        made, original = [], save_plan.make_plan
-        save_plan.make_plan = lambda *args, **options: made.append(step) or original(*args, **options)
+        made, original = [], planning.make_plan
+        planning.make_plan = lambda *args, **options: made.append(step) or original(*args, **options)
         for step, (cut, extra) in enumerate([(4, 0), (4, 0), (5, 0), (4, 0), (4, 1), (4, 1)]):
             values = truth((10,), step)
             start, stop = list(itertools.pairwise([0, cut, 10]))[rank]

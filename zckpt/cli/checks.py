@@ -7,9 +7,9 @@ from zckpt.cli.names import select
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, number, paragraph, size, table
 from zckpt.cli.values import json_number
-from zckpt.engine.source import Source
-from zckpt.engine.stats import Stats, stats
-from zckpt.engine.verify import verify
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.tools.stats import Stats, stats
+from zckpt.engine.tools.verify import verify
 from zckpt.storage import locate
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, number, paragraph, table, typed
 from zckpt.cli.values import brief, contrast, json_number
-from zckpt.engine.diff import Comparison, Difference, diff
-from zckpt.engine.distance import Distance
-from zckpt.engine.source import Source
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.tools.diff import Comparison, Difference, diff
+from zckpt.engine.tools.distance import Distance
 from zckpt.format.manifest import Manifest
 from zckpt.format.values import Node, tag_of
 from zckpt.storage import locate

@@ -11,8 +11,8 @@ from zckpt.cli.terminal import Result
 from zckpt.cli.text import Line, Page, count, ends, fields, numbers, paragraph, size, table, typed
 from zckpt.cli.tree import tensor_lines
 from zckpt.cli.values import assignments, cut, full_text, plain_values
-from zckpt.engine.forecast import RankReads, forecast
-from zckpt.engine.source import Source
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.tools.forecast import RankReads, forecast
 from zckpt.format.layouts import Layout
 from zckpt.format.manifest import Manifest
 from zckpt.format.ranks import RankList

@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 
-from zckpt.engine.source import Source
+from zckpt.engine.chunks.source import Source
 from zckpt.errors import UsageError
 
 

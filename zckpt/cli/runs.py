@@ -11,10 +11,10 @@ from zckpt.cli.info import summary
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, paragraph, size, table
 from zckpt.cli.values import assignments, cut
-from zckpt.engine.prune import plan_pruning
-from zckpt.engine.retention import Retention
-from zckpt.engine.run import SET_ASIDE, Run
-from zckpt.engine.source import Source
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.run.directory import SET_ASIDE, Run
+from zckpt.engine.run.prune import plan_pruning
+from zckpt.engine.run.retention import Retention
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from zckpt.storage import locate
 from zckpt.storage.base import Storage

@@ -6,8 +6,8 @@ from typing import Any
 from zckpt.cli import signals
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import count, paragraph, size
-from zckpt.engine import rewrite
-from zckpt.engine.source import Source
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.tools import rewrite
 from zckpt.errors import UsageError
 from zckpt.plan.resplit import Target
 from zckpt.storage import locate

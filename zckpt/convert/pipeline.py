@@ -3,17 +3,18 @@
 import dataclasses
 from typing import Any
 
-from zckpt.convert import formats, native, outputs
-from zckpt.convert.casting import cast
-from zckpt.convert.contents import Contents, Stored, log, some
-from zckpt.convert.inventory import Inventory, take_apart
+from zckpt.convert.files import outputs
+from zckpt.convert.formats import detect, native
 from zckpt.convert.request import Request
-from zckpt.engine import rewrite
-from zckpt.engine.buffers import Buffer
+from zckpt.convert.state.casting import cast
+from zckpt.convert.state.contents import Contents, Stored, log, some
+from zckpt.convert.state.inventory import Inventory, take_apart
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.progress import Meter, Progress
-from zckpt.engine.source import Source
-from zckpt.engine.team import as_checkpoint_error
-from zckpt.engine.writer import Encoding
+from zckpt.engine.ranks.team import as_checkpoint_error
+from zckpt.engine.state.buffers import Buffer
+from zckpt.engine.tools import rewrite
 from zckpt.errors import UsageError
 from zckpt.format.dtypes import Array
 from zckpt.plan.boxes import Box
@@ -31,12 +32,12 @@ def run(request: Request, progress: Progress | None) -> None:
 
 def _run(request: Request, progress: Progress | None) -> None:
     destination = request.destination
-    writer = None if request.to == "zckpt" else formats.module_of(request.to)
+    writer = None if request.to == "zckpt" else detect.module_of(request.to)
     if writer:
         outputs.check_free(destination.url, getattr(writer, "KIND", None), request.overwrite)
-    if foreign := formats.identify(request.source):
+    if foreign := detect.identify(request.source):
         name, file = foreign
-        contents, encoding = formats.module_of(name).read(file, request), _encoding(request, Encoding())
+        contents, encoding = detect.module_of(name).read(file, request), _encoding(request, Encoding())
     else:
         source = Source.open(request.source)
         encoding = _encoding(request, Encoding(source.manifest.compression, source.manifest.packed))

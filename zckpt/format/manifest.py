@@ -44,6 +44,10 @@ class TensorInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     layout: Size
     writers: Size
     library: str = "numpy"
+    #: The axes as they lay in memory, outermost first; empty for C order. Chunks are in C order whatever it says.
+    order: Shape = ()
+    #: For a DTensor, the axis that each dimension of its mesh split; None for a dimension that replicated it.
+    placements: tuple[Size | None, ...] = ()
 
     @property
     def itemsize(self) -> int:

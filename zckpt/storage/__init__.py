@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 from zckpt.errors import UsageError
 from zckpt.format.names import MANIFEST
 from zckpt.storage.base import Storage
-from zckpt.storage.local import LocalStorage
+from zckpt.storage.local.storage import LocalStorage
 
 Path: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -24,7 +24,7 @@ def locate(path: Path, storage_options: StorageOptions = None) -> Storage:
     scheme = match[1].lower() if (match := re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", text)) else None
     if scheme in _REMOTE_SCHEMES:
         try:
-            from zckpt.storage.remote import RemoteStorage
+            from zckpt.storage.remote.storage import RemoteStorage
         except ImportError as error:
             raise UsageError(f"{text} needs obstore. Install zckpt with its `cloud` extra.") from error
         return RemoteStorage.at(text.rstrip("/").removesuffix(f"/{MANIFEST}"), storage_options or {})

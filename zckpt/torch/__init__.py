@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING
 # Without CheckpointIO, so that `import *` does not need Lightning.
 __all__ = ["StorageReader", "StorageWriter"]
 
-_MODULES = {"CheckpointIO": "lightning_io", "StorageReader": "dcp_reader", "StorageWriter": "dcp_writer"}
+_MODULES = {
+    "CheckpointIO": "adapters.lightning_io",
+    "StorageReader": "adapters.dcp_reader",
+    "StorageWriter": "adapters.dcp_writer",
+}
 
 if TYPE_CHECKING:
-    from zckpt.torch.dcp_reader import StorageReader
-    from zckpt.torch.dcp_writer import StorageWriter
-    from zckpt.torch.lightning_io import CheckpointIO as CheckpointIO
+    from zckpt.torch.adapters.dcp_reader import StorageReader
+    from zckpt.torch.adapters.dcp_writer import StorageWriter
+    from zckpt.torch.adapters.lightning_io import CheckpointIO as CheckpointIO
 else:
 
     def __getattr__(name: str) -> object:

@@ -9,23 +9,23 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from zckpt.engine.adapter import SCALARS, Accessors, Adapter, Holder, Runtime, registered_contents
-from zckpt.engine.team import Communicator, Solo
-from zckpt.engine.tensors import Tensor
-from zckpt.engine.wrappers import FlatShard, PerRank, Shard
+from zckpt.engine.ranks.team import Communicator, Solo
+from zckpt.engine.state.adapter import SCALARS, Accessors, Adapter, Holder, Runtime, registered_contents
+from zckpt.engine.state.tensors import Tensor
+from zckpt.engine.state.wrappers import FlatShard, PerRank, Shard
 from zckpt.errors import UsageError
 from zckpt.format.limits import MAX_DEPTH
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import Keys
 from zckpt.format.registry import BY_TYPE, add_type
 from zckpt.torch import internals
-from zckpt.torch.gloo import GlooCommunicator
-from zckpt.torch.loader import LoaderHolder
-from zckpt.torch.modules import ModuleHolder
-from zckpt.torch.optimizers import optimizer_holder
-from zckpt.torch.roles import Role
-from zckpt.torch.schedulers import SchedulerHolder
-from zckpt.torch.tensors import DTYPES, Describer, is_dtensor
+from zckpt.torch.ranks.gloo import GlooCommunicator
+from zckpt.torch.state.loader import LoaderHolder
+from zckpt.torch.state.modules import ModuleHolder
+from zckpt.torch.state.optimizers import optimizer_holder
+from zckpt.torch.state.roles import Role
+from zckpt.torch.state.schedulers import SchedulerHolder
+from zckpt.torch.tensors.describe import DTYPES, Describer, is_dtensor
 
 
 def _dtype_named(name: str) -> torch.dtype:

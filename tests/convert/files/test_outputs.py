@@ -1,0 +1,128 @@
+import errno
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import zckpt
+from tests.convert.samples import FOREIGN, files_below
+from zckpt.convert import run_conversion
+from zckpt.storage.local import attempts, syscalls
+
+
+@pytest.fixture
+def sources(tmp_path):
+    for number in (1, 2):
+        zckpt.save(tmp_path / f"source{number}", {"a": np.full(4, number), "b": np.full(4, number)})
+    (tmp_path / "target").mkdir()
+    return tmp_path / "source1", tmp_path / "source2", tmp_path / "target/out"
+
+
+def number_in(path):
+    zckpt.convert(path, back := path.parents[1] / "back", overwrite=True)
+    return zckpt.open(back)["b"][0]
+
+
+@pytest.mark.parametrize("to", ["zckpt", *FOREIGN])
+def test_only_overwrite_replaces(sources, to):
+    first, second, out = sources
+    zckpt.convert(first, out, to=to, dtype="float32")
+    with pytest.raises(zckpt.CheckpointExistsError, match="overwrite"):
+        zckpt.convert(second, out, to=to, dtype="float32")
+    assert number_in(out) == 1
+    zckpt.convert(second, out, to=to, dtype="float32", overwrite=True)
+    zckpt.convert(out, out, to=to, dtype="float16", overwrite=True)
+    assert number_in(out) == 2
+    assert os.listdir(out.parent) == ["out"]
+
+
+@pytest.mark.parametrize("to", FOREIGN)
+def test_a_zckpt_checkpoint_is_never_replaced_by_a_foreign_one(sources, to):
+    before = files_below(sources[0])
+    with pytest.raises(zckpt.CheckpointExistsError, match="never replaced"):
+        zckpt.convert(sources[0], sources[0], to=to, overwrite=True)
+    assert files_below(sources[0]) == before
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("to", ["zckpt", *FOREIGN])
+def test_an_interrupt_leaves_everything_as_it_was(sources, to, exists):
+    first, second, out = sources
+    if exists:
+        zckpt.convert(first, out, to=to)
+    before = files_below(out.parent)
+
+    def interrupt(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_conversion(second, out, to=to, dtype="float32", overwrite=True, progress=interrupt)
+    assert files_below(out.parent) == before
+
+
+@pytest.mark.parametrize("to", FOREIGN)
+def test_a_failed_fsync_publishes_nothing(sources, monkeypatch, to):
+    def fail(fd):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(syscalls, "sync_file", fail)
+    with pytest.raises(zckpt.CheckpointError, match="No space left"):
+        zckpt.convert(sources[0], sources[2], to=to)
+    assert not os.listdir(sources[2].parent)
+
+
+def test_a_file_that_appears_meanwhile_stands(sources):
+    first, _, out = sources
+    with pytest.raises(zckpt.CheckpointExistsError):
+        run_conversion(first, out, to="npz", progress=lambda *_: out.write_text("theirs"))
+    assert files_below(out.parent) == {"out": b"theirs"}
+
+
+def test_a_sweep_from_another_machine_spares_a_running_conversion(sources, monkeypatch):
+    first, _, out = sources
+
+    def sweep(*_):
+        with monkeypatch.context() as patch:
+            patch.setattr(syscalls, "try_lock", lambda _: True)  # as where locks hold within one machine only
+            patch.setattr(attempts, "_machine", lambda: b"another")
+            attempts.sweep(str(out.parent))
+
+    run_conversion(first, out, to="npz", progress=sweep)
+    assert os.listdir(out.parent) == ["out"]
+
+
+def test_the_next_conversion_removes_what_a_killed_one_left(sources):
+    first, _, out = sources
+    script = f"""
+import os
+from zckpt.convert import run_conversion
+run_conversion({str(first)!r}, {str(out)!r}, to="hf", progress=lambda done, _: done and os.kill(os.getpid(), 9))
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    (left,) = os.listdir(out.parent)
+    assert left.startswith(".")
+    zckpt.convert(first, out, to="hf")
+    assert os.listdir(out.parent) == ["out"]
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_folder_keeps_the_users_files_and_loses_its_old_shards(sources, monkeypatch, can_exchange):
+    first, second, out = sources
+    if not can_exchange:
+        monkeypatch.setattr(syscalls, "exchange", lambda *_: False)
+    (out / "tokenizer").mkdir(parents=True)
+    (out / "tokenizer/model.safetensors").write_text("theirs")
+    (out / "config.json").write_text("{}")
+    theirs = files_below(out)
+    zckpt.convert(first, out, to="hf", max_shard_size=1)
+    assert len(files_below(out)) == len(theirs) + 3
+    zckpt.convert(second, out, to="hf", overwrite=True)
+    after = files_below(out)
+    del after["model.safetensors"]
+    assert after == theirs
+    assert number_in(out) == 2
+    assert os.listdir(out.parent) == ["out"]

@@ -1,0 +1,139 @@
+import pickle
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed.checkpoint as dcp  # noqa: E402
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict  # noqa: E402
+from torch.distributed.fsdp import fully_shard  # noqa: E402
+
+import zckpt  # noqa: E402
+from tests.convert.samples import plain, saved  # noqa: E402
+from tests.convert.training import MakesFolder, assert_runs_only_when_trusted, new_job, state_dicts, train  # noqa: E402
+from tests.support.ranks import on_ranks  # noqa: E402
+from zckpt.convert.state import contents  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+def dcp_state(job):
+    model, optim = get_state_dict(job["model"], job["optim"])
+    return {"model": model, "optim": optim, "sched": job["sched"].state_dict()}
+
+
+def edit_metadata(folder, change):
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    change(metadata)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+def test_what_dcp_wrote_on_four_ranks_resumes_on_three(tmp_path):
+    def first(rank):
+        train(job := new_job(0, fully_shard), range(2))
+        dcp.save(dcp_state(job), checkpoint_id=tmp_path / "dcp")
+        return train(job, range(2, 6))
+
+    def second(rank):
+        zckpt.load(tmp_path / "ckpt", job := new_job(1, fully_shard), reshard=True)
+        return train(job, range(2, 6))
+
+    expected = on_ranks(4, first)[0]
+    assert expected[0][1] > expected[-1][1], "the scheduler must still have a milestone ahead"
+    zckpt.convert(tmp_path / "dcp", tmp_path / "ckpt")
+    np.testing.assert_allclose(on_ranks(3, second), [expected] * 3, rtol=1e-5)
+
+
+def test_dcp_resumes_from_an_export_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr(contents, "_SLAB_ELEMENTS", 16)
+    train(job := new_job(0), range(2))
+    zckpt.save(tmp_path / "ckpt", job)
+    zckpt.convert(tmp_path / "ckpt", tmp_path / "out.dcp")
+
+    def resume(rank):
+        dcp.load(state := dcp_state(own := new_job(1, fully_shard)), checkpoint_id=tmp_path / "out.dcp")
+        set_state_dict(own["model"], own["optim"], model_state_dict=state["model"], optim_state_dict=state["optim"])
+        own["sched"].load_state_dict(state["sched"])
+        return train(own, range(2, 6))
+
+    np.testing.assert_allclose(on_ranks(2, resume), [train(job, range(2, 6))] * 2, rtol=1e-5)
+
+
+def test_the_numbers_that_key_optimizers_and_schedulers_are_restored(tmp_path, caplog):
+    train(job := new_job(0), range(1))
+    fresh = torch.optim.SGD(job["model"].parameters()).state_dict()
+    dcp.save(
+        state_dicts(job) | {"fresh": fresh, "scores": {1: 0.5}, "gap": [{}, {"a": 1}]}, checkpoint_id=tmp_path / "dcp"
+    )
+    zckpt.convert(tmp_path / "dcp", tmp_path / "ckpt")
+    state = zckpt.open(tmp_path / "ckpt").state
+    assert list(state["optim"]["state"]) == list(range(6))
+    assert (state["fresh"], state["sched"]) == (fresh, job["sched"].state_dict())
+    assert state["gap"] == [{}, {"a": 1}]
+    assert "If those of 'scores' were numbers" in caplog.text
+
+
+def test_odd_tensors_and_lists_go_both_ways(tmp_path):
+    def state_of(base):
+        tensors = {"turned": base.T, "offset": base[1:], "none": base[:0], "conj": (base * 1j).conj()}
+        return tensors | {"pair": (base[0].clone(), 1), "list": [None, {"n": int(base.sum())}]}
+
+    state = state_of(torch.arange(12.0).reshape(3, 4))
+    dcp.save(state, checkpoint_id=str(tmp_path / "dcp"))
+    zckpt.convert(tmp_path / "dcp", tmp_path / "ckpt")
+    zckpt.convert(tmp_path / "ckpt", tmp_path / "out.dcp")
+    loaded = state_of(torch.zeros(3, 4))
+    loaded = {
+        key: torch.zeros(one.shape, dtype=one.dtype) if torch.is_tensor(one) else one for key, one in loaded.items()
+    }
+    dcp.load(loaded, checkpoint_id=tmp_path / "out.dcp")
+    torch.testing.assert_close(loaded, state, rtol=0, atol=0)
+    zckpt.convert(tmp_path / "out.dcp", tmp_path / "back")
+    assert saved(tmp_path / "back") == saved(tmp_path / "ckpt")
+
+
+@pytest.mark.parametrize("place", ["metadata", "item"])
+def test_a_pickle_runs_only_when_it_is_trusted(tmp_path, place):
+    hook = MakesFolder(tmp_path / "ran")
+    dcp.save({"w": torch.ones(1), "hook": hook if place == "item" else None}, checkpoint_id=tmp_path / "dcp")
+    if place == "metadata":
+        edit_metadata(tmp_path / "dcp", lambda metadata: setattr(metadata, "extra", hook))
+    assert_runs_only_when_trusted(tmp_path / "dcp", tmp_path / "ran")
+
+
+def test_a_subtree_needs_no_trust_in_the_rest(tmp_path):
+    dcp.save({"model": {"w": torch.ones(1)}, "hook": MakesFolder(tmp_path / "ran")}, checkpoint_id=tmp_path / "dcp")
+    zckpt.convert(tmp_path / "dcp", tmp_path / "out", subtree="model")
+    assert saved(tmp_path / "out") == plain({"w": np.ones(1, "float32")})
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("part", "field", "value", "words"),
+    [
+        ("place", "relative_path", "../dcp/__0_0.distcp", "does not lie inside"),
+        ("place", "offset", 2**40, "should have at least"),
+        ("place", "transform_descriptors", ["stream.zstd/1"], "DCP extensions"),
+        ("tensor", "size", torch.Size([5]), "do not cover"),
+        ("tensor", "size", torch.Size([3]), "do not cover"),
+        ("properties", "dtype", torch.int32, "a chunk is torch.float32"),
+    ],
+)
+def test_metadata_that_does_not_fit_the_files_is_refused(tmp_path, part, field, value, words):
+    def change(metadata):
+        (place,), tensor = metadata.storage_data.values(), metadata.state_dict_metadata["w"]
+        setattr({"place": place, "tensor": tensor, "properties": tensor.properties}[part], field, value)
+
+    dcp.save({"w": torch.ones(4)}, checkpoint_id=tmp_path / "dcp")
+    edit_metadata(tmp_path / "dcp", change)
+    with pytest.raises(zckpt.CheckpointError, match=words):
+        zckpt.convert(tmp_path / "dcp", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_without_its_hidden_file_is_explained(tmp_path):
+    dcp.save({"w": torch.ones(4)}, checkpoint_id=tmp_path / "dcp")
+    (tmp_path / "dcp/.metadata").unlink()
+    with pytest.raises(zckpt.CorruptCheckpointError, match=r"no \.metadata"):
+        zckpt.convert(tmp_path / "dcp", tmp_path / "out")

@@ -1,0 +1,1 @@
+"""Reading and writing the files that foreign formats consist of."""

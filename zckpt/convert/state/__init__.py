@@ -1,0 +1,1 @@
+"""A state on its way from one format to another, with its tensors still on disk."""

@@ -1,0 +1,1 @@
+"""Saving, from the ranks' agreement to the commit. Start at `protocol`."""

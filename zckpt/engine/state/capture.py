@@ -1,0 +1,120 @@
+"""One rank's state, taken apart into a tree of plain values and the tensors that it refers to."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from zckpt.engine.state.adapter import Adapter, Holder
+from zckpt.engine.state.tensors import Tensor
+from zckpt.engine.state.wrappers import PerRank, RngState
+from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.format import values
+from zckpt.format.names import Keys, name_of
+from zckpt.format.values import TAG, Node
+
+
+@dataclass
+class Captured:
+    tree: Node = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The first name of each tensor that has several, by its later ones.
+    ties: dict[str, str] = field(default_factory=dict)
+    per_rank: dict[str, Node] = field(default_factory=dict)
+    #: The names of lists of optimizer groups.
+    group_lists: list[str] = field(default_factory=list)
+
+
+def check_state(state: object) -> None:
+    if not isinstance(state, dict):
+        raise UsageError(
+            f"The state must be a dict, and is a {type(state).__name__}. Wrap it, as in {{'model': model}}."
+        )
+
+
+@contextlib.contextmanager
+def rng_preserved(adapter: Adapter) -> Iterator[dict[str, Any]]:
+    """Undo what `state_dict` methods draw from the global generators."""
+    before = adapter.rng_state()
+    try:
+        yield before
+    finally:
+        if adapter.rng_state() != before:
+            adapter.set_rng_state(before)
+
+
+def capture(state: Any, adapter: Adapter, rank: int) -> Captured:
+    check_state(state)
+    with rng_preserved(adapter) as rng:
+        walk = _Walk(adapter, rank, rng)
+        adapter.scan(state, ())
+        walk.found.tree = values.encode(state, (), walk.encode)
+    if values.entries(walk.found.tree) is None:
+        raise UsageError(f"The state is a {type(state).__name__}, and must be a plain dict. Pass dict(state).")
+    return walk.found
+
+
+class _Walk:
+    def __init__(self, adapter: Adapter, rank: int, rng: dict[str, Any]) -> None:
+        self.found = Captured()
+        self._adapter, self._rank, self._rng = adapter, rank, rng
+        self._first_names: dict[Hashable, str] = {}
+        self._in_per_rank = False
+        self._open_holders: set[int] = set()
+
+    def encode(self, value: Any, keys: Keys) -> Node:
+        if isinstance(value, RngState):
+            return self._per_rank(self._rng, keys)
+        if isinstance(value, PerRank):
+            return self._per_rank(value.value, keys)
+        if (tensor := self._adapter.tensor(value, name_of(keys))) is not None:
+            return self._tensor(tensor, keys)
+        holder = self._adapter.holder(value)
+        if holder is None or id(value) in self._open_holders:
+            return values.refuse(value, keys)
+        if holder.is_per_rank and not self._in_per_rank:
+            return self._per_rank(value, keys)
+        self._open_holders.add(id(value))
+        node = self._holder(holder, keys)
+        self._open_holders.remove(id(value))
+        return node
+
+    def _holder(self, holder: Holder, keys: Keys) -> Node:
+        try:
+            contents = holder.contents()
+        except UnsupportedValueError as error:
+            raise UnsupportedValueError(f"Cannot save {name_of(keys)!r}: {error}") from error
+        self._adapter.scan(contents, keys)
+        if holder.groups_key:
+            self.found.group_lists.append(name_of((*keys, holder.groups_key)))
+        return values.encode(contents, keys, self.encode)
+
+    def _tensor(self, tensor: Tensor, keys: Keys) -> Node:
+        name = self._claim(keys)
+        if self._in_per_rank and tensor.is_distributed:
+            raise UnsupportedValueError(f"{name!r} is a shard inside a PerRank. Use only one of the two.")
+        self.found.tensors[name] = tensor
+        self.found.keys[name] = tuple(map(str, keys))
+        if tensor.identity is not None and (first := self._first_names.setdefault(tensor.identity, name)) != name:
+            self.found.ties[name] = first
+        return {TAG: "tensor", "name": name}
+
+    def _per_rank(self, value: Any, keys: Keys) -> Node:
+        if self._in_per_rank:
+            return values.encode(value, keys, self.encode)
+        name = self._claim(keys)
+        self._in_per_rank = True
+        self.found.per_rank[name] = values.encode(value, (*keys, self._rank), self.encode)
+        self._in_per_rank = False
+        return {TAG: "per_rank", "name": name, "world_size": self._adapter.world_size}
+
+    def _claim(self, keys: Keys) -> str:
+        name = name_of(keys)
+        if not values.is_text(name):
+            raise UnsupportedValueError(f"The name {name!a} is not valid Unicode. Rename that key.")
+        if name in self.found.tensors or name in self.found.per_rank:
+            raise UnsupportedValueError(
+                f"Two entries have the name {name!r}, since a name is the keys joined by '/'. Rename one of them."
+            )
+        return name

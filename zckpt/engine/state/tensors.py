@@ -1,0 +1,137 @@
+"""A tensor as one rank holds it, whatever library it comes from."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zckpt.engine.state.buffers import Buffer, Piece, array_buffer
+from zckpt.engine.state.wrappers import FlatShard, Shard
+from zckpt.errors import StateMismatchError, UnsupportedValueError
+from zckpt.format.dtypes import ITEMSIZE
+from zckpt.format.limits import MAX_AXES, MAX_INTEGER
+from zckpt.plan.boxes import Index, Span, box_at, shape_of, span_boxes, volume, whole
+
+
+@dataclass(eq=False)
+class Tensor:
+    """May stand in a state for the value that it describes."""
+
+    #: None where this rank holds no piece, and so cannot know.
+    dtype: str | None
+    shape: Index
+    pieces: Sequence[Piece]
+    library: str = "numpy"
+    #: The flat ranges that the pieces came from, if they did.
+    spans: tuple[Span, ...] | None = None
+    #: Whether the pieces say where they lie, as those of a DTensor or a Shard do.
+    is_distributed: bool = False
+    #: How many ranks are declared to hold the same values as this one. Any more are compared.
+    copies: int = 1
+    #: Whether replicas are expected to differ, and the lowest rank's is the one to store.
+    lowest: bool = False
+    #: With `lowest`: nothing keeps the replicas in step, so where they differ, each rank's own is stored as well.
+    keeps_rank_copies: bool = False
+    #: The axes as they lie in memory, outermost first. Empty for C order, and for memory with gaps or overlaps.
+    order: Index = ()
+    #: For a DTensor, the axis that each dimension of its mesh splits; None for a dimension that replicates it.
+    placements: tuple[int | None, ...] = ()
+    #: Equal for tensors that are one and the same memory.
+    identity: Hashable = None
+    #: What the state holds, where this object took its place.
+    value: Any = None
+
+    @staticmethod
+    def whole(dtype: str, shape: Sequence[int], buffer: Buffer, **more: Any) -> "Tensor":
+        return Tensor(dtype, tuple(shape), [Piece(whole(shape), buffer)], **more)
+
+
+def unsupported(name: str, what: str, remedy: str) -> UnsupportedValueError:
+    return UnsupportedValueError(f"{name!r} is {what}, which zckpt neither saves nor loads into. {remedy}.")
+
+
+def describe_array(array: Any, name: str) -> Tensor | None:
+    if not isinstance(array, np.ndarray):
+        return None
+    if type(array) not in (np.ndarray, np.memmap):
+        raise unsupported(name, f"a {type(array).__name__}", "Use plain numpy arrays")
+    if array.dtype.name not in ITEMSIZE or array.ndim > MAX_AXES:
+        raise unsupported(
+            name,
+            f"an array of {array.dtype} with {array.ndim} axes",
+            f"Use a list, or at most {MAX_AXES} axes of one of {', '.join(ITEMSIZE)}",
+        )
+    identity = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype) if array.size else None
+    return Tensor.whole(array.dtype.name, array.shape, array_buffer(np.asarray(array)), identity=identity, value=array)
+
+
+def describe_shard(shard: Shard | FlatShard, name: str, describe: Callable[[Any, str], Tensor | None]) -> Tensor:
+    """`describe` describes one local tensor."""
+    kind = type(shard).__name__
+    several = isinstance(shard.local, list | tuple)
+    places: Any = shard.offset if isinstance(shard, Shard) else shard.start
+    try:
+        shape = tuple(map(operator.index, shard.shape))
+        if len(shape) > MAX_AXES or min(shape, default=0) < 0 or math.prod(shape) > MAX_INTEGER // 16:
+            raise ValueError(f"its shape {list(shape)} is out of range")
+        pairs = list(zip(shard.local, places, strict=True)) if several else [(shard.local, places)]
+        locals_ = [describe(local, name) for local, _ in pairs]
+        plain = [local for local in locals_ if local is not None and not local.is_distributed]
+        if len(plain) != len(pairs) or len({local.dtype for local in plain}) > 1:
+            raise ValueError("its local pieces are not all plain tensors or arrays of one dtype")
+        tensor = Tensor(None, shape, [], is_distributed=True, value=shard)
+        if plain:
+            tensor.dtype, tensor.library = plain[0].dtype, plain[0].library
+        if isinstance(shard, Shard):
+            tensor.pieces = [_box_piece(local, at, shape) for local, (_, at) in zip(plain, pairs, strict=True)]
+        else:
+            tensor.spans = tuple(_span(local, at, shape) for local, (_, at) in zip(plain, pairs, strict=True))
+            tensor.pieces = [
+                piece
+                for (local, _), span in zip(pairs, tensor.spans, strict=True)
+                for piece in _span_pieces(local, span, shape, lambda part: describe(part, name))
+            ]
+    except UnsupportedValueError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise StateMismatchError(f"The {kind} {name!r} is wrong: {error}. Correct its arguments.") from error
+    if all(local.identity is not None for local in plain) and plain:
+        tensor.identity = (shape, tuple(local.identity for local in plain), tuple(box for box, _ in tensor.pieces))
+    return tensor
+
+
+def _box_piece(local: Tensor, offset: Sequence[int], shape: Index) -> Piece:
+    offset = tuple(map(operator.index, offset))
+    if len(offset) == len(local.shape) == len(shape):
+        box = box_at(offset, local.shape)
+        inside = all(start >= 0 and stop <= size for (start, stop), size in zip(box, shape, strict=True))
+        if inside or not volume(box):  # ranks without rows often count on past the end
+            box = tuple(
+                (min(max(0, start), size), min(max(0, stop), size))
+                for (start, stop), size in zip(box, shape, strict=True)
+            )
+            return Piece(box, local.pieces[0].buffer)
+    raise ValueError(f"a piece of shape {list(local.shape)} at {list(offset)} does not lie inside {list(shape)}")
+
+
+def _span(local: Tensor, start: int, shape: Index) -> Span:
+    if len(local.shape) != 1:
+        raise ValueError(f"its local piece has the shape {list(local.shape)}, and must have one axis")
+    start, (length,) = operator.index(start), local.shape
+    if length and not 0 <= start <= math.prod(shape) - length:
+        raise ValueError(f"{length} elements from {start} on do not lie inside {list(shape)}; leave out any padding")
+    return (start, start + length) if length else (0, 0)
+
+
+def _span_pieces(local: Any, span: Span, shape: Index, describe: Callable[[Any], Any]) -> list[Piece]:
+    pieces = []
+    at = 0
+    for box in span_boxes(span, shape):
+        # Splitting a single axis is always a view, in numpy and in torch.
+        part = describe(local[at : at + volume(box)].reshape(shape_of(box)))
+        pieces.append(Piece(box, part.pieces[0].buffer))
+        at += volume(box)
+    return pieces

@@ -1,0 +1,1 @@
+"""What one process does with committed checkpoints: verify, compare, measure, copy and reshard."""

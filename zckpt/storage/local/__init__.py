@@ -1,0 +1,1 @@
+"""Checkpoints in folders of a POSIX file system. Start at `storage`."""

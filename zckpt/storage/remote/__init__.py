@@ -1,0 +1,1 @@
+"""Checkpoints under a prefix of an object store. Start at `storage`."""

@@ -1,0 +1,190 @@
+"""A checkpoint under a prefix of an object store."""
+
+import bisect
+import contextlib
+import errno
+import functools
+import itertools
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from zckpt.errors import UsageError
+from zckpt.format.digests import Bytes
+from zckpt.format.names import MANIFEST
+from zckpt.storage.base import Attempt, ReadInto, Sink, Storage
+from zckpt.storage.remote.bucket import Bucket
+from zckpt.storage.remote.commit import RemoteAttempt
+from zckpt.storage.remote.roots import BOOKS, Prefix
+from zckpt.storage.remote.spool import Spool
+from zckpt.threads import run_all, thread_count
+
+log = logging.getLogger("zckpt")
+
+# Fetching a gap of this size costs less than another request.
+_COALESCE_BYTES = 256 << 10
+_REQUEST_BYTES = 16 << 20
+# The most that S3 copies in one request.
+_COPY_BYTES = 5 << 30
+_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+
+
+class RemoteStorage(Storage):
+    remote = True
+
+    def __init__(self, bucket: Bucket, prefix: str, spool: Spool | None = None) -> None:
+        self._bucket = bucket
+        self._prefix = Prefix(bucket, prefix)
+        self._spool = spool
+        self.url = self._prefix.url
+
+    @staticmethod
+    def at(url: str, options: Mapping[str, Any]) -> "RemoteStorage":
+        scheme, _, rest = url.partition("://")
+        scheme = scheme.lower()
+        bucket, *segments = rest.split("/")
+        names = bucket.split("@", 1) if scheme == "az" else [bucket]
+        if not all(map(_BUCKET.fullmatch, names)) or re.search(r"(?i)[?&](sig|x-amz-\w+|x-goog-\w+)=", rest):
+            # Without the URL, which may hold a secret.
+            raise UsageError(
+                f"The {scheme}:// URL names no bucket, or holds credentials. Write it as {scheme}://bucket/path, and "
+                "give keys in storage_options or the environment."
+            )
+        if {".", ".."} & set(segments) or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", rest):
+            raise UsageError(f"{url!r} is not a usable URL. Write it without '.', '..' and control characters.")
+        if not isinstance(options, Mapping):
+            raise UsageError(f"storage_options is a {type(options).__name__}. Pass a dict.")
+        return RemoteStorage(Bucket(f"{scheme}://{bucket}", options), "/".join(filter(None, segments)))
+
+    @contextlib.contextmanager
+    def spooled(self) -> Iterator["RemoteStorage"]:
+        with contextlib.closing(Spool()) as spool:
+            yield RemoteStorage(self._bucket, self._prefix.path, spool)
+
+    def child(self, name: str) -> "RemoteStorage":
+        return RemoteStorage(self._bucket, self._prefix.key(name))
+
+    def children(self) -> list[str]:
+        return sorted(self._bucket.listing(self._prefix.path)[0])
+
+    def holds_checkpoint(self) -> bool:
+        return self._prefix.holds_checkpoint()
+
+    def is_occupied(self) -> bool:
+        folders, files = self._bucket.listing(self._prefix.path)
+        return bool(folders or files) and BOOKS not in folders
+
+    def read(self, key: str, limit: int) -> bytes:
+        return self._bucket.get(self._prefix.key(key), limit).data
+
+    def size(self, key: str) -> int:
+        return self._bucket.head(self._prefix.key(key))["size"]
+
+    @contextlib.contextmanager
+    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> Iterator[ReadInto]:
+        key = self._prefix.key(key)
+        requests = _coalesced(ranges)
+        download = functools.lru_cache(maxsize=1)(functools.partial(self._download, key))
+
+        def read_into(offset: int, buffer: memoryview) -> None:
+            if not (length := len(buffer)):
+                return
+            start, stop = requests[bisect.bisect_right(requests, offset, key=lambda one: one[0]) - 1]
+            if not start <= offset <= stop - length:
+                start, stop = offset, offset + length
+            buffer[:] = download(start, stop)[offset - start : offset - start + length]
+
+        yield read_into
+
+    def _download(self, key: str, start: int, stop: int) -> memoryview:
+        if self._spool is None:
+            return self._bucket.get_range(key, start, stop)
+        return self._spool.through((key, start, stop), lambda: self._bucket.get_range(key, start, stop))
+
+    def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
+        return RemoteAttempt(self._prefix, attempt_id, overwrite=overwrite)
+
+    def join(self, ticket: str) -> Sink:
+        holder, _, root = ticket.partition(" ")
+        if not (marker := self._prefix.marker(root)) or marker.holder != holder or marker.dead:
+            raise FileNotFoundError(errno.ENOENT, "No such attempt", self.url)
+        return _RemoteSink(RemoteStorage(self._bucket, self._prefix.key(root)))
+
+    def remove(self) -> None:
+        self._prefix.remove()
+
+    def rename(self, name: str) -> None:
+        """Object stores cannot rename: copy inside the store, the manifest last, and then remove."""
+        target = Prefix(self._bucket, "/".join([*self._prefix.path.split("/")[:-1], name]))
+        if any(self._bucket.listing(target.path)):
+            raise FileExistsError(errno.EEXIST, "The path is taken", target.url)
+        sizes, _ = self._prefix.contents()
+
+        def copy(one: str) -> None:
+            self._bucket.copy(self._prefix.key(one), target.key(one), sizes[one])
+
+        run_all(copy, [one for one in sizes if one != MANIFEST], thread_count(remote=True))
+        if MANIFEST in sizes:
+            copy(MANIFEST)
+        self.remove()
+
+    def sweep(self) -> None:
+        def sweep_child(name: str) -> None:
+            try:
+                Prefix(self._bucket, self._prefix.key(name)).sweep()
+            except OSError as error:  # keys that may only read can still restore
+                log.warning("Could not clean up under %s/%s: %s", self.url, name, error)
+
+        run_all(sweep_child, self.children(), thread_count(remote=True))
+
+    def unfinished(self) -> list[str]:
+        def is_unfinished(name: str) -> bool:
+            return BOOKS in self.child(name).children() and not self.child(name).holds_checkpoint()
+
+        names = self.children()
+        return list(itertools.compress(names, run_all(is_unfinished, names, thread_count(remote=True))))
+
+
+def _coalesced(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    requests = list(ranges[:1])
+    for start, stop in ranges[1:]:
+        first, end = requests[-1]
+        if start < end or (start - end < _COALESCE_BYTES and stop - first <= _REQUEST_BYTES):
+            requests[-1] = first, max(stop, end)
+        else:
+            requests.append((start, stop))
+    return requests
+
+
+class _RemoteSink(Sink):
+    """A put is durable and atomic once it is answered, so there is nothing to finish."""
+
+    def __init__(self, root: RemoteStorage) -> None:
+        self._root, self._bucket, self._prefix = root, root._bucket, root._prefix
+        self._left_over: dict[str, int] | None = None
+        self._lock = threading.Lock()
+
+    def write(self, key: str, pieces: Iterable[Bytes]) -> None:
+        self._bucket.upload(self._prefix.key(key), pieces)
+
+    def link(self, key: str, source: Storage, source_key: str) -> bool:
+        if not isinstance(source, RemoteStorage) or source._bucket.__reduce__() != self._bucket.__reduce__():
+            return False
+        if (size := source.size(source_key)) > _COPY_BYTES:
+            return False
+        self._bucket.copy(source._prefix.key(source_key), self._prefix.key(key), size)
+        return True
+
+    def adopt(self, key: str, size: int, is_right: Callable[[Storage, str], bool]) -> bool:
+        with self._lock:
+            if self._left_over is None:
+                self._left_over = {name: meta["size"] for name, meta in self._bucket.objects(self._prefix.path).items()}
+        return self._left_over.get(key) == size and is_right(self._root, key)
+
+    def finish(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

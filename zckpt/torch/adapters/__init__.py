@@ -1,0 +1,1 @@
+"""zckpt behind the checkpoint interfaces of torch.distributed.checkpoint and Lightning."""

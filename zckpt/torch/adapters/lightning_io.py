@@ -1,0 +1,135 @@
+"""Lightning's checkpoint plug-in. Lightning calls it on one rank at a time, so it never involves the others."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from zckpt.engine.load.protocol import Load, LoadRequest
+from zckpt.engine.ranks.team import Solo, Team
+from zckpt.engine.results import log
+from zckpt.engine.save import background
+from zckpt.engine.save.protocol import SaveRequest
+from zckpt.engine.state.adapter import Adapter
+from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.format.registry import add_type
+from zckpt.storage import Path, StorageOptions, locate
+from zckpt.torch import internals
+from zckpt.torch.runtime import TorchAdapter, TorchRuntime
+
+try:
+    from lightning.fabric import plugins, utilities
+except ImportError:
+    if not TYPE_CHECKING:
+        try:
+            from lightning_fabric import plugins, utilities
+        except ImportError as error:
+            raise ImportError("CheckpointIO needs Lightning. Install zckpt with its `lightning` extra.") from error
+
+from lightning_utilities.core.apply_func import apply_to_collection
+
+
+class _ValuesOnly(TorchAdapter):
+    """A load has no objects to fill here, so one that was saved by its `state_dict` would come back as a dict."""
+
+    def holder(self, value: Any) -> None:
+        return None
+
+
+class _Runtime(TorchRuntime):
+    def adapter(self, world_size: int) -> Adapter:
+        return _ValuesOnly(world_size)
+
+
+class CheckpointIO(plugins.CheckpointIO):
+    """Makes a Lightning `Trainer` or `Fabric` write and read zckpt checkpoints: pass it in `plugins`.
+
+    The arguments are those of `zckpt.save` and `zckpt.load`.
+    """
+
+    def __init__(
+        self,
+        *,
+        compression: Literal["zstd", "lz4"] | None = None,
+        packed: bool = False,
+        verify: Literal["full", "fast"] = "full",
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._storage_options = storage_options
+        self._compression, self._packed, self._verify = compression, packed, verify
+        _join_packages()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: StorageOptions = None) -> None:
+        """Write atomically, in place of any checkpoint at `path`."""
+        _join_packages()  # a spawned rank has this object without having made it
+        step = checkpoint.get("global_step")
+        request = SaveRequest(
+            path=path,
+            state=checkpoint,
+            step=step if type(step) is int and step >= 0 else None,
+            compression=self._compression,
+            packed=self._packed,
+            overwrite=True,
+            storage_options={**(self._storage_options or {}), **(storage_options or {})},
+        )
+        try:
+            with _link_set_aside(path):
+                background.save(_Runtime(), Solo(), request)
+        except UnsupportedValueError as error:
+            if "hyper_parameters/" not in str(error):
+                raise
+            raise UnsupportedValueError(f"{error} Or leave it out with save_hyperparameters(ignore=[...]).") from error
+
+    def load_checkpoint(self, path: Path, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        """The whole checkpoint, verified. No code is ever run from it, whatever `weights_only` says."""
+        _join_packages()
+        if not isinstance(map_location, str | torch.device | None):
+            raise UsageError(f"map_location is {map_location!r:.80}. Pass a device, or None for the CPU.")
+        storage = locate(path, self._storage_options)
+        if not storage.remote and os.path.isfile(storage.url):
+            raise UsageError(
+                f"{storage.url} is a file, and a zckpt checkpoint is a folder. If Lightning wrote it without this "
+                "plug-in, run `zckpt convert SRC DST` on it first."
+            )
+        checkpoint: dict[str, Any] = {}
+        background.settle()
+        request = LoadRequest(path=storage, state=checkpoint, reshard=True, verify=self._verify)
+        Load(Team(Solo()), _ValuesOnly(1), request).run()
+        if map_location is not None:
+            checkpoint = apply_to_collection(checkpoint, torch.Tensor, lambda tensor: tensor.to(map_location))
+        return checkpoint
+
+    def remove_checkpoint(self, path: Path) -> None:
+        """Remove a checkpoint, a link to one, or a file from before this plug-in; never another kind of folder."""
+        if os.path.islink(path) or os.path.isfile(path):
+            os.unlink(path)
+        elif (storage := locate(path, self._storage_options)).holds_checkpoint():
+            storage.remove()
+        elif os.path.exists(path):
+            log.warning("%s is not a zckpt checkpoint, so it was not removed.", path)
+
+
+def _join_packages() -> None:
+    """`lightning` and `pytorch_lightning` are one library twice over, each with classes of its own."""
+    for package in ("lightning.fabric", "lightning_fabric"):
+        for base in internals.loaded(f"{package}.plugins", "CheckpointIO"):
+            base.register(CheckpointIO)  # type: ignore[attr-defined]
+        for cls in internals.loaded(f"{package}.utilities", "AttributeDict"):
+            add_type(cls, "lightning.AttributeDict", dict, utilities.AttributeDict)
+
+
+@contextlib.contextmanager
+def _link_set_aside(path: Path) -> Iterator[None]:
+    """`save_last="link"` leaves a link to another checkpoint, which saving through the link would replace."""
+    if not os.path.islink(path):
+        yield
+        return
+    target = os.readlink(path)
+    os.unlink(path)
+    try:
+        yield
+    finally:
+        if not os.path.lexists(path):
+            os.symlink(target, path)

@@ -1,0 +1,1 @@
+"""The engine's communicator on torch.distributed."""

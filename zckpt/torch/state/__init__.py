@@ -1,0 +1,1 @@
+"""torch's objects that have state: modules, optimizers, schedulers and data loaders."""

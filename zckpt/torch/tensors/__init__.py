@@ -1,0 +1,1 @@
+"""torch's tensors, on any device and in any sharding, as the engine's tensors."""
