@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import queue
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -46,6 +47,8 @@ TENSORS = {
 class _Threads:
     """A communicator whose ranks are threads."""
 
+    timeout = 120
+
     def __init__(self, rank, size, queues):
         self.rank, self.size, self._queues = rank, size, queues
 
@@ -53,7 +56,7 @@ class _Threads:
         self._queues[channel, self.rank, peer].put(bytes(data))
 
     def _get(self, channel, peer):
-        return self._queues[channel, peer, self.rank].get(timeout=120)
+        return self._queues[channel, peer, self.rank].get(timeout=self.timeout)
 
     def gather(self, data, phase):
         self._put("up", 0, data)
@@ -75,19 +78,24 @@ class _Threads:
         pass
 
 
+def on_threads(size, function):
+    """Each rank's result of `function(team)`, where the ranks are threads."""
+    queues = {key: queue.SimpleQueue() for key in itertools.product(("up", "down", "across"), range(size), range(size))}
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(function, [Team(_Threads(rank, size, queues)) for rank in range(size)]))
+
+
 def save_on_threads(path, states, *, block_size=16, **options):
     """The real save protocol, with a state for each rank. Small blocks let small tensors have several."""
-    queues = defaultdict(queue.SimpleQueue)
 
-    def run(rank):
-        team = Team(_Threads(rank, len(states), queues))
-        job = Save(team, Adapter(len(states)), SaveRequest(path=path, state=states[rank], **options), 0.0)
+    def run(team):
+        job = Save(team, Adapter(team.size), SaveRequest(path=path, state=states[team.rank], **options), 0.0)
         job.agree()
         job.run()
 
     encoding = functools.partial(Encoding, block_size=block_size)
-    with mock.patch("zckpt.engine.save.protocol.Encoding", encoding), ThreadPoolExecutor(len(states)) as pool:
-        list(pool.map(run, range(len(states))))
+    with mock.patch("zckpt.engine.save.protocol.Encoding", encoding):
+        on_threads(len(states), run)
     return path
 
 

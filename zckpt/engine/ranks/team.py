@@ -1,222 +1,315 @@
-"""Ranks acting as one: each phase ends in a vote, and one rank's error is raised on all."""
+"""Ranks acting as one: each phase ends in a vote, and one rank's error is raised on all.
 
-import os
-import traceback
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+In a vote every rank works and sends rank 0 a *ballot*. If none has failed, rank 0 decides, and replies to all.
 
-import msgspec
+| Method | Every rank | Rank 0 | The caller gets |
+|---|---|---|---|
+| `each` | works | | its own result |
+| `vote` | works, and sends a ballot | decides | the decision |
+| `pool` | works, and sends what no lower rank has too | decides | the decision |
+| `lead` | waits, however long | works | the decision |
+| `prepare` | works, as part of the vote that follows | | its own result |
+
+Whatever travels has a declared type, which is any that msgspec can decode: a Struct, `list[int]`, `bytes`. Where no
+`decision` is declared, none travels: rank 0 gets its own result, and the others get None.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, overload
+
 import xxhash
+from msgspec import Raw, msgpack
 
-from zckpt import errors
+from zckpt.engine.ranks import votes
+from zckpt.engine.ranks.communicator import Communicator, InFlight, Solo
+from zckpt.engine.ranks.failures import as_checkpoint_error, rank_names, require_same, sendable
+from zckpt.engine.ranks.votes import Ballot, Failure, Pooled, Reply
 from zckpt.errors import CheckpointError
 
+# UNTYPED: all but Team have moved to `communicator` and `failures`.
+__all__ = ["Communicator", "InFlight", "Solo", "Team", "as_checkpoint_error", "rank_names", "require_same", "sendable"]
 
-class InFlight(Protocol):
-    def wait(self) -> None: ...
+B = TypeVar("B")
+D = TypeVar("D")
+T = TypeVar("T")
 
-
-class Communicator(Protocol):
-    """Moves bytes between ranks. A rank that is dead or late makes any call raise a CheckpointError that names it."""
-
-    rank: int
-    size: int
-
-    def gather(self, data: bytes, phase: str) -> list[bytes]:
-        """Every rank's bytes on rank 0; nothing on the others."""
-
-    def broadcast(self, data: bytes, phase: str) -> bytes:
-        """Rank 0's bytes."""
-
-    def send(self, data: memoryview, peer: int) -> InFlight: ...
-
-    def receive(self, into: memoryview, peer: int) -> InFlight: ...
-
-    def abandon(self) -> None:
-        """Leave in the middle of a protocol, so that the others fail now instead of at the timeout."""
+_BALLOT = msgpack.Decoder(Ballot)
+_REPLY = msgpack.Decoder(Reply)
+_HEARTBEAT = msgpack.encode(Reply(is_heartbeat=True))
+_HEARTBEATS_PER_TIMEOUT = 4
+_MAX_HEARTBEAT_SECONDS = 1.0
 
 
-class Solo:
-    rank = 0
-    size = 1
-
-    def gather(self, data: bytes, phase: str) -> list[bytes]:
-        return [data]
-
-    def broadcast(self, data: bytes, phase: str) -> bytes:
-        return data
-
-    def send(self, data: memoryview, peer: int) -> InFlight:
-        raise CheckpointError(f"There is no rank {peer} to exchange with.")
-
-    receive = send
-
-    def abandon(self) -> None:
-        pass
-
-
-class _Failure(msgspec.Struct, array_like=True):
-    kind: str
-    message: str
-
-
-class _Ballot(msgspec.Struct, array_like=True):
-    phase: str
-    failure: _Failure | None
-    payload: Any
-
-
-_BALLOT = msgspec.msgpack.Decoder(_Ballot)
-
-
-def rank_names(ranks: Iterable[int]) -> str:
-    listed = sorted(ranks)
-    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
-    return ", ".join(f"rank {rank}" for rank in listed[:8]) + more
-
-
-def as_checkpoint_error(error: Exception, phase: str) -> CheckpointError:
-    if isinstance(error, CheckpointError):
-        return error
-    if isinstance(error, OSError):
-        text = f"Storage failed during '{phase}': {error}. Fix that and try again; no committed checkpoint was harmed."
-    else:
-        frame = traceback.extract_tb(error.__traceback__)[-1:]
-        place = "".join(f" (at {os.path.basename(one.filename)}:{one.lineno})" for one in frame)
-        text = f"{type(error).__name__} during '{phase}': {error}{place}"
-    wrapped = CheckpointError(text)
-    wrapped.__cause__ = error
-    return wrapped
+def always() -> bool:
+    """For `keep_waiting`: the others wait for as long as rank 0's process runs."""
+    return True
 
 
 class Team:
+    """One rank's part in a series of votes. All ranks must make the same calls in the same order."""
+
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
         self.rank = communicator.rank
         self.size = communicator.size
-        #: Runs on rank 0 before the others hear of a failure.
+        #: Cleans up after a failed vote. On rank 0 it runs before the others hear of the failure, and may run twice.
         self.on_failure: Callable[[], None] = lambda: None
 
-    def vote(self, phase: str, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None) -> Any:
-        """Run `work` on every rank and, if none failed, `decide` on rank 0 with their results. All get its result.
+    def each(self, phase: str, work: Callable[[], T]) -> T:
+        """Run `work` on every rank, and return this rank's result once it has succeeded on all."""
+        result = self.prepare(phase, work)
+        self.vote(phase, _nothing, _nothing, ballot=type(None))
+        return result
 
-        Results travel as MessagePack, so tuples arrive as lists.
+    def prepare(self, phase: str, work: Callable[[], T]) -> T:
+        """Run `work`, and return its result without waiting for other ranks. A vote on `phase` must come next.
+
+        If `work` fails, its error is this rank's ballot in that vote, and is raised here.
         """
+        with self._leaving_on_error():
+            try:
+                return work()
+            except Exception as error:
+                own = as_checkpoint_error(error, phase)
+            self._exchange(Ballot(phase, self.communicator.timeout, Failure.of(own)), own, _nothing, None)
+            raise own
+
+    @overload
+    def lead(self, phase: str, work: Callable[[], D], *, decision: type[D]) -> D: ...
+    @overload
+    def lead(self, phase: str, work: Callable[[], D]) -> D | None: ...
+    def lead(self, phase: str, work: Callable[[], D], *, decision: Any = None) -> D | None:
+        """Run `work` on rank 0 alone, once all ranks are here. It may take longer than their timeout.
+
+        They still notice a rank 0 that dies or is stopped, since its heartbeats end.
+        """
+        return self._vote(phase, _nothing, lambda _: work(), type(None), decision, always)
+
+    @overload
+    def vote(
+        self,
+        phase: str,
+        work: Callable[[], B],
+        decide: Callable[[list[B]], D],
+        *,
+        ballot: type[B],
+        decision: type[D],
+        keep_waiting: Callable[[], bool] | None = None,
+    ) -> D: ...
+    @overload
+    def vote(
+        self,
+        phase: str,
+        work: Callable[[], B],
+        decide: Callable[[list[B]], D],
+        *,
+        ballot: type[B],
+        keep_waiting: Callable[[], bool] | None = None,
+    ) -> D | None: ...
+    @overload  # UNTYPED
+    def vote(self, phase: str, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = ...) -> Any: ...
+    def vote(
+        self,
+        phase: str,
+        work: Callable[[], B],
+        decide: Callable[[list[B]], D | None] = lambda _: None,  # UNTYPED: the default
+        *,
+        ballot: Any = None,  # UNTYPED: the default
+        decision: Any = None,
+        keep_waiting: Callable[[], bool] | None = None,
+    ) -> D | None:
+        """Run `work` on every rank and, if none failed, `decide` on rank 0 with their results in the order of ranks.
+
+        `decide` must end within the others' timeout, not counting the time in which `keep_waiting` returns True.
+        That is asked on another thread, a few times per timeout.
+        """
+        if ballot is None:  # UNTYPED
+            ballot = decision = Any
+        return self._vote(phase, work, decide, ballot, decision, keep_waiting)
+
+    @overload
+    def pool(
+        self,
+        phase: str,
+        work: Callable[[], Sequence[B]],
+        decide: Callable[[list[Pooled[B]]], D],
+        *,
+        message: type[B],
+        decision: type[D],
+    ) -> D: ...
+    @overload
+    def pool(
+        self, phase: str, work: Callable[[], Sequence[B]], decide: Callable[[list[Pooled[B]]], D], *, message: type[B]
+    ) -> D | None: ...
+    @overload  # UNTYPED
+    def pool(
+        self,
+        phase: str,
+        work: Callable[[], tuple[Sequence[bytes], Any]],
+        decide: Callable[[list[list[bytes]], list[Any]], Any],
+    ) -> Any: ...
+    def pool(
+        self,
+        phase: str,
+        work: Callable[[], Any],
+        decide: Callable[..., D],
+        *,
+        message: Any = None,  # UNTYPED: the default
+        decision: Any = None,
+    ) -> D | None:
+        """A vote on messages that many ranks have in common. Each distinct one is sent, and decoded, once.
+
+        `work` returns this rank's messages. `decide` gets the distinct ones, rank 0's first and in their order, and
+        may take longer than the others' timeout. The ranks first send digests, and learn who sends which message.
+        """
+        if message is None:  # UNTYPED
+            return self._untyped_pool(phase, work, decide)
+        own = self.prepare(phase, lambda: _by_digest(work()))
+        holders: dict[bytes, list[int]] = {}
+
+        def choose_senders(digests_by_rank: list[list[bytes]]) -> dict[bytes, int]:
+            holders.update(votes.holders_by_digest(digests_by_rank))
+            return {digest: ranks[0] for digest, ranks in holders.items()}
+
+        senders = self.vote(phase, lambda: list(own), choose_senders, ballot=list[bytes], decision=dict[bytes, int])
+
+        def send() -> dict[bytes, Raw]:
+            return {digest: data for digest, data in own.items() if senders[digest] == self.rank}
+
+        def receive(sent: list[dict[bytes, Raw]]) -> D:
+            decode = msgpack.Decoder(message).decode
+            return decide([Pooled(decode(sent[ranks[0]][digest]), ranks) for digest, ranks in holders.items()])
+
+        return self._vote(phase, send, receive, dict[bytes, Raw], decision, always)
+
+    def _untyped_pool(self, phase: str, work: Callable[[], Any], decide: Callable[..., D]) -> D | None:  # UNTYPED
+        def unpool(offers: list[Pooled[Any]]) -> D:
+            by_rank = {rank: offer.message for offer in offers for rank in offer.ranks}
+            ordered = [by_rank[rank] for rank in range(self.size)]
+            return decide([blobs for blobs, _ in ordered], [extra for _, extra in ordered])
+
+        anything: Any = Any
+        result: D = self.pool(phase, lambda: [work()], unpool, message=anything, decision=anything)
+        return result
+
+    def _vote(
+        self,
+        phase: str,
+        work: Callable[[], B],
+        decide: Callable[[list[B]], D | None],
+        ballot: type[B],
+        decision: type[D] | None,
+        keep_waiting: Callable[[], bool] | None,
+    ) -> D | None:
+        message = self.prepare(phase, lambda: Raw(msgpack.encode(work())))
+        kept: D | None = None
+
+        def reply(ballots: list[Ballot]) -> Raw:
+            nonlocal kept
+            decoder = msgpack.Decoder(ballot)
+            kept = decide([decoder.decode(one.message) for one in ballots])
+            return votes.NOTHING if decision is None else Raw(msgpack.encode(kept))
+
+        with self._leaving_on_error():
+            answer = self._exchange(Ballot(phase, self.communicator.timeout, None, message), None, reply, keep_waiting)
+            if decision is None:
+                return kept
+            return msgpack.decode(answer, type=decision)
+
+    def _exchange(
+        self,
+        ballot: Ballot,
+        own_error: CheckpointError | None,
+        decide: Callable[[list[Ballot]], Raw | None],
+        keep_waiting: Callable[[], bool] | None,
+    ) -> Raw:
+        """Send a ballot, and return the encoded decision or raise the failure."""
+        phase = ballot.phase
         try:
-            return self._vote(phase, work, decide)
+            gathered = self.communicator.gather(msgpack.encode(ballot), phase)
+            reply = Reply()
+            if self.rank == 0:
+                reply, error = self._decide(phase, list(map(_BALLOT.decode, gathered)), decide, keep_waiting)
+                own_error = own_error or error
+            reply = self._share(reply, phase)
+        except CheckpointError as lost:
+            if own_error is None or own_error is lost:
+                raise
+            raise CheckpointError(f"{lost} Before that, on rank {self.rank}: {own_error}") from own_error
+        if reply.failure is None:
+            return reply.message
+        if own_error and Failure.of(own_error) == reply.failure:
+            raise own_error  # which has the traceback
+        raise reply.failure.error() from own_error
+
+    def _decide(
+        self,
+        phase: str,
+        ballots: list[Ballot],
+        decide: Callable[[list[Ballot]], Raw | None],
+        keep_waiting: Callable[[], bool] | None,
+    ) -> tuple[Reply, CheckpointError | None]:
+        """On rank 0: the reply, and the error behind it if it is a failure."""
+        timeout = min(ballot.timeout for ballot in ballots)
+        try:
+            votes.count(phase, ballots)
+            with self._heartbeats(phase, timeout, keep_waiting):
+                return Reply(message=decide(ballots) or votes.NOTHING), None
+        except Exception as raised:
+            error = as_checkpoint_error(raised, phase)
+        with self._heartbeats(phase, timeout, always):
+            self.on_failure()
+        return Reply(Failure.of(error)), error
+
+    def _share(self, reply: Reply, phase: str) -> Reply:
+        """Rank 0's reply, on every rank. Each heartbeat that comes before it starts the timeout anew."""
+        while True:
+            shared = _REPLY.decode(self.communicator.broadcast(msgpack.encode(reply), phase))
+            if not shared.is_heartbeat:
+                return shared
+
+    @contextlib.contextmanager
+    def _heartbeats(self, phase: str, timeout: float, keep_waiting: Callable[[], bool] | None) -> Iterator[None]:
+        """On rank 0: lend the communicator to a thread that asks the others to wait. Quick work sends nothing."""
+        if keep_waiting is None or self.size == 1:
+            yield
+            return
+        done = threading.Event()
+        interval = min(timeout / _HEARTBEATS_PER_TIMEOUT, _MAX_HEARTBEAT_SECONDS)
+
+        def beat() -> None:
+            with contextlib.suppress(CheckpointError):  # a rank is lost, and sending the reply will say so again
+                while not done.wait(interval):
+                    if keep_waiting():
+                        self.communicator.broadcast(_HEARTBEAT, phase)
+
+        thread = threading.Thread(target=beat, name="zckpt-lead", daemon=True)
+        try:
+            with contextlib.suppress(RuntimeError):  # early Python 3.12 starts no thread after the main one has ended
+                thread.start()
+            yield
+        finally:
+            done.set()
+            if thread.is_alive():
+                thread.join()
+
+    @contextlib.contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        """All ranks know of a CheckpointError. Anything else, such as Ctrl-C, takes this rank out of the vote."""
+        try:
+            yield
         except BaseException as error:
             if not isinstance(error, CheckpointError):
                 self.communicator.abandon()
             self.on_failure()
             raise
 
-    def _vote(self, phase: str, work: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
-        ballot, own = _cast(phase, work)
-        try:
-            ballots = self.communicator.gather(ballot, phase)
-            verdict = b""
-            if self.rank == 0:
-                verdict, error = _cast(phase, lambda: decide(self._count(phase, ballots)))
-                if error:
-                    self.on_failure()
-                own = own or error
-            outcome = _BALLOT.decode(self.communicator.broadcast(verdict, phase))
-        except CheckpointError as lost:
-            if own is None or own is lost:
-                raise
-            raise CheckpointError(f"{lost} Before that, on rank {self.rank}: {own}") from own
-        if outcome.failure is None:
-            return outcome.payload
-        if own and _failure(own) == outcome.failure:
-            raise own
-        raise _rebuild(outcome.failure) from own
 
-    def _count(self, phase: str, raw: list[bytes]) -> list[Any]:
-        ballots = [_BALLOT.decode(data) for data in raw]
-        if strays := [rank for rank, ballot in enumerate(ballots) if ballot.phase != phase]:
-            raise CheckpointError(
-                f"Rank 0 is at '{phase}', but {rank_names(strays)} at '{ballots[strays[0]].phase}'. "
-                "Every rank must make the same zckpt calls in the same order."
-            )
-        failures = {rank: ballot.failure for rank, ballot in enumerate(ballots) if ballot.failure}
-        if not failures:
-            return [ballot.payload for ballot in ballots]
-        first = min(failures.values(), key=lambda failure: failure.kind != errors.PartialLoadError.__name__)
-        same = [rank for rank, failure in failures.items() if failure == first]
-        if len(same) == self.size:
-            raise _rebuild(first)
-        others = f" (Also failed: {rank_names(failures.keys() - set(same))}.)" if len(same) < len(failures) else ""
-        raise _rebuild(_Failure(first.kind, f"On {rank_names(same)}: {first.message}{others}"))
-
-    def pool(
-        self,
-        phase: str,
-        work: Callable[[], tuple[Sequence[bytes], Any]],
-        decide: Callable[[list[list[bytes]], list[Any]], Any],
-    ) -> Any:
-        """A vote on blobs that most ranks have in common: each distinct one is sent once.
-
-        `work` returns blobs and a small extra. `decide` gets each rank's blobs, equal ones as one object, and extras.
-        """
-        mine: list[bytes] = []
-        offers: list[Any] = []
-
-        def offer() -> Any:
-            blobs, extra = work()
-            mine.extend(blobs)
-            return [xxhash.xxh3_128_digest(blob) for blob in blobs], extra
-
-        def choose(ballots: list[Any]) -> list[tuple[int, int]]:
-            offers.extend(ballots)
-            senders: dict[bytes, tuple[int, int]] = {}
-            for rank, (digests, _) in enumerate(ballots):
-                for place, digest in enumerate(digests):
-                    senders.setdefault(digest, (rank, place))
-            return list(senders.values())
-
-        def assemble(ballots: list[Any]) -> Any:
-            bodies = {offers[rank][0][place]: blob for rank, sent in enumerate(ballots) for place, blob in sent}
-            return decide([[bodies[digest] for digest in digests] for digests, _ in offers], [one[1] for one in offers])
-
-        senders = self.vote(phase, offer, choose)
-        return self.vote(phase, lambda: [(at, mine[at]) for rank, at in senders if rank == self.rank], assemble)
+def _nothing(*_: object) -> None:
+    return None
 
 
-def first_ranks(blobs_by_rank: Iterable[Sequence[bytes]]) -> dict[bytes, int]:
-    """Each distinct blob of a pool, with the lowest rank that has it."""
-    first: dict[bytes, int] = {}
-    for rank, blobs in enumerate(blobs_by_rank):
-        for blob in blobs:
-            first.setdefault(blob, rank)
-    return first
-
-
-def sendable(text: str) -> str:
-    """Without the surrogates that stand for a path's stray bytes, which MessagePack refuses."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-def require_same(what: str, values: Sequence[Any]) -> None:
-    """Raise unless every rank's value is rank 0's."""
-    if strays := [rank for rank, value in enumerate(values) if value != values[0]]:
-        raise errors.UsageError(
-            f"The ranks disagree on {what}: rank 0 has {values[0]!r}, but {rank_names(strays)} "
-            f"{'has' if len(strays) == 1 else 'differ, the first with'} {values[strays[0]]!r}. Pass the same on all."
-        )
-
-
-def _cast(phase: str, work: Callable[[], Any]) -> tuple[bytes, CheckpointError | None]:
-    try:
-        return msgspec.msgpack.encode(_Ballot(phase, None, work())), None
-    except Exception as raised:
-        error = as_checkpoint_error(raised, phase)
-        return msgspec.msgpack.encode(_Ballot(phase, _failure(error), None)), error
-
-
-def _failure(error: CheckpointError) -> _Failure:
-    return _Failure(type(error).__name__, sendable(str(error)))
-
-
-def _rebuild(failure: _Failure) -> CheckpointError:
-    kind: type[CheckpointError] = getattr(errors, failure.kind, CheckpointError)
-    return kind(failure.message)
+def _by_digest(messages: Sequence[object]) -> dict[bytes, Raw]:
+    return {xxhash.xxh3_128_digest(data): Raw(data) for data in map(msgpack.encode, messages)}

@@ -11,9 +11,9 @@ import msgspec
 import xxhash
 
 from zckpt.engine.chunks.writer import Encoding
-from zckpt.engine.ranks.team import first_ranks
 from zckpt.engine.save import catalog
 from zckpt.engine.save.merge import merge_trees
+from zckpt.engine.save.replicas import first_ranks
 from zckpt.engine.state.capture import Captured
 from zckpt.format import zarr_metadata
 from zckpt.format.manifest import stored

@@ -85,9 +85,10 @@ class Save:
             team.pool("merge values", lambda: (self._tree_sections, None), self._merge)
             shared = None if self._cached else team.pool("plan", self._describe, self._make_plan)
             team.pool("compare replicas", lambda: self._adopt(shared), self._compare_replicas)
-            ticket = team.vote("begin", lambda: None, self._begin)
+            ticket = team.lead("begin", self._begin, decision=str)
             team.vote("find the storage", lambda: self._join(ticket))
             written, exchanged = team.vote("write", self._write, self._commit)
+            team.lead("finish", self._request.after_commit)
         finally:
             team.on_failure = lambda: None
             self._abort()
@@ -150,7 +151,7 @@ class Save:
     def _compare_replicas(self, digests: list[list[bytes]], _: object) -> None:
         replicas.compare_replicas(digests)
 
-    def _begin(self, _: object) -> str:
+    def _begin(self) -> str:
         tables = self._plan.shared.tables
         # What is committed must open again, whatever registered hooks and merging made of the values.
         NodeChecker(tables.tensors, per_rank=True).decode(self._tree)
@@ -209,7 +210,6 @@ class Save:
             parts=tuple(msgspec.convert(part, PartInfo) for part in parts if part),
         )
         self._attempt.commit(encode_manifest(manifest))
-        self._request.after_commit()
         return sum(written), sum(exchanged)
 
     def _abort(self) -> None:

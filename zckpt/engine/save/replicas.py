@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from zckpt.engine.ranks.team import first_ranks
 from zckpt.engine.save.merge import REMEDY
 from zckpt.engine.state.buffers import digest_of
 from zckpt.engine.state.tensors import Tensor
@@ -13,6 +12,15 @@ from zckpt.plan.boxes import Box, volume, within
 from zckpt.threads import run_all, thread_count
 
 _DIGESTS = msgspec.msgpack.Decoder(list[tuple[str, Box, bytes]])
+
+
+def first_ranks(blobs_by_rank: Iterable[Sequence[bytes]]) -> dict[bytes, int]:
+    """Each distinct blob of a pool, with the lowest rank that has it."""
+    first: dict[bytes, int] = {}
+    for rank, blobs in enumerate(blobs_by_rank):
+        for blob in blobs:
+            first.setdefault(blob, rank)
+    return first
 
 
 def replica_digests(tensors: Mapping[str, Tensor], names: Iterable[str]) -> bytes:

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zckpt.engine.ranks.team import InFlight, rank_names
+from zckpt.engine.ranks.communicator import InFlight
+from zckpt.engine.ranks.failures import rank_names
 from zckpt.errors import CheckpointError
 from zckpt.torch import internals
 from zckpt.torch.ranks.roster import Roster, Verdict
@@ -69,7 +70,7 @@ class GlooCommunicator:
 
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta, channel: str) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self._seconds = timeout.total_seconds()
+        self.timeout = timeout.total_seconds()
         channels = _channels.setdefault(group, {})
         if channel not in channels:
             channels[channel] = _Channel(group, channel)
@@ -144,7 +145,7 @@ class GlooCommunicator:
         return work
 
     def _wait(self, works: list[_Work]) -> None:
-        self._deadline = time.monotonic() + self._seconds
+        self._deadline = time.monotonic() + self.timeout
         for work in works:
             self._peer = work.peer
             # gloo rounds down to milliseconds, and must not give up before the deadline.
@@ -159,11 +160,11 @@ class GlooCommunicator:
             self._missed = verdict.text if verdict and channel.gloo is not None else None
             self._death = verdict if verdict and verdict.is_death else None
             channel.disconnect()
-            self._deadline = time.monotonic() + min(self._seconds, _REVIVAL_SECONDS if self._death else math.inf)
+            self._deadline = time.monotonic() + min(self.timeout, _REVIVAL_SECONDS if self._death else math.inf)
             if (session := channel.roster.convene(self._deadline)) is None:
                 raise RuntimeError("not all ranks came")
             store = dist.PrefixStore("gloo", session)
-            channel.gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self._seconds))
+            channel.gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout))
         self._is_connected, self._missed, self._death = True, None, None
 
     @contextlib.contextmanager
@@ -199,12 +200,12 @@ class GlooCommunicator:
             return roster.end(verdict).text
         culprits, is_death = roster.behind() if is_late else [], False
         if not culprits:
-            culprit, is_death = roster.culprit(min(_GRACE_SECONDS, self._seconds / 4 if is_late else self._seconds))
+            culprit, is_death = roster.culprit(min(_GRACE_SECONDS, self.timeout / 4 if is_late else self.timeout))
             culprits = [culprit]
         what = (
             f"died or was cut off during '{phase}'. Restart the job"
             if is_death
-            else f"did not get through '{phase}' within {self._seconds:g} s. Check that every rank is alive and makes "
+            else f"did not get through '{phase}' within {self.timeout:g} s. Check that every rank is alive and makes "
             "the same zckpt calls; if storage is just slow, pass a longer timeout"
         )
         return roster.end(Verdict(f"Gave up on {rank_names(culprits)}, which {what}. ({cause})", is_death)).text
