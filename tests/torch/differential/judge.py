@@ -1,0 +1,139 @@
+"""Send a draw by every route, and judge what comes of it.
+
+| zckpt loads into | The loaded job and its later steps must equal |
+|---|---|
+| Nothing, or a user's wrappers | torch's. If torch's own methods raise in the oracle, they may here too |
+| torch's objects | torch's, with intact moments. With other groups or wrappers, the unbroken run |
+| torch's objects, where torch fails or loses a weight | The unbroken run, unless zckpt warns |
+
+zckpt may refuse instead, with the state untouched, but only if the two sides are built differently, or torch fails
+too, or the state holds a value that zckpt documents as unsupported. A mismatch that a wrapper hides needs a warning.
+"""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.distributed.checkpoint import CheckpointException
+
+import zckpt
+from tests.torch.differential.draws import draw
+from tests.torch.differential.job import Job
+from tests.torch.differential.routes import ROUTES
+from tests.torch.differential.runs import References, cause_of, difference, resume, shaped_like_the_saved
+
+EQUAL, WARNED, REFUSED, WRONG = "equal", "warned", "refused", "WRONG"
+#: Equal to another reference than the oracle.
+BETTER, AS_DCP = "better than torch", "as in DCP"
+FAILS_AS_TORCH = "fails as torch"
+OUTCOMES = (EQUAL, BETTER, AS_DCP, WARNED, REFUSED, FAILS_AS_TORCH, WRONG)
+
+_MEMORY = Path("/dev/shm")
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    reason: str = ""
+
+
+def try_seed(seed, routes=tuple(ROUTES)):
+    """The draw, and the verdict on each route."""
+    with (
+        warnings.catch_warnings(action="ignore"),  # torch's, about what it deprecates
+        torch.random.fork_rng(devices=[]),
+        tempfile.TemporaryDirectory(dir=_MEMORY if _MEMORY.is_dir() else None) as folder,
+    ):
+        trial = Trial(draw(seed), Path(folder))
+        return trial.draw, {name: trial.verdict(name) for name in routes}
+
+
+class Trial:
+    def __init__(self, draw, folder):
+        self.draw, self._folder = draw, folder
+        self._references = References(draw, folder)
+        self._saver = Job(draw.saving)
+        self._before_saving = self._saver.snapshot()
+
+    def verdict(self, name):
+        route = ROUTES[name]
+        path = self._folder / route.save.__name__
+        if not path.exists() and (verdict := self._save(route, path)):
+            return verdict
+        recipe = shaped_like_the_saved(self.draw) if name == "dcp export" else self.draw.loading
+        run = resume(recipe, lambda job: route.load(job, path))
+        if isinstance(run.error, zckpt.CheckpointError):
+            return self._judge_refusal(run, route)
+        if route.target != "nothing" and run.hid_a_mismatch and not run.warnings:
+            return Verdict(WRONG, "a wrapper hid a mismatch, and nothing warned")
+        if route.target == "objects":
+            return self._judge_objects(run, name)
+        return self._judge_state_dicts(run, name)
+
+    def _save(self, route, path):
+        """A verdict if the route ends here."""
+        try:
+            route.save(self._saver, path)
+        except (Exception, CheckpointException) as raised:
+            error = cause_of(raised)
+            if isinstance(error, zckpt.CheckpointError) and "Fraction" in str(error):  # it would need a pickle
+                return Verdict(REFUSED, str(error))
+            return Verdict(WRONG, f"the save raised {error!r:.600}")
+        if self._saver.snapshot() != self._before_saving:
+            return Verdict(WRONG, "the save changed the state")
+        return None
+
+    def _judge_refusal(self, run, route):
+        oracle, reason = self._references.torch, f"{run.error!r:.600}"
+        if not run.is_untouched or isinstance(run.error, zckpt.PartialLoadError):
+            # zckpt cannot foresee that the `load_state_dict` of a user's object will raise.
+            by_wrapper = route.target == "wrappers" or run.wrapper_has_raised
+            if by_wrapper and isinstance(run.error, zckpt.PartialLoadError) and not oracle.snapshots:
+                return Verdict(FAILS_AS_TORCH, reason)
+            return Verdict(WRONG, f"it failed after it began to change the state: {reason}")
+        if self.draw.change is None and not oracle.error:
+            return Verdict(WRONG, f"both sides are built alike and torch loads it, but: {reason}")
+        return Verdict(REFUSED, reason)
+
+    def _judge_objects(self, run, name):
+        references, change = self._references, self.draw.change
+        if run.error:
+            if run.wrapper_has_raised and not difference(run, references.torch):
+                return Verdict(FAILS_AS_TORCH)
+            return Verdict(WRONG, f"not refused, but {len(run.snapshots)} snapshots on it raised {run.error!r:.600}")
+        if change in ("groups", "wrapper"):
+            # A scheduler lists its groups by position. The rates that it gives them are still compared.
+            return self._compare(run, references.unbroken, ignored=["sched"] if change == "groups" else [])
+        loses_a_weight = change == "shared memory" and self.draw.loading.wrapper != "lenient"
+        if not references.torch.error and not loses_a_weight:
+            return self._compare(run, references.torch_with_intact_moments)
+        if run.warnings:
+            return Verdict(WARNED, run.warnings[0])
+        if name == "dcp adapters" and change == "layer" and not difference(run, references.torch_without_surplus):
+            return Verdict(AS_DCP)  # DCP lets a state leave out saved entries
+        if difference(run, references.unbroken):
+            return Verdict(
+                WRONG, f"it loaded in silence, where torch gives {references.torch.error or 'a lost weight'}"
+            )
+        return Verdict(BETTER)
+
+    def _judge_state_dicts(self, run, name):
+        references = self._references
+        verdict = self._compare(run, references.torch)
+        if verdict.outcome != WRONG:
+            return verdict
+        if name == "dcp export" and not difference(run, references.dcp):
+            return Verdict(AS_DCP)
+        if self.draw.change == "wrapper" and not difference(run, references.unbroken):
+            return Verdict(BETTER)
+        return verdict
+
+    def _compare(self, run, expected, ignored=()):
+        if found := difference(run, expected, ignored):
+            return Verdict(WRONG, found)
+        if run.error:
+            return Verdict(FAILS_AS_TORCH, repr(run.error))
+        if run.warnings:
+            return Verdict(WARNED, run.warnings[0])
+        return Verdict(BETTER if difference(run, self._references.torch) else EQUAL)
