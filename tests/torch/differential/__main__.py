@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from tests.torch.differential.judge import OUTCOMES, WRONG, try_seed
+from tests.torch.differential.judge import OUTCOMES, SAVING_JOB, WRONG, try_seed
 from tests.torch.differential.routes import ROUTES
 
 
@@ -33,9 +33,9 @@ def main():
             print(f"  {route}: {verdict.outcome}: {verdict.reason}", flush=True)
 
     print(" " * 14, *(f"{outcome:>8}" for outcome in OUTCOMES), sep="  ")
-    for route in routes:
+    for route in [*routes, SAVING_JOB]:
         print(f"{route:14}", *(f"{counts[route, one]:{max(8, len(one))}}" for one in OUTCOMES), sep="  ")
-    return 1 if any(counts[route, WRONG] for route in routes) else 0
+    return 1 if any(outcome == WRONG for _, outcome in counts) else 0
 
 
 if __name__ == "__main__":

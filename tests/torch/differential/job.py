@@ -160,9 +160,14 @@ def _bare(name):
 def _module_entries(key, root):
     for prefix, module in root.named_modules(prefix=key, remove_duplicate=False):
         for name, tensor in (module._parameters | module._buffers).items():
-            yield f"{_bare(prefix)}.{name}", tensor
+            yield f"{_bare(prefix)}.{name}", "larger than its memory" if _is_broken(tensor) else tensor
         if isinstance(module, Remembering | Counting):
             yield f"{_bare(prefix)}.memory", module.memory
+
+
+def _is_broken(tensor):
+    """A `resize_` that fails has already changed the shape, and reading such a tensor can crash the process."""
+    return tensor is not None and tensor.nbytes > tensor.untyped_storage().nbytes()
 
 
 @contextlib.contextmanager

@@ -22,13 +22,16 @@ import zckpt
 from tests.torch.differential.draws import draw
 from tests.torch.differential.job import Job
 from tests.torch.differential.routes import ROUTES
-from tests.torch.differential.runs import References, cause_of, difference, resume, shaped_like_the_saved
+from tests.torch.differential.runs import References, Run, cause_of, difference, go_on, resume, shaped_like_the_saved
 
 EQUAL, WARNED, REFUSED, WRONG = "equal", "warned", "refused", "WRONG"
 #: Equal to another reference than the oracle.
 BETTER, AS_DCP = "better than torch", "as in DCP"
 FAILS_AS_TORCH = "fails as torch"
 OUTCOMES = (EQUAL, BETTER, AS_DCP, WARNED, REFUSED, FAILS_AS_TORCH, WRONG)
+
+#: Listed beside the routes: the job that was saved must go on as if it had not been.
+SAVING_JOB = "saving job"
 
 _MEMORY = Path("/dev/shm")
 
@@ -46,7 +49,8 @@ def try_seed(seed, routes=tuple(ROUTES)):
         tempfile.TemporaryDirectory(dir=_MEMORY if _MEMORY.is_dir() else None) as folder,
     ):
         trial = Trial(draw(seed), Path(folder))
-        return trial.draw, {name: trial.verdict(name) for name in routes}
+        verdicts = {name: trial.verdict(name) for name in routes}
+        return trial.draw, verdicts | {SAVING_JOB: trial.verdict_on_saving_job()}
 
 
 class Trial:
@@ -54,7 +58,6 @@ class Trial:
         self.draw, self._folder = draw, folder
         self._references = References(draw, folder)
         self._saver = Job(draw.saving)
-        self._before_saving = self._saver.snapshot()
 
     def verdict(self, name):
         route = ROUTES[name]
@@ -71,6 +74,10 @@ class Trial:
             return self._judge_objects(run, name)
         return self._judge_state_dicts(run, name)
 
+    def verdict_on_saving_job(self):
+        found = difference(go_on(self._saver, Run()), self._references.unbroken)
+        return Verdict(WRONG, found) if found else Verdict(EQUAL)
+
     def _save(self, route, path):
         """A verdict if the route ends here."""
         try:
@@ -80,8 +87,6 @@ class Trial:
             if isinstance(error, zckpt.CheckpointError) and "Fraction" in str(error):  # it would need a pickle
                 return Verdict(REFUSED, str(error))
             return Verdict(WRONG, f"the save raised {error!r:.600}")
-        if self._saver.snapshot() != self._before_saving:
-            return Verdict(WRONG, "the save changed the state")
         return None
 
     def _judge_refusal(self, run, route):

@@ -45,6 +45,11 @@ def resume(recipe, load):
     finally:
         logging.getLogger("zckpt").removeHandler(listener)
     run.hid_a_mismatch = job.lenient is not None and job.lenient.hid_a_mismatch
+    return go_on(job, run)
+
+
+def go_on(job, run):
+    """Take the later steps, and record them in `run`."""
     try:
         run.snapshots.append(job.snapshot())
         for step in range(LATER_STEPS):
