@@ -78,6 +78,8 @@ def draw(seed):
 def can_train(recipe):
     if recipe.kernel == "fused" and NOT_DENSE.intersection(recipe.layers):
         return False
+    if recipe.kernel == "fused" and recipe.optimizer.startswith("SGD") and recipe.dtype.endswith("16"):
+        return False  # torch leaves that momentum uninitialized on the CPU, so no two runs are alike
     try:
         job = Job(replace(recipe, steps=2))
     except Exception:

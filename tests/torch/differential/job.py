@@ -124,6 +124,7 @@ class Job:
             self.scaler.scale(loss).backward()
             return loss
 
+        _check_fused_shapes(self.optimizer)
         if isinstance(self.optimizer, torch.optim.LBFGS) and not self.scaler.is_enabled():
             loss = self.optimizer.step(backward)
         else:
@@ -210,6 +211,14 @@ def _build_average(recipe):
     average = AveragedModel(nn.Identity())
     average.module = _build_model(recipe)  # it would make a deep copy, which pruned layers do not allow
     return average
+
+
+def _check_fused_shapes(optimizer):
+    """torch loads another parameter's moments without complaint, and a fused step then writes out of bounds."""
+    if any(group.get("fused") for group in optimizer.param_groups):
+        for param, state in optimizer.state.items():
+            if any(value.shape != param.shape for key, value in state.items() if key != "step"):
+                raise ValueError("A moment has not the shape of its parameter.")
 
 
 def _make_gradients_sparse(model):

@@ -130,7 +130,7 @@ class References:
 
     @functools.cached_property
     def torch_without_surplus(self):
-        """The oracle, given only those entries of each module that the loading side has."""
+        """The oracle, given only those parameters and buffers that the loading side has."""
 
         def load(job):
             saved = self._saved()
@@ -138,6 +138,12 @@ class References:
                 if key in ("model", "average"):
                     for name in saved[key].keys() - own.keys():
                         del saved[key][name]
+            if "optim" in saved:
+                names = [self._saver.names[param] for param in _parameters(self._saver)]
+                for group in saved["optim"]["param_groups"]:
+                    group["params"] = [number for number in group["params"] if names[number] in job.names.values()]
+                kept = {number for group in saved["optim"]["param_groups"] for number in group["params"]}
+                saved["optim"]["state"] = {key: one for key, one in saved["optim"]["state"].items() if key in kept}
             job.load_state_dicts(saved)
 
         return resume(self._draw.loading, load)
