@@ -67,11 +67,11 @@ def command_surface():
 def surface(folder):
     present = [name for name, library in ADAPTERS.items() if importlib.util.find_spec(library)]
     adapters = [f"zckpt.torch.{name}{signature(getattr(zckpt.torch, name))}" for name in present]
+    for name in {"StorageWriter", "StorageReader"}.intersection(present):
+        adapters.append(f"zckpt.torch.{name}.arguments{signature(getattr(zckpt.torch, name).arguments)}")
     return sorted([*python_surface(folder), *adapters, *command_surface()])
 
 
 def test_signatures_and_flags_are_the_pinned_ones(tmp_path):
-    absent = tuple(
-        f"zckpt.torch.{name}(" for name, library in ADAPTERS.items() if not importlib.util.find_spec(library)
-    )
+    absent = tuple(f"zckpt.torch.{name}" for name, library in ADAPTERS.items() if not importlib.util.find_spec(library))
     assert surface(tmp_path) == [line for line in PINNED.read_text().splitlines() if not line.startswith(absent)]

@@ -1,9 +1,11 @@
-"""The DCP adapters, through DCP's own entry points. These also pin what `dcp_calls` reads from its frames."""
+"""The DCP adapters, through DCP's own entry points. These also pin what `dcp_frames` reads from its frames."""
 
+import copy
 import pickle
 import subprocess
 import sys
 import threading
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -13,16 +15,17 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
+from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import zckpt
 from tests.support.ranks import on_ranks
 from zckpt.torch import StorageReader, StorageWriter
+from zckpt.torch.adapters import dcp_frames
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -35,7 +38,30 @@ def in_background(state, path, **options):
     dcp.async_save(state, storage_writer=StorageWriter(path), **options).result()
 
 
-both_saves = pytest.mark.parametrize("save", [blocking, in_background])
+def public_blocking(state, path, **options):
+    dcp.save(**StorageWriter(path).arguments(state, **options))
+
+
+def public_in_background(state, path, **options):
+    dcp.async_save(**StorageWriter(path).arguments(state, **options)).result()
+
+
+def plain_load(state, path, **options):
+    dcp.load(state, storage_reader=StorageReader(path, **options))
+
+
+def public_load(state, path, **options):
+    dcp.load(**StorageReader(path, **options).arguments(state))
+
+
+ROUTES = [
+    (blocking, plain_load),
+    (in_background, plain_load),
+    (public_blocking, public_load),
+    (public_in_background, public_load),
+]
+every_route = pytest.mark.parametrize(("save", "load"), ROUTES)
+both_loads = pytest.mark.parametrize("load", [plain_load, public_load])
 
 
 def failure(call, *args, **options):
@@ -100,8 +126,8 @@ zckpt.torch.CheckpointIO
     assert "Install zckpt with its `lightning` extra" in result.stderr.splitlines()[-1]
 
 
-@both_saves
-def test_nesting_and_types_survive_without_pickle(tmp_path, save, monkeypatch):
+@every_route
+def test_nesting_and_types_survive_without_pickle(tmp_path, save, load, monkeypatch):
     for module, name in ((torch, "save"), (torch, "load"), (pickle, "loads"), (pickle, "load"), (pickle, "dump")):
         monkeypatch.delattr(module, name)
     values = {"counts": Counter({3: 1}), 7: (1, 2.5), "empty": {}, "a.b": {"c": {1, 2}}, "path": Path("x")}
@@ -111,14 +137,14 @@ def test_nesting_and_types_survive_without_pickle(tmp_path, save, monkeypatch):
 
     array = np.zeros(3, int)
     state = {"values": None, "array": array, "list": [torch.zeros(2), ""]}
-    dcp.load(state, storage_reader=StorageReader(tmp_path / "c"))
+    load(state, tmp_path / "c")
     assert repr(state["values"]) == repr(values)
     assert array.tolist() == [0, 1, 2]
     assert (state["list"][0].tolist(), state["list"][1]) == ([1, 1], "text")
 
 
-@both_saves
-def test_live_objects_are_saved_as_zckpt_saves_them(tmp_path, save):
+@every_route
+def test_live_objects_are_saved_as_zckpt_saves_them(tmp_path, save, load):
     state = train(build(0), 2)
     save(state, tmp_path / "dcp")
     zckpt.save(tmp_path / "own", state)
@@ -127,7 +153,7 @@ def test_live_objects_are_saved_as_zckpt_saves_them(tmp_path, save):
 
     first, second = build(1), build(2)
     zckpt.load(tmp_path / "dcp", first)
-    dcp.load(second, storage_reader=StorageReader(tmp_path / "own"))
+    load(second, tmp_path / "own")
     wanted = contents(train(state, 3))
     assert contents(train(first, 3)) == contents(train(second, 3)) == wanted
 
@@ -139,12 +165,13 @@ def test_an_optimizer_saved_by_position_loads_into_a_live_one(tmp_path):
     assert contents(train(fresh, 2)) == contents(train(state, 2))
 
 
-def test_moments_keep_their_dtype(tmp_path):
+@both_loads
+def test_moments_keep_their_dtype(tmp_path, load):
     state = train(build(0), 1)
     state["model"].bfloat16()
     blocking(state, tmp_path / "c")
     fresh = build(1, lambda model: model.bfloat16())
-    dcp.load(fresh, storage_reader=StorageReader(tmp_path / "c"))
+    load(fresh, tmp_path / "c")
     assert contents(fresh) == contents(state)
 
 
@@ -205,18 +232,22 @@ def test_replicas_that_differ_are_refused_unless_asked(tmp_path):
     assert zckpt.open(tmp_path / "c")["mean"][...].tolist() == [5, 5]
 
 
-def test_background_saves_overlap_training_and_other_saves(tmp_path):
+@pytest.mark.parametrize("is_public", [False, True])
+def test_background_saves_overlap_training_and_other_saves(tmp_path, is_public):
     def job(rank):
         state = build(0, nn.parallel.DistributedDataParallel)
         writer, planner = StorageWriter(), dcp.DefaultSavePlanner
         futures, history = [], []
         for step in range(6):
             history.append(contents(train(state, 1)))
-            options = {"checkpoint_id": tmp_path / str(step), "planner": planner(enable_plan_caching=True)}
+            options = {"state_dict": state, "storage_writer": writer, "checkpoint_id": tmp_path / str(step)}
+            options["planner"] = planner(enable_plan_caching=True)
+            if is_public:
+                options = StorageWriter(tmp_path / str(step)).arguments(state)
             if step % 3 == 2:
-                dcp.save(state, storage_writer=writer, **options)
+                dcp.save(**options)
             else:
-                futures.append(dcp.async_save(state_dict=state, storage_writer=writer, **options))
+                futures.append(dcp.async_save(**options))
             for _ in range(20):
                 dist.all_reduce(torch.ones(100))
         assert all(isinstance(future.result(), dcp.Metadata) for future in futures)
@@ -263,12 +294,14 @@ def test_damage_leaves_the_state_untouched_on_every_rank(tmp_path):
             (tmp_path / "c/arrays/inner/w/c.1").write_bytes(bytes(16))
         dist.barrier()
         target = state(9)
-        error = failure(dcp.load, target, storage_reader=StorageReader(tmp_path / "c"))
+        error = failure(plain_load, target, tmp_path / "c")
+        assert type(failure(public_load, target, tmp_path / "c")) is type(error)
         return type(error), target["inner"]["w"].local.tolist(), target["inner"]["path"], target["step"]
 
     assert on_ranks(2, job) == [(zckpt.CorruptCheckpointError, [9, 9], Path("9"), 9)] * 2
 
 
+@pytest.mark.filterwarnings("ignore:.*has entries that the state lacks")
 def test_a_state_may_be_part_of_the_checkpoint_but_must_match_it(tmp_path):
     zckpt.save(tmp_path / "c", {"model": {"a": torch.ones(2), "b": torch.ones(3)}, "step": 1})
 
@@ -276,7 +309,8 @@ def test_a_state_may_be_part_of_the_checkpoint_but_must_match_it(tmp_path):
         dcp.load({"model": model}, storage_reader=StorageReader(tmp_path / "c", **options), planner=planner)
         return {name: tensor.tolist() for name, tensor in model.items()}
 
-    assert load({"a": torch.zeros(2)}) == {"a": [1, 1]}
+    with pytest.warns(RuntimeWarning, match="not loaded: model/b"):
+        assert load({"a": torch.zeros(2)}) == {"a": [1, 1]}
     partial = dcp.DefaultLoadPlanner(allow_partial_load=True)
     for name, wrong, planner in (
         ("new", torch.zeros(1), None),
@@ -334,3 +368,145 @@ def test_the_deprecated_entry_points_work(tmp_path):
     state = {"w": torch.zeros(2), "step": 0}
     dcp.load_state_dict(state, StorageReader(tmp_path / "c"), no_dist=True)
     assert (state["w"].tolist(), state["step"]) == ([1, 1], 3)
+
+
+def test_the_public_route_reshards_within_groups_and_uses_no_collective_of_theirs(tmp_path):
+    def job(rank):
+        pair = dist.new_group([1, 2])
+        state = train(build(0, sharded), 2)
+        wanted = contents(state)
+        public_blocking(state, tmp_path / "live")
+        public_in_background({"app": App(state)}, tmp_path / "app")
+
+        # The dict of an optimizer that has not stepped has nothing that could take a share of the moments.
+        fresh = build(1, sharded)
+        for load in (plain_load, public_load):
+            with pytest.warns(RuntimeWarning, match="optim got whole tensors"):
+                load({"model": fresh["model"], "optim": fresh["optim"].state_dict()}, tmp_path / "live")
+        if rank == 0:
+            return wanted, wanted, wanted
+
+        mesh = DeviceMesh.from_group(pair, "cpu")
+        live, wrapped = (build(seed, lambda model: fully_shard(model, mesh=mesh)) for seed in (2, 3))
+        dcp.load(**StorageReader(tmp_path / "app").arguments({"app": App(wrapped)}, group=pair))
+        collectives = pair._get_sequence_number_for_group()
+        dcp.load(**StorageReader(tmp_path / "live").arguments(live, group=pair))
+        public_in_background(live, tmp_path / "pair", group=pair)
+        assert pair._get_sequence_number_for_group() == collectives
+        return wanted, contents(live), contents(wrapped)
+
+    for wanted, live, wrapped in on_ranks(3, job):
+        assert live == wrapped == wanted
+    assert zckpt.open(tmp_path / "pair").world_size == 2
+
+
+def test_the_public_route_takes_any_top_level_key_and_an_empty_state(tmp_path):
+    saved, fresh = train(build(0), 1), build(1)
+    public_blocking({1: App(saved), "1st": 5, "empty": {}}, tmp_path / "c")
+    app = App(fresh)
+    state = {1: app, "1st": 0, "empty": None}
+    public_load(state, tmp_path / "c")
+    assert state == {1: app, "1st": 5, "empty": {}}
+    assert contents(fresh)[0] == contents(saved)[0]
+    public_load(state := {}, tmp_path / "c")
+    assert state == {}
+
+
+def test_an_untested_torch_has_the_public_route_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.130.0")
+    state = {"w": torch.ones(1), "inner": {"path": Path("saved")}}
+    target = {"w": torch.zeros(1), "inner": {"path": Path("own")}}
+    with monkeypatch.context() as patch:
+        patch.delattr(dcp_frames, "inspect")
+        public_blocking(state, tmp_path / "a")
+        public_in_background(state, tmp_path / "b")
+        public_load(loaded := copy.deepcopy(target), tmp_path / "b")
+    assert loaded == state
+    assert "w" in StorageReader(tmp_path / "a").read_metadata().state_dict_metadata
+
+    with pytest.raises(zckpt.CheckpointError, match=r"writer\.arguments"):
+        in_background(state, tmp_path / "c")
+    assert "writer.arguments" in str(failure(blocking, state, tmp_path / "c"))
+    assert "reader.arguments" in str(failure(plain_load, target, tmp_path / "a"))
+    assert target == {"w": 0, "inner": {"path": Path("own")}}
+    assert not (tmp_path / "c").exists()
+
+
+def test_arguments_serve_one_call_and_cannot_be_overridden(tmp_path):
+    state, writer = {"w": torch.ones(1)}, StorageWriter(tmp_path / "c", overwrite=True)
+    with pytest.raises(TypeError, match="checkpoint_id"):
+        dcp.async_save(**writer.arguments(state), checkpoint_id=tmp_path / "other")
+    for stager in (BlockingAsyncStager(), DefaultStager(StagingOptions(False, False, False, False))):
+        with pytest.raises(zckpt.CheckpointError, match="without async_stager"):
+            dcp.async_save(**writer.arguments(state), async_stager=stager)
+    assert "passed whole" in str(failure(dcp.save, **writer.arguments(state) | {"planner": None}))
+    assert "passed whole" in str(failure(dcp.save, **writer.arguments(state) | {"state_dict": state}))
+    assert not list(tmp_path.iterdir())
+
+    arguments = writer.arguments(state)
+    staged = arguments["storage_writer"].stage(arguments["state_dict"])
+    with pytest.raises(zckpt.CheckpointError, match="async_checkpointer_type"):
+        pickle.dumps(staged)  # as DCP would, to send it to its checkpoint process
+    assert "serves one DCP call" in str(failure(dcp.save, **arguments))
+    public_load(state, tmp_path / "c")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("entry_point", [dcp.load, dcp.load_state_dict])
+@pytest.mark.parametrize("step", ["set_up_planner", "create_local_plan", "create_global_plan", "finish_plan", None])
+def test_the_callers_dict_is_unchanged_wherever_a_load_fails(tmp_path, entry_point, step):
+    def fail(*args, **options):
+        raise KeyboardInterrupt
+
+    class Reader(StorageReader):
+        prepare_global_plan = fail
+
+    planner = None if step is None else type("Failing", (dcp.DefaultLoadPlanner,), {step: fail})()
+    zckpt.save(tmp_path / "c", {"w": torch.ones(1), "inner": {"path": Path("saved")}})
+    weight, inner = torch.zeros(1), {"path": Path("own")}
+    state = {"w": weight, "inner": inner}
+    failure(entry_point, state, storage_reader=Reader(tmp_path / "c"), planner=planner, no_dist=True)
+    assert state == {"w": 0, "inner": {"path": Path("own")}}
+    assert state["w"] is weight
+    assert state["inner"] is inner
+
+
+@both_loads
+def test_a_scheduler_is_checked_against_the_order_of_its_groups(tmp_path, load):
+    def build_groups(order):
+        model = nn.Linear(2, 2)
+        groups = [{"params": [model.weight], "lr": 0.1}, {"params": [model.bias], "lr": 0.2}]
+        optim = torch.optim.SGD(groups[::order])
+        return {"model": model, "optim": optim, "sched": torch.optim.lr_scheduler.CosineAnnealingLR(optim, 9)}
+
+    blocking(build_groups(1), tmp_path / "c")
+    assert isinstance(failure(load, build_groups(-1), tmp_path / "c"), zckpt.StateMismatchError)
+
+
+@both_loads
+def test_what_is_not_loaded_is_named_once(tmp_path, load):
+    class Lenient:
+        def __init__(self, layers):
+            self.model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(layers)))
+
+        def state_dict(self):
+            return self.model.state_dict()
+
+        def load_state_dict(self, saved):
+            self.model.load_state_dict(saved, strict=False)
+
+    def warned(state, **options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            load(state, tmp_path / "c", **options)
+        return [str(one.message) for one in caught if one.category is RuntimeWarning]
+
+    saved, short = Lenient(2), Lenient(1)
+    blocking({"app": saved, "step": 1}, tmp_path / "c")
+    (text,) = warned({"app": short})
+    assert "app/1.weight" in text
+    assert torch.equal(short.model[0].weight, saved.model[0].weight)
+    assert warned({"app": short}, exclude="app/1.weight") == []
+    assert "app/2.weight" in str(failure(load, {"app": Lenient(3)}, tmp_path / "c"))
+    (text,) = warned({"app": {"0.weight": torch.zeros(3)}}, strict=False)
+    assert "app/0.weight" in text

@@ -1,33 +1,36 @@
-"""`dcp.load` on zckpt's engine."""
+"""`dcp.load` on zckpt's engine. The engine does the whole load, inside one of DCP's steps."""
 
+import copy
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorProperties
 
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.load.protocol import Load, LoadRequest
+from zckpt.engine.load.protocol import LoadRequest
 from zckpt.engine.load.renaming import Rename
 from zckpt.engine.load.selection import Globs
-from zckpt.engine.ranks.team import Team
-from zckpt.engine.reader.checkpoint import Checkpoint
-from zckpt.engine.results import LoadReport
-from zckpt.engine.save import background
-from zckpt.errors import StateMismatchError, UsageError
-from zckpt.format.values import Decoder
+from zckpt.errors import UsageError
 from zckpt.storage import Path, StorageOptions, locate
-from zckpt.torch.adapters import dcp_calls
-from zckpt.torch.runtime import TorchRuntime
-from zckpt.torch.tensors.describe import DTYPES
+from zckpt.torch.adapters import dcp_calls, dcp_frames, dcp_matching, dcp_metadata, dcp_planners
 
 
 class StorageReader(dcp.StorageReader):
     """Makes `dcp.load` read a zckpt checkpoint, verified, on any number of ranks.
 
-    The arguments are those of `zckpt.load`, except that the state may leave out any saved entry, as DCP allows. The
-    ranks are the ones that DCP was given, and a `checkpoint_id` takes the place of `path`.
+    The arguments are those of `zckpt.load`, except that the state may leave out any saved entry, as DCP allows.
+
+    Example:
+        reader = StorageReader("run/step_100")
+        dcp.load(**reader.arguments({"model": model, "optim": optim}))
+
+    With torch 2.13 and 2.14, `dcp.load(state, storage_reader=reader)` works too. The ranks are then the ones that DCP
+    was given, and a `checkpoint_id` takes the place of `path`.
+
+    A load raises the errors of `zckpt.load`, and UsageError for a missing path or for another planner. DCP wraps them
+    in its `CheckpointException`. After any of them but PartialLoadError, the state is unchanged.
     """
 
     def __init__(
@@ -43,8 +46,8 @@ class StorageReader(dcp.StorageReader):
         timeout: float | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self.path, self._timeout = path, timeout
-        self._hidden: dict[Any, Any] = {}
+        self.path = path
+        self._timeout = timeout
         self._options = LoadRequest(
             path="",
             state=None,
@@ -57,95 +60,79 @@ class StorageReader(dcp.StorageReader):
             pad=pad,
             storage_options=storage_options,
         )
+        #: False in the copy that `arguments` makes for one call.
+        self._reads_frames = True
 
-    def read_metadata(self) -> dcp.Metadata:
-        """The saved entries under DCP's dotted names, with each rank's region as a chunk."""
-        if dcp_calls.is_loading():
-            # DCP's planner comes next. It would set every value of a type that it does not know to None, in the
-            # caller's own dicts and before anything is verified. So it gets to see nothing.
-            state = dcp_calls.load_call().converted
-            self._hidden = dict(state)
-            state.clear()
-            return dcp.Metadata({})
-        if self.path is None:
-            raise UsageError("There is no path. Give one to the reader.")
-        return _describe(Source.open(locate(self.path, self._options.storage_options)))
+    def arguments(self, state: dict[Any, Any], *, group: "dist.ProcessGroup | None" = None) -> dict[str, Any]:
+        """All the keyword arguments for one `dcp.load`, which then uses nothing private to DCP.
 
-    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        try:
-            dcp_calls.load_call().check(self.path, dcp.DefaultLoadPlanner)
-        except UsageError:
-            self._reveal()
-            raise
+        Args:
+            state: As for `zckpt.load`. It is loaded in place.
+            group: The ranks that load together; by default all, or this process if torch.distributed is not running.
 
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        self._reveal()
-        return plan
+        Raises:
+            UsageError: The state is not a dict.
+        """
+        reader = copy.copy(self)
+        reader._reads_frames = False
+        common = dcp_planners.common_arguments(state, group)
+        return {**common, "storage_reader": reader, "planner": dcp_planners.LoadPlanner()}
 
-    def _reveal(self) -> None:
-        dcp_calls.load_call().converted.update(self._hidden)
-        self._hidden = {}
-
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return plans
-
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
-        call = dcp_calls.load_call()
-        request = replace(self._options, path=call.path(self.path), state=call.state())
-        if not request.state:  # to the engine, an empty dict asks for everything
-            request = replace(request, exclude="*")
-
-        def load(**changes: Any) -> LoadReport:
-            team = Team(call.communicator(self._timeout))
-            return Load(team, TorchRuntime().adapter(team.size), replace(request, **changes)).run()
-
-        background.settle()
-        try:
-            load()
-        except StateMismatchError:
-            # Nothing has changed, and all ranks get the same report. DCP lets a state be part of what was saved.
-            found = load(strict=False, dry_run=True)
-            if found.mismatched or (found.missing and not call.planner.allow_partial_load):
-                raise
-            load(strict=False)
-        dcp_calls.hand_back(call, request.state)
-        return dcp_calls.finished(None)
+    # DCP calls the methods below, in this order.
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
+        """Take a new path."""
         if checkpoint_id is not None:
             self.path = checkpoint_id
 
+    def read_metadata(self) -> dcp.Metadata:
+        """The saved entries under DCP's dotted names, with each rank's region as a chunk. A load needs none of them.
+
+        Raises:
+            UsageError: The reader has no path.
+            CheckpointNotFoundError: There is no checkpoint at the path.
+            CorruptCheckpointError: Its manifest is damaged.
+        """
+        if not self._reads_frames:
+            return dcp.Metadata({})
+        if dcp_frames.is_loading():
+            # The planner is DCP's next step, and no other than ours may see the state.
+            dcp_frames.replace_load_planner()
+            return dcp.Metadata({})
+        if self.path is None:
+            raise UsageError("There is no path. Give one to the reader.")
+        return dcp_metadata.describe(Source.open(locate(self.path, self._options.storage_options)))
+
+    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Refuse a call that zckpt cannot serve. DCP tells all of its ranks."""
+        if self._reads_frames:
+            dcp_frames.load_call().check(self.path)
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        """DCP's plans are not used."""
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        """DCP's plans are not used."""
+        return plans
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
+        """Verify and load."""
+        if self._reads_frames:
+            call = dcp_frames.load_call()
+            dcp_matching.load(call, self._request(call), self._timeout)
+            dcp_frames.hand_back(call.state)
+        else:
+            state_dict = dcp_planners.state_dict_of(planner)
+            call = dcp_planners.open_call(state_dict)
+            dcp_matching.load(call, self._request(call), self._timeout)
+            dcp_planners.hand_back(state_dict, call.state)
+        return dcp_calls.completed_future(None)
+
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        """Whether this is a folder name or a URL that zckpt can use."""
         return dcp_calls.is_location(checkpoint_id)
 
-
-class _Outline(Decoder):
-    """Decodes a saved tree with meta tensors, which DCP can flatten."""
-
-    def __init__(self, source: Source) -> None:
-        self._tensors = source.manifest.tensors
-        self.names: dict[torch.Tensor, str] = {}
-
-    def tensor(self, name: str) -> torch.Tensor:
-        info = self._tensors[name]
-        tensor = torch.empty(info.shape, dtype=DTYPES[info.dtype], device="meta")
-        self.names[tensor] = name
-        return tensor
-
-    def per_rank(self, name: str, world_size: int) -> None:
-        return None
-
-
-def _describe(source: Source) -> dcp.Metadata:
-    outline, planner, checkpoint = _Outline(source), dcp.DefaultSavePlanner(), Checkpoint(source)
-    planner.set_up_planner(outline.decode(source.manifest.state))
-
-    def entry(value: Any) -> STORAGE_TYPES:
-        if not isinstance(value, torch.Tensor):
-            return dcp.BytesStorageMetadata()
-        regions = checkpoint.regions(outline.names[value])
-        chunks = [dcp.ChunkStorageMetadata(torch.Size(one.offset), torch.Size(one.shape)) for one in regions]
-        return dcp.TensorStorageMetadata(TensorProperties(dtype=value.dtype), value.shape, chunks)
-
-    return dcp.Metadata({name: entry(value) for name, value in planner.state_dict.items()}, planner.mappings)
+    def _request(self, call: dcp_calls.Call) -> LoadRequest:
+        return replace(self._options, path=call.path(self.path), state=call.state)

@@ -1,0 +1,105 @@
+"""A load under DCP's rule for matching, which lies between zckpt's `strict=True` and `strict=False`.
+
+| The difference                            | Under DCP's rule                      |
+|-------------------------------------------|---------------------------------------|
+| Another shape, dtype or kind              | Refused                               |
+| An entry of the state was not saved       | Refused, unless `allow_partial_load`  |
+| The state lacks a saved tensor            | Allowed, with a warning that names it |
+| The state lacks a top-level dict or value | Allowed, as in every load             |
+
+DCP returns no report, so a warning names what a report would have shown.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from zckpt.engine.load.protocol import Load, LoadRequest
+from zckpt.engine.ranks.team import Team
+from zckpt.engine.results import LoadReport, warn
+from zckpt.engine.save import background
+from zckpt.errors import StateMismatchError
+from zckpt.format.limits import MAX_DEPTH
+from zckpt.format.names import Keys, name_of
+from zckpt.torch.adapters.dcp_calls import Call
+from zckpt.torch.runtime import TorchRuntime
+from zckpt.torch.tensors.describe import is_dtensor
+
+_NAMES_SHOWN = 10
+
+
+def load(call: Call, request: LoadRequest, timeout: float | None) -> None:
+    """Load into `request.state`. Every rank gets the same reports, and so takes the same path through this."""
+    state = request.state
+    if not state:
+        request = replace(request, exclude="*")  # to the engine, an empty dict asks for everything
+
+    def run(**changes: Any) -> LoadReport:
+        team = Team(call.communicator(timeout))
+        return Load(team, TorchRuntime().adapter(team.size), replace(request, **changes)).run()
+
+    background.settle()
+    unstepped = _unstepped_optimizers(state)
+    try:
+        report = run()
+    except StateMismatchError:
+        # Nothing has changed. See whether DCP would let the differences pass.
+        rehearsal = run(strict=False, dry_run=True)
+        if rehearsal.mismatched or (rehearsal.missing and not call.allows_missing()):
+            raise
+        if rehearsal.unexpected:
+            _warn(
+                f"The checkpoint at {rehearsal.path} has entries that the state lacks, and they are not loaded: "
+                f"{_list(rehearsal.unexpected)}. If that is meant, name them in the reader's exclude=."
+            )
+        report = run(strict=False)
+
+    if report.mismatched:  # the reader has strict=False
+        _warn(f"These differ from the checkpoint at {report.path}, and were not loaded: {_list(report.mismatched)}.")
+    if unstepped and _has_dtensors(state):
+        filled = sorted(unstepped - _unstepped_optimizers(state))
+        if filled:
+            _warn(
+                f"The dict of an optimizer that has not stepped does not say how its moments are sharded, so "
+                f"{_list(filled)} got whole tensors, which do not fit sharded parameters. Put the optimizer itself "
+                "into the state, or the result of torch's get_state_dict."
+            )
+
+
+def _members(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, object]]:
+    """The value and everything in its dicts, lists and tuples."""
+    yield keys, value
+    if isinstance(value, dict | list | tuple) and len(keys) < MAX_DEPTH:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            yield from _members(item, (*keys, key))
+
+
+def _unstepped_optimizers(state: dict[Any, Any]) -> set[str]:
+    """The name of each optimizer's `state_dict()` that has no moments."""
+    return {
+        name_of(keys)
+        for keys, value in _members(state)
+        if isinstance(value, dict) and "param_groups" in value and value.get("state") == {}
+    }
+
+
+def _has_dtensors(state: dict[Any, Any]) -> bool:
+    for _, value in _members(state):
+        tensors = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(map(is_dtensor, tensors)):
+            return True
+    return False
+
+
+def _list(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    if len(names) > _NAMES_SHOWN:
+        return f"{shown} and {len(names) - _NAMES_SHOWN} more"
+    return shown
+
+
+def _warn(text: str) -> None:
+    warn(text, stacklevel=4)  # at DCP's call of the reader
