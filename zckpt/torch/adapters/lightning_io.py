@@ -1,6 +1,7 @@
 """Lightning's checkpoint plug-in. Lightning calls it on one rank at a time, so it never involves the others."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,6 +15,7 @@ from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
 from zckpt.engine.state.adapter import Adapter
 from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.format.manifest import TensorInfo
 from zckpt.format.registry import add_type
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.torch import internals
@@ -28,25 +30,41 @@ except ImportError:
         except ImportError as error:
             raise ImportError("CheckpointIO needs Lightning. Install zckpt with its `lightning` extra.") from error
 
-from lightning_utilities.core.apply_func import apply_to_collection
-
 
 class _ValuesOnly(TorchAdapter):
-    """A load has no objects to fill here, so one that was saved by its `state_dict` would come back as a dict."""
+    """Refuses objects with `state_dict`: a load has none to fill here, so they would come back as dicts."""
 
     def holder(self, value: Any) -> None:
         return None
 
 
-class _Runtime(TorchRuntime):
+class _ValuesOnlyRuntime(TorchRuntime):
     def adapter(self, world_size: int) -> Adapter:
         return _ValuesOnly(world_size)
 
 
-class CheckpointIO(plugins.CheckpointIO):
-    """Makes a Lightning `Trainer` or `Fabric` write and read zckpt checkpoints: pass it in `plugins`.
+class _Collecting(_ValuesOnly):
+    """Lists the torch tensors that a load makes."""
 
-    The arguments are those of `zckpt.save` and `zckpt.load`.
+    def __init__(self) -> None:
+        super().__init__(world_size=1)
+        self.made: list[torch.Tensor] = []
+
+    def allocate(self, info: TensorInfo, like: Any = None) -> Any:
+        value = super().allocate(info, like)
+        if isinstance(value, torch.Tensor):
+            self.made.append(value)
+        return value
+
+
+class CheckpointIO(plugins.CheckpointIO):
+    """Makes a Lightning `Trainer` or `Fabric` write and read zckpt checkpoints.
+
+    The arguments are those of `zckpt.save` and `zckpt.load`. Import Lightning before you create this.
+
+    Example:
+        trainer = Trainer(plugins=[CheckpointIO()])
+        trainer.fit(model, ckpt_path="last")
     """
 
     def __init__(
@@ -58,12 +76,19 @@ class CheckpointIO(plugins.CheckpointIO):
         storage_options: StorageOptions = None,
     ) -> None:
         self._storage_options = storage_options
-        self._compression, self._packed, self._verify = compression, packed, verify
-        _join_packages()
+        self._compression = compression
+        self._packed = packed
+        self._verify = verify
+        _register_with_lightning()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: StorageOptions = None) -> None:
-        """Write atomically, in place of any checkpoint at `path`."""
-        _join_packages()  # a spawned rank has this object without having made it
+        """Write atomically, in place of any checkpoint at `path`.
+
+        Raises:
+            UnsupportedValueError: The checkpoint holds a module, or a value that only pickle could save.
+            CheckpointError: Any other error of `zckpt.save`.
+        """
+        _register_with_lightning()  # a spawned rank has this object without having made it
         step = checkpoint.get("global_step")
         request = SaveRequest(
             path=path,
@@ -76,15 +101,21 @@ class CheckpointIO(plugins.CheckpointIO):
         )
         try:
             with _link_set_aside(path):
-                background.save(_Runtime(), Solo(), request)
+                background.save(_ValuesOnlyRuntime(), Solo(), request)
         except UnsupportedValueError as error:
             if "hyper_parameters/" not in str(error):
                 raise
             raise UnsupportedValueError(f"{error} Or leave it out with save_hyperparameters(ignore=[...]).") from error
 
     def load_checkpoint(self, path: Path, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        """The whole checkpoint, verified. No code is ever run from it, whatever `weights_only` says."""
-        _join_packages()
+        """The whole checkpoint, verified. No code is ever run from it, whatever `weights_only` says.
+
+        Raises:
+            UsageError: `path` is a file, or `map_location` is neither a device nor None.
+            CheckpointNotFoundError: There is no checkpoint at `path`.
+            CorruptCheckpointError: The checkpoint is damaged.
+        """
+        _register_with_lightning()
         if not isinstance(map_location, str | torch.device | None):
             raise UsageError(f"map_location is {map_location!r:.80}. Pass a device, or None for the CPU.")
         storage = locate(path, self._storage_options)
@@ -96,23 +127,31 @@ class CheckpointIO(plugins.CheckpointIO):
         checkpoint: dict[str, Any] = {}
         background.settle()
         request = LoadRequest(path=storage, state=checkpoint, reshard=True, verify=self._verify)
-        Load(Team(Solo()), _ValuesOnly(1), request).run()
-        if map_location is not None:
-            checkpoint = apply_to_collection(checkpoint, torch.Tensor, lambda tensor: tensor.to(map_location))
-        return checkpoint
+        adapter = _Collecting()
+        Load(Team(Solo()), adapter, request).run()
+        if map_location is None or torch.device(map_location).type == "cpu":
+            return checkpoint
+        # The copy takes each tensor from the memo, and keeps the rest: ties, types, and a state dict's `_metadata`.
+        moved = {id(tensor): tensor.to(map_location) for tensor in adapter.made}
+        return copy.deepcopy(checkpoint, moved)
 
     def remove_checkpoint(self, path: Path) -> None:
         """Remove a checkpoint, a link to one, or a file from before this plug-in; never another kind of folder."""
         if os.path.islink(path) or os.path.isfile(path):
             os.unlink(path)
-        elif (storage := locate(path, self._storage_options)).holds_checkpoint():
+            return
+        storage = locate(path, self._storage_options)
+        if storage.holds_checkpoint():
             storage.remove()
         elif os.path.exists(path):
             log.warning("%s is not a zckpt checkpoint, so it was not removed.", path)
 
 
-def _join_packages() -> None:
-    """`lightning` and `pytorch_lightning` are one library twice over, each with classes of its own."""
+def _register_with_lightning() -> None:
+    """Make the plug-in and `AttributeDict` known for each Lightning package that is imported.
+
+    `lightning` and `pytorch_lightning` are two copies of one library, and each checks for its own classes.
+    """
     for package in ("lightning.fabric", "lightning_fabric"):
         for base in internals.loaded(f"{package}.plugins", "CheckpointIO"):
             base.register(CheckpointIO)  # type: ignore[attr-defined]
@@ -122,7 +161,10 @@ def _join_packages() -> None:
 
 @contextlib.contextmanager
 def _link_set_aside(path: Path) -> Iterator[None]:
-    """`save_last="link"` leaves a link to another checkpoint, which saving through the link would replace."""
+    """Remove a link at `path` for the time of a save, and put it back if the save fails.
+
+    `save_last="link"` leaves a link to another checkpoint, which saving through the link would replace.
+    """
     if not os.path.islink(path):
         yield
         return
