@@ -6,7 +6,7 @@ NEWEST = $(shell sh .ci/newest-python)
 MINIO = $(or $(ZCKPT_MINIO),$(shell command -v minio),$(CURDIR)/.tools/minio/bin/minio)
 PACKAGING = pyproject.toml setup.py zckpt/format/_sha256.c
 
-.PHONY: demo test test-with-torch test-without-torch lint bench release-check minio zarrita
+.PHONY: demo test test-with-torch test-without-torch lint bench release-check cpu-torch minio zarrita
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
@@ -30,6 +30,11 @@ bench: .venv/.dev minio
 
 release-check:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) bash .ci/release-check
+
+# Run this before any other target to get torch without its several GB of CUDA libraries.
+cpu-torch:
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q --no-deps --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
 
 .venv/.demo: $(PACKAGING)
 	$(PYTHON) -m venv .venv
