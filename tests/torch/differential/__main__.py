@@ -7,7 +7,8 @@ import sys
 
 import torch
 
-from tests.torch.differential.judge import OUTCOMES, SAVING_JOB, WRONG, try_seed
+from tests.torch.differential.draws import draw_from
+from tests.torch.differential.judge import OUTCOMES, SAVING_JOB, WRONG, try_draw
 from tests.torch.differential.routes import ROUTES
 
 
@@ -24,7 +25,8 @@ def main():
 
     counts = collections.Counter()
     for seed in range(arguments.start, arguments.start + arguments.draws):
-        draw, verdicts = try_seed(seed, routes)
+        draw = draw_from(seed)
+        verdicts = try_draw(draw, routes)
         counts.update((route, verdict.outcome) for route, verdict in verdicts.items())
         shown = {route: verdict for route, verdict in verdicts.items() if verdict.outcome in arguments.show}
         if shown:

@@ -1,6 +1,7 @@
 """From a seed to the recipes of two jobs: the one that saves, and the one that loads."""
 
 import random
+import warnings
 from dataclasses import dataclass, replace
 
 from tests.torch.differential.hooks import HOOKED_LAYERS
@@ -51,7 +52,8 @@ ALL_LAYERS = [*LAYERS, *HOOKED_LAYERS]
 
 @dataclass(frozen=True)
 class Draw:
-    seed: int
+    #: None for a draw that is written out.
+    seed: int | None
     #: How the two sides are built differently: a key of `CHANGES`, or None.
     change: str | None
     saving: Recipe
@@ -62,7 +64,7 @@ class Draw:
         return f"seed {self.seed}, change {self.change!r}\n  saving:  {self.saving}\n  loading: {differences}"
 
 
-def draw(seed):
+def draw_from(seed):
     """Many combinations are ones that torch cannot train, such as Muon on complex numbers. Those are drawn again."""
     rng = random.Random(seed)
     change = rng.choices(list(CHANCES), list(CHANCES.values()))[0]
@@ -81,7 +83,8 @@ def can_train(recipe):
     if recipe.kernel == "fused" and recipe.optimizer.startswith("SGD") and recipe.dtype.endswith("16"):
         return False  # torch leaves that momentum uninitialized on the CPU, so no two runs are alike
     try:
-        job = Job(replace(recipe, steps=2))
+        with warnings.catch_warnings(action="ignore"):
+            job = Job(replace(recipe, steps=2))
     except Exception:
         return False
     return all(param.isfinite().all() for param in job.model.parameters())  # NaN would hide every difference
@@ -148,6 +151,8 @@ def other_groups(rng, recipe):
             ["two rates", "two rates, swapped", "two rates, one split"],
         ]
     )
+    if rng.random() < 0.3:
+        recipe = replace(recipe, scheduler=rng.choice(["sequential", "nested", "wrapped", "lambda over object"]))
     if recipe.wrapper == "lenient":  # it hides the model, and with it the names of the parameters
         recipe = replace(recipe, named_parameters=True)
     return [replace(_repeatable(recipe), grouping=grouping) for grouping in rng.sample(family, 2)]

@@ -145,13 +145,14 @@ class Job:
             found.update(_module_entries("average", self.average))
         else:
             found["average"] = self.average
+        found |= {"sched": self.scheduler, "scaler": self.scaler}
+        found = {name: frozen(value) for name, value in found.items()}
         for group in self.optimizer.param_groups:
-            options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            options = frozen({key: value for key, value in group.items() if key not in ("params", "param_names")})
             for param in group["params"]:
                 found[f"options of {self.names[param]}"] = options
-                found[f"state of {self.names[param]}"] = dict(self.optimizer.state.get(param, {}))
-        found |= {"sched": self.scheduler, "scaler": self.scaler}
-        return {name: frozen(value) for name, value in found.items()}
+                found[f"state of {self.names[param]}"] = frozen(self.optimizer.state.get(param, {}))
+        return found
 
 
 def _bare(name):

@@ -15,11 +15,9 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch.distributed.checkpoint import CheckpointException
 
 import zckpt
-from tests.torch.differential.draws import draw
 from tests.torch.differential.job import Job
 from tests.torch.differential.routes import ROUTES
 from tests.torch.differential.runs import References, Run, cause_of, difference, go_on, resume, shaped_like_the_saved
@@ -41,16 +39,15 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-def try_seed(seed, routes=tuple(ROUTES)):
-    """The draw, and the verdict on each route."""
+def try_draw(draw, routes=tuple(ROUTES)):
+    """The verdict on each route, and on the saving job."""
     with (
         warnings.catch_warnings(action="ignore"),  # torch's, about what it deprecates
-        torch.random.fork_rng(devices=[]),
         tempfile.TemporaryDirectory(dir=_MEMORY if _MEMORY.is_dir() else None) as folder,
     ):
-        trial = Trial(draw(seed), Path(folder))
+        trial = Trial(draw, Path(folder))
         verdicts = {name: trial.verdict(name) for name in routes}
-        return trial.draw, verdicts | {SAVING_JOB: trial.verdict_on_saving_job()}
+        return verdicts | {SAVING_JOB: trial.verdict_on_saving_job()}
 
 
 class Trial:

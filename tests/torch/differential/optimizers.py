@@ -97,6 +97,27 @@ class Decay:
         return self.factor**step
 
 
+def decaying(optimizer):
+    """The groups start at their own rates, which may be equal, and each decays in its own way."""
+    return lr_scheduler.LambdaLR(optimizer, [Decay() for _ in optimizer.param_groups])
+
+
+class Wrapped:
+    """An object around a scheduler, as training frameworks have."""
+
+    def __init__(self, optimizer):
+        self.scheduler = sequential(optimizer)
+
+    def step(self):
+        self.scheduler.step()
+
+    def state_dict(self):
+        return self.scheduler.state_dict()
+
+    def load_state_dict(self, contents):
+        self.scheduler.load_state_dict(contents)
+
+
 def rates(optimizer, factor):
     return [float(group["lr"]) * factor for group in optimizer.param_groups]
 
@@ -124,11 +145,12 @@ SCHEDULERS = {
     "restarts": partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=2),
     "plateau": partial(lr_scheduler.ReduceLROnPlateau, patience=0),
     "lambda over partial": partial(lr_scheduler.LambdaLR, lr_lambda=partial(warm_up, length=5)),
-    "lambda over object": lambda optimizer: lr_scheduler.LambdaLR(optimizer, Decay()),
+    "lambda over object": decaying,
     "cyclic": lambda optimizer: lr_scheduler.CyclicLR(optimizer, rates(optimizer, 1), rates(optimizer, 2), 2),
     "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, rates(optimizer, 2), total_steps=12),
     "averaging": lambda optimizer: swa_utils.SWALR(optimizer, rates(optimizer, 0.5), anneal_epochs=4),
     "sequential": sequential,
     "chained": chained,
     "nested": nested,
+    "wrapped": Wrapped,
 }
