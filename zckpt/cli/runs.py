@@ -1,9 +1,9 @@
-"""`zckpt ls` and `zckpt prune`."""
+"""`zckpt ls` and `zckpt prune`: the commands that work on a directory of checkpoints."""
 
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from zckpt.cli import signals
@@ -12,21 +12,63 @@ from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, paragraph, size, table
 from zckpt.cli.values import assignments, cut
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.run.directory import SET_ASIDE, Run
-from zckpt.engine.run.prune import plan_pruning
+from zckpt.engine.reader.lazy_values import metadata_of
+from zckpt.engine.run.directory import MAX_LOOKS, Run, reason_set_aside, step_name
+from zckpt.engine.run.planner import RemovalPlan, plan_removal
 from zckpt.engine.run.retention import Retention
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from zckpt.storage import locate
 from zckpt.storage.base import Storage
 from zckpt.threads import run_all, thread_count
 
+_HEADER = ["checkpoint", "step", "ranks", "tensors", "size", "created (UTC)"]
+_NAMES_SHOWN = 5
+
 
 @dataclass(frozen=True)
 class _Listed:
-    """No manifest is kept: a run may have thousands."""
+    """One checkpoint of a listing. Its manifest is not kept: a run may have thousands."""
 
-    record: dict[str, Any]
+    name: str
+    path: str
+    problem: str | None = None
+    #: The figures of its manifest, as in the JSON output.
+    figures: dict[str, Any] = field(default_factory=dict)
     metadata: str = ""
+
+    @property
+    def set_aside(self) -> str | None:
+        return reason_set_aside(self.name)
+
+    def data(self) -> dict[str, Any]:
+        place = {"name": self.name, "path": self.path, "set_aside": self.set_aside, "problem": self.problem}
+        return place | self.figures
+
+
+def list_run(path: str) -> Result:
+    """`zckpt ls`: every checkpoint directly inside a directory, whatever its name."""
+    directory = _directory(path)
+    found, unfinished = _list(directory)
+    in_use = [one for one in found if not one.set_aside]
+    problems = [one.problem for one in in_use if one.problem]
+
+    def data() -> dict[str, Any]:
+        return {"path": directory.url, "checkpoints": [one.data() for one in found], "unfinished": unfinished}
+
+    def lines(page: Page) -> Iterator[Line]:
+        yield from _table(in_use, page)
+        if not found:
+            yield from paragraph(f"There are no checkpoints in {directory.url}.", page)
+        for one in found:
+            if one.set_aside:
+                yield (f"Set aside: {one.name}", "yellow")
+        if unfinished:
+            text = f"{count(len(unfinished), 'unfinished attempt')}; `zckpt prune` clears those that were abandoned."
+            yield from paragraph(text, page, "yellow")
+        for problem in problems:
+            yield from paragraph(problem, page, "red", "- ", "  ")
+
+    return Result(data, lines, 1 if problems else 0)
 
 
 def _directory(path: str) -> Storage:
@@ -38,105 +80,188 @@ def _directory(path: str) -> Storage:
     return directory
 
 
-def _look(directory: Storage, name: str) -> _Listed | None:
+def _list(directory: Storage) -> tuple[list[_Listed], list[str]]:
+    """The checkpoints, and the names of the unfinished attempts. Where rotation took them all, look again."""
+    children = directory.children()
+    for _ in range(MAX_LOOKS):
+        # After the children, so that an attempt which begins meanwhile cannot pass for a checkpoint.
+        unfinished = directory.unfinished()
+        names = sorted(set(children) - set(unfinished), key=_natural_order)
+        looked_at = run_all(lambda name: _look_at(directory, name), names, thread_count(remote=directory.remote))
+        found = [one for one in looked_at if one]
+        if found:
+            break
+        earlier, children = children, directory.children()
+        if children == earlier:
+            break
+    return found, unfinished
+
+
+def _look_at(directory: Storage, name: str) -> _Listed | None:
+    """None for what is no checkpoint, or has just been rotated away."""
     place = directory.child(name)
-    aside = SET_ASIDE.fullmatch(name)
-    record: dict[str, Any] = {"name": name, "path": place.url, "set_aside": aside and aside[1], "problem": None}
     try:
         if not place.holds_checkpoint():
             return None
         manifest = Source.open(place).manifest
-    except (CheckpointError, OSError) as error:
-        if isinstance(error, CheckpointNotFoundError) and not isinstance(error, CorruptCheckpointError):
-            return None  # rotated away meanwhile
-        if isinstance(error, OSError) and not name.startswith("step_"):
-            return None  # such as lost+found
-        return _Listed(record | {"problem": str(error)})
-    record |= summary(manifest) | {"tensor_count": len(manifest.tensors)}
-    return _Listed(record, " ".join(assignments(manifest.metadata, manifest, rounded=True)))
+    except OSError as error:
+        if not name.startswith("step_"):  # such as lost+found
+            return None
+        return _Listed(name, place.url, problem=str(error))
+    except CheckpointError as error:
+        if isinstance(error, CheckpointNotFoundError) and not place.holds_checkpoint():
+            return None
+        return _Listed(name, place.url, problem=str(error))
+    figures = summary(manifest) | {"tensor_count": len(manifest.tensors)}
+    metadata = " ".join(assignments(manifest.metadata, manifest, rounded=True))
+    return _Listed(name, place.url, figures=figures, metadata=metadata)
 
 
-def _natural(name: str) -> list[tuple[int, str]]:
-    return [(len(part) if at % 2 else 0, part) for at, part in enumerate(re.split("0*([0-9]+)", name))]
+def _natural_order(name: str) -> list[str | int]:
+    """Text and numbers in turn, so that `step-9` comes before `step-10`."""
+    parts: list[str | int] = []
+    for text, digits in re.findall("([^0-9]*)([0-9]*)", name):
+        parts += [text, int(digits or -1)]
+    return parts
 
 
-def list_run(path: str) -> Result:
-    directory = _directory(path)
-    # Listed in this order, so that an attempt which begins meanwhile cannot pass for a checkpoint.
-    children, unfinished = directory.children(), directory.unfinished()
-    names = sorted(set(children) - set(unfinished), key=_natural)
-    looked = run_all(lambda name: _look(directory, name), names, thread_count(remote=directory.remote))
-    found = [one for one in looked if one]
-    records = [one.record for one in found]
-    problems = [one["problem"] for one in records if one["problem"] and not one["set_aside"]]
-
-    def lines(page: Page) -> Iterator[Line]:
-        yield from _listing([one for one in found if not one.record["set_aside"]], page)
-        if not found:
-            yield from paragraph(f"There are no checkpoints in {directory.url}.", page)
-        yield from [(f"Set aside: {one['name']}", "yellow") for one in records if one["set_aside"]]
-        if unfinished:
-            text = f"{count(len(unfinished), 'unfinished attempt')}; `zckpt prune` clears those that were abandoned."
-            yield from paragraph(text, page, "yellow")
-        for problem in problems:
-            yield from paragraph(problem, page, "red", "- ", "  ")
-
-    data = {"path": directory.url, "checkpoints": records, "unfinished": unfinished}
-    return Result(lambda: data, lines, 1 if problems else 0)
+def _table(found: list[_Listed], page: Page) -> list[Line]:
+    rows = [_cells(one) for one in found]
+    # The metadata gets the width that the other columns leave. An empty column is not shown.
+    columns = [column for column in zip(_HEADER, *rows, strict=True) if any(column[1:])]
+    used = sum(max(map(len, column)) + 2 for column in columns)
+    room = max(12, (page.width or 200) - used)
+    for row, one in zip(rows, found, strict=True):
+        row.append(cut(one.metadata, room, page))
+    return table([*_HEADER, "metadata"], rows, "<>>>><<", page)
 
 
-def _listing(found: list[_Listed], page: Page) -> list[Line]:
-    rows: list[list[str]] = []
-    for one in found:
-        record = one.record
-        if record["problem"]:
-            rows.append([record["name"], "", "", "", "", "unreadable"])
-            continue
-        # A run's names say the step already.
-        step = "" if record["step"] is None or record["name"] == f"step_{record['step']:08d}" else str(record["step"])
-        created = record["created"][:16].replace("T", " ")
-        counts = [str(record["world_size"]), f"{record['tensor_count']:,}", size(record["bytes"])]
-        rows.append([record["name"], step, *counts, created])
-    header = ["checkpoint", "step", "ranks", "tensors", "size", "created (UTC)"]
-    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
-    room = max(12, (page.width or 200) - sum(max(map(len, column)) + 2 for column in columns))
-    with_metadata = [[*row, cut(one.metadata, room, page)] for row, one in zip(rows, found, strict=True)]
-    return table([*header, "metadata"], with_metadata, "<>>>><<", page)
+def _cells(one: _Listed) -> list[str]:
+    if one.problem:
+        return [one.name, "", "", "", "", "unreadable"]
+    figures = one.figures
+    step = ""
+    if figures["step"] is not None and one.name != step_name(figures["step"]):  # else the name says it already
+        step = str(figures["step"])
+    created = figures["created"][:16].replace("T", " ")
+    return [one.name, step, str(figures["world_size"]), f"{figures['tensor_count']:,}", size(figures["bytes"]), created]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Pruned:
+    """What `prune` did, or would do."""
+
+    path: str
+    dry_run: bool
+    plan: RemovalPlan
+    #: Why each of these could not be removed.
+    unremovable: dict[int, str]
+    #: Checkpoints whose names are not those of steps.
+    ignored: list[str]
+    cleared: list[str]
+    unfinished: list[str]
+
+    @property
+    def removed(self) -> list[int]:
+        return [step for step in self.plan.remove if step not in self.unremovable]
+
+    def data(self) -> dict[str, Any]:
+        return {
+            "path": self.path,
+            "dry_run": self.dry_run,
+            "removed": self.removed,
+            "kept": self.plan.keep,
+            "damaged": [{"step": step, "problem": fault.problem} for step, fault in self.plan.faulty.items()],
+            "unremovable": [{"step": step, "problem": problem} for step, problem in self.unremovable.items()],
+            "ignored": self.ignored,
+            "cleared": self.cleared,
+            "unfinished": self.unfinished,
+        }
+
+    def lines(self, page: Page) -> Iterator[Line]:
+        yield from self._fates()
+        for step, fault in self.plan.faulty.items():
+            text = f"Step {step} stays, and does not count as kept: {fault.problem}"
+            yield from paragraph(text, page, "red", "- ", "  ")
+        for step, problem in self.unremovable.items():
+            yield from paragraph(f"Step {step} could not be removed: {problem}", page, "red", "- ", "  ")
+        if self.ignored:
+            names = ", ".join(self.ignored[:_NAMES_SHOWN])
+            if len(self.ignored) > _NAMES_SHOWN:
+                names += ", ..."
+            text = f"Ignored {count(len(self.ignored), 'checkpoint')} ({names}), since `prune` handles only names like "
+            yield from paragraph(f"{text}step_00001000.", page, "yellow")
+        yield from paragraph(self._totals(), page)
+
+    def _fates(self) -> Iterator[Line]:
+        removed, kept = ("would remove", "keep") if self.dry_run else ("removed", "kept")
+        fates = dict.fromkeys(self.removed, (removed, "yellow"))
+        fates |= dict.fromkeys(self.plan.keep, (kept, ""))
+        fates |= dict.fromkeys(self.plan.faulty, ("damaged", "red"))
+        fates |= dict.fromkeys(self.unremovable, ("failed", "red"))
+        for step, (fate, style) in sorted(fates.items()):
+            yield [(fate.ljust(len(removed) + 2), style), step_name(step)]
+
+    def _totals(self) -> str:
+        removed, kept = ("Would remove", "would stay") if self.dry_run else ("Removed", "kept")
+        text = f"{removed} {count(len(self.removed), 'checkpoint')}"
+        if self.cleared:
+            text += f" and {count(len(self.cleared), 'abandoned attempt')}"
+        if self.plan.keep or not self.ignored:  # else "0 would stay" would be untrue
+            text += f"; {len(self.plan.keep):,} {kept}"
+        attempts = count(len(self.unfinished), "unfinished attempt")
+        if self.unfinished and self.dry_run:
+            return f"{text}. Of {attempts}, those that were abandoned would be cleared."
+        if self.unfinished:
+            return f"{text}. Left {attempts} that may still be running."
+        return f"{text}."
 
 
 def prune_run(path: str, retention: Retention, dry_run: bool) -> Result:
-    run = Run(directory := _directory(path))
+    """`zckpt prune`: remove the steps that the manager's rotation would, and abandoned attempts."""
+    directory = _directory(path)
+    run = Run(directory)
+    _require_metric(run, retention)
     with progress("Verifying") as report:
-        plan = plan_pruning(run, retention, report)
-    before = unfinished = directory.unfinished()
+        plan = plan_removal(run, retention, progress=report)
+    unfinished_before = unfinished = directory.unfinished()
+    unremovable = {}
     if not dry_run:
         with signals.leaving("Each checkpoint is either whole or gone. Run the same command again to finish."):
             directory.sweep()
-            for step in plan.doomed:
-                run.remove(step)
+            for step in plan.remove:
+                try:
+                    run.remove(step)
+                except OSError as error:
+                    unremovable[step] = str(error)
         unfinished = directory.unfinished()
-    cleared = [name for name in before if name not in unfinished]
+    pruned = _Pruned(
+        path=directory.url,
+        dry_run=dry_run,
+        plan=plan,
+        unremovable=unremovable,
+        ignored=sorted(run.other_checkpoints(), key=_natural_order),
+        cleared=[name for name in unfinished_before if name not in unfinished],
+        unfinished=unfinished,
+    )
+    return Result(pruned.data, pruned.lines, 1 if plan.faulty or unremovable else 0)
 
-    def data() -> dict[str, Any]:
-        steps = {"removed": plan.doomed, "kept": plan.kept}
-        damaged = [{"step": step, "problem": problem} for step, problem in plan.damaged.items()]
-        attempts = {"cleared": cleared, "unfinished": unfinished}
-        return {"path": directory.url, "dry_run": dry_run, **steps, "damaged": damaged, **attempts}
 
-    def lines(page: Page) -> Iterator[Line]:
-        gone = ("would remove" if dry_run else "removed", "yellow")
-        fates = dict.fromkeys(plan.doomed, gone) | dict.fromkeys(plan.kept, ("keep" if dry_run else "kept", ""))
-        for step, (fate, style) in sorted((fates | dict.fromkeys(plan.damaged, ("damaged", "red"))).items()):
-            yield [(fate.ljust(len(gone[0]) + 2), style), run.at(step).url.rpartition("/")[2]]
-        for step, problem in plan.damaged.items():
-            yield from paragraph(f"Step {step} stays, and does not count as kept: {problem}", page, "red", "- ", "  ")
-        text = f"{'Would remove' if dry_run else 'Removed'} {count(len(plan.doomed), 'checkpoint')}"
-        text += f" and {count(len(cleared), 'abandoned attempt')}" if cleared else ""
-        text += f"; {len(plan.kept):,} {'would stay' if dry_run else 'kept'}."
-        if unfinished and dry_run:
-            text += f" Of {count(len(unfinished), 'unfinished attempt')}, those that were abandoned would be cleared."
-        elif unfinished:
-            text += f" Left {count(len(unfinished), 'unfinished attempt')} that may still be running."
-        yield from paragraph(text, page)
-
-    return Result(data, lines, 1 if plan.damaged else 0)
+def _require_metric(run: Run, retention: Retention) -> None:
+    """A slip in `--keep-best` must not cost the best checkpoint: some step must have the key, and only as a number."""
+    if retention.keep_best is None:
+        return
+    steps = run.steps()
+    keys: set[object] = set()
+    for step in steps:
+        try:
+            metadata = metadata_of(Source.open(run.at(step)))
+        except (CorruptCheckpointError, CheckpointNotFoundError):
+            continue
+        retention.score(metadata)
+        keys.update(metadata)
+    if steps and retention.keep_best not in keys:
+        raise UsageError(
+            f"No checkpoint in {run.directory.url} has {retention.keep_best!r} in its metadata, so none is best. "
+            f"The keys are {sorted(key for key in keys if isinstance(key, str))[:20]}."
+        )

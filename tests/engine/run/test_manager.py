@@ -242,7 +242,7 @@ def test_an_earlier_failure_is_raised_only_after_the_save_on_sigterm(tmp_path, s
     with CheckpointManager(tmp_path, save_on_sigterm=True) as run:
         with Full(tmp_path).watching():
             run.save(1, state_at(1))
-            background.settle()
+            background.wait_until_idle()
         signal.raise_signal(signal.SIGTERM)
         with pytest.raises(zckpt.CheckpointError, match="No space left"):
             run.save(2, state_at(2))

@@ -35,7 +35,7 @@ def fail_in_the_background(tmp_path):
     with Gate(tmp_path, fails=True).watching() as gate:
         future = zckpt.async_save(tmp_path / "failed", state_at(1))
         gate.opened.set()
-        background.settle()
+        background.wait_until_idle()
     return future
 
 

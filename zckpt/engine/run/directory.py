@@ -1,114 +1,123 @@
-"""The directory of a run's checkpoints, as one process sees it."""
+"""The directory of a run's checkpoints, as one process sees it. Another process may be rotating it meanwhile."""
 
 import contextlib
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Collection, Iterable
+from typing import Literal
 
-from zckpt.engine.chunks.fetch import fetch, whole_chunk
-from zckpt.engine.chunks.source import Source
-from zckpt.engine.reader.lazy_values import metadata_of
-from zckpt.engine.results import log, warn
-from zckpt.engine.run.retention import Retention
-from zckpt.errors import CheckpointError, CorruptCheckpointError, UsageError
+from zckpt.engine.results import log
+from zckpt.engine.run.health import Health
 from zckpt.storage.base import Storage
 
+#: How often a reader starts again because a writer has overtaken it.
+MAX_LOOKS = 100
 _STEP = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,15})")
-SET_ASIDE = re.compile(r"step_[0-9]+\.(corrupt|rolled-back)-[0-9a-f]+")
+_SET_ASIDE = re.compile(r"step_[0-9]+\.(corrupt|rolled-back)-[0-9a-f]+")
 
 
-def _damage(storage: Storage) -> CorruptCheckpointError | None:
-    """What would stop a load. Unlike `verify`, this raises where storage merely fails to answer: that is no damage."""
-    try:
-        source = Source.open(storage)
-        source.load_parts({part.rank: f"the values of rank {part.rank}" for part in source.manifest.parts})
-        entries = ((name, entry) for name in source.manifest.arrays() for _, entry in source.entries(name))
-        fetch(source, [read for one in entries for read in whole_chunk(source, *one)], "sha256", copy=False)
-    except CorruptCheckpointError as error:
-        return error
-    return None
+def step_name(step: int) -> str:
+    """The name of a step's folder."""
+    return f"step_{step:08d}"
+
+
+def reason_set_aside(name: str) -> str | None:
+    """The reason in a name that `Run.set_aside` gave; None for any other name."""
+    match = _SET_ASIDE.fullmatch(name)
+    return match[1] if match else None
 
 
 class Run:
+    """A folder or prefix that holds checkpoints named like `step_00001000`. Nothing else in it is ever changed."""
+
     def __init__(self, directory: Storage) -> None:
         self.directory = directory
-        #: Steps that this process has written or loaded, and so need no check before older ones go.
-        self.trusted: set[int] = set()
-        #: Has every step that rotation has met.
-        self._scores: dict[int, float | None] = {}
+        self._health: dict[int, Health] = {}
 
     def at(self, step: int) -> Storage:
-        return self.directory.child(f"step_{step:08d}")
+        """Where a step lies, or would lie."""
+        return self.directory.child(step_name(step))
 
-    def _folders(self) -> list[int]:
-        return sorted(int(match[1]) for name in self.directory.children() if (match := _STEP.fullmatch(name)))
+    def health(self, step: int) -> Health:
+        """What this process has learned about a step."""
+        if step not in self._health:
+            self._health[step] = Health(self.at(step))
+        return self._health[step]
 
     def steps(self, start: int = 0) -> list[int]:
         """The committed steps from `start` on, ascending, damaged or not."""
-        return [step for step in self._folders() if step >= start and self.at(step).holds_checkpoint()]
+        return self._steps(start, known=())
 
-    def require_unused(self) -> None:
-        """For a run without steps: raise if that is no sign of a new run."""
-        url = self.directory.url
-        if self.directory.holds_checkpoint():
-            raise UsageError(f"{url} is a checkpoint. Give the manager the directory above it, or use zckpt.load.")
-        strange = [f"step_{step:08d}" for step in self._folders() if self.at(step).is_occupied()]
-        if names := [*self._corrupt(), *strange]:
-            raise CorruptCheckpointError(
-                f"{url} holds only checkpoints that are damaged, or are not zckpt's: {names}. "
-                "Repair or convert one, or move them away to start from scratch."
-            )
+    def steps_with_known(self) -> list[int]:
+        """Like `steps`, but those that were met before are not looked into again: each look may be a request."""
+        steps = self._steps(0, known=self._health)
+        for step in self._health.keys() - steps:
+            self._health.pop(step, None)
+        return steps
 
-    def _corrupt(self) -> list[str]:
-        """The names of the checkpoints that were set aside as damaged."""
-        return [
-            name for name in self.directory.children() if (found := SET_ASIDE.fullmatch(name)) and found[1] == "corrupt"
-        ]
+    def _steps(self, start: int, known: Collection[int]) -> list[int]:
+        """Between the listing and the look into a folder, rotation may have put a newer step in its place."""
+        folders = self._folders(start)
+        for _ in range(MAX_LOOKS):
+            steps = [step for step in folders if step in known or self.at(step).holds_checkpoint()]
+            if steps and steps[-1] == folders[-1]:
+                break
+            earlier, folders = folders, self._folders(start)
+            if folders == earlier:
+                break
+        return steps
 
-    def set_aside(self, step: int, reason: str) -> str:
-        name = f"step_{step:08d}.{reason}-{secrets.token_hex(4)}"
-        self._forget(step)
+    def _folders(self, start: int = 0) -> list[int]:
+        matches = map(_STEP.fullmatch, self.directory.children())
+        numbers = [int(match[1]) for match in matches if match]
+        return sorted(step for step in numbers if step >= start)
+
+    def unusable_names(self) -> list[str]:
+        """For a run without steps, the signs that it is not new: steps set aside as corrupt, or of another format."""
+        corrupt = [name for name in self.directory.children() if reason_set_aside(name) == "corrupt"]
+        foreign = [step_name(step) for step in self._folders() if self.at(step).is_occupied()]
+        return corrupt + foreign
+
+    def other_checkpoints(self) -> list[str]:
+        """The checkpoints here that are not steps, such as `final` or `checkpoint-500`."""
+        names = []
+        for name in self.directory.children():
+            if _STEP.fullmatch(name) or reason_set_aside(name):
+                continue
+            with contextlib.suppress(OSError):  # such as lost+found
+                if self.directory.child(name).holds_checkpoint():
+                    names.append(name)
+        if not names:
+            return []
+        unfinished = self.directory.unfinished()
+        return [name for name in names if name not in unfinished]
+
+    def linked_from(self, steps: Iterable[int], candidates: Iterable[int]) -> set[int]:
+        """The candidates that `steps` need because of symbolic links, directly or through one another."""
+        by_path = {self.at(step).url: step for step in candidates}
+        needed = set()
+        unvisited = list(steps)
+        while unvisited and by_path:
+            for path in self.health(unvisited.pop()).linked_paths() & by_path.keys():
+                step = by_path.pop(path)
+                needed.add(step)
+                unvisited.append(step)
+        return needed
+
+    def set_aside(self, step: int, reason: Literal["corrupt", "rolled-back"]) -> str:
+        """Rename a step, so that it neither counts nor blocks its number. Returns the new name."""
+        name = f"{step_name(step)}.{reason}-{secrets.token_hex(4)}"
         self.at(step).rename(name)
+        self.forget(step)
         return name
 
     def remove(self, step: int) -> None:
-        self._forget(step)
+        """Delete a step; of a symbolic link, only the link."""
+        self.forget(step)
         with contextlib.suppress(FileNotFoundError):
             self.at(step).remove()
         log.debug("removed %s", self.at(step).url)
 
-    def _forget(self, step: int) -> None:
-        self.trusted.discard(step)
-        self._scores.pop(step, None)
-
-    def doomed(self, retention: Retention, incoming: int = 0) -> list[int]:
-        """The steps that `retention` gives up. They are older than a checkpoint that is known to be good."""
-        if retention.keep is None:
-            return []
-        # On an object store, each look into a folder is a request.
-        steps = [step for step in self._folders() if step in self._scores or self.at(step).holds_checkpoint()]
-        while doomed := retention.doomed({step: self._score(step, retention) for step in steps}, incoming):
-            if steps[-1] in self.trusted or (damage := _damage(self.at(steps[-1]))) is None:
-                self.trusted.add(steps[-1])
-                break
-            name = self.set_aside(steps.pop(), "corrupt")
-            warn(f"Set a damaged checkpoint aside as {name}: {damage}")
-        return doomed
-
-    def _score(self, step: int, retention: Retention) -> float | None:
-        if step not in self._scores:
-            score = None
-            if retention.keep_best is not None:
-                with contextlib.suppress(CorruptCheckpointError, UsageError):
-                    score = retention.score(metadata_of(Source.open(self.at(step))))
-            self._scores[step] = score
-        return self._scores[step]
-
-    def rotate(self, retention: Retention, before_removal: Callable[[int], None] = lambda _: None) -> None:
-        """After a commit. A failure here costs only space, so it does not fail the save."""
-        try:
-            for step in self.doomed(retention):
-                before_removal(step)
-                self.remove(step)
-        except (OSError, CheckpointError) as error:
-            log.warning("Could not remove old checkpoints from %s: %s", self.directory.url, error)
+    def forget(self, step: int) -> None:
+        """Drop what was learned about a step."""
+        self._health.pop(step, None)

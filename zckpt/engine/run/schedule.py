@@ -1,54 +1,66 @@
 """When a run saves: at its intervals, and after a SIGTERM."""
 
-import signal
-import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
-from zckpt.engine.ranks.team import Team, require_same
+import msgspec
+
+from zckpt.engine.ranks.failures import require_same
+from zckpt.engine.ranks.team import Team
 from zckpt.engine.run.retention import require_count
+from zckpt.engine.run.sigterm import SigtermListener
 from zckpt.engine.save.protocol import check_step
 from zckpt.errors import UsageError
 
 
+class Due(msgspec.Struct, frozen=True):
+    """The reasons to save a step, which are the same on all ranks."""
+
+    #: An interval has passed, or none was set.
+    on_schedule: bool
+    #: Some rank has had a SIGTERM, so this save is the last.
+    on_sigterm: bool
+
+
+class _Ballot(msgspec.Struct, frozen=True):
+    step: int
+    is_signalled: bool
+
+
 class Schedule:
-    def __init__(self, every_steps: int | None, every_seconds: float | None, hears_sigterm: bool) -> None:
+    """A manager's intervals, and its ear for SIGTERM."""
+
+    def __init__(self, every_steps: int | None, every_seconds: float | None, save_on_sigterm: bool) -> None:
         require_count("every_steps", every_steps)
         if every_seconds is not None and not (isinstance(every_seconds, int | float) and every_seconds > 0):
             raise UsageError(f"every_seconds is {every_seconds!r}. It must be more than zero, or None.")
-        if hears_sigterm and threading.current_thread() is not threading.main_thread():
-            raise UsageError("save_on_sigterm needs the main thread, where Python handles signals. Create it there.")
-        self._every_steps, self._every_seconds, self._hears_sigterm = every_steps, every_seconds, hears_sigterm
-        self.has_interval = bool(every_steps or every_seconds)
-        #: Whether this rank has had a SIGTERM that no save has answered.
-        self.is_signalled = False
+        self._every_steps = every_steps
+        self._every_seconds = every_seconds
         self._since = time.monotonic()
-        self._old_handler: Any = None
-        if hears_sigterm:
-            self._old_handler = signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL
-
-    def _on_sigterm(self, *_: object) -> None:
-        self.is_signalled = True
+        self.has_interval = every_steps is not None or every_seconds is not None
+        self.sigterm = SigtermListener() if save_on_sigterm else None
 
     def restart_clock(self) -> None:
+        """Count `every_seconds` from now."""
         self._since = time.monotonic()
 
-    def decide(self, step: int, team: Callable[[], Team]) -> tuple[bool, bool]:
-        """Whether a save is due, and whether it is the last. Clocks and signals differ by rank, so those are agreed."""
-        is_due = check_step(step) % self._every_steps == 0 if self._every_steps else self._every_seconds is None
-        if self._every_seconds is None and not self._hears_sigterm:
-            return is_due, False
+    def decide(self, step: int, get_team: Callable[[], Team]) -> Due:
+        """Whether to save this step. Clocks and signals differ by rank, so where they matter the ranks vote."""
+        if self._every_seconds is None and self.sigterm is None:
+            return Due(on_schedule=self._is_on_schedule(step), on_sigterm=False)
 
-        def count(ballots: list[Any]) -> tuple[bool, bool]:
-            require_same("the step", [own for own, _ in ballots])
-            is_time = self._every_seconds is not None and time.monotonic() - self._since >= self._every_seconds
-            return is_due or is_time, any(signalled for _, signalled in ballots)
+        def ballot() -> _Ballot:
+            return _Ballot(check_step(step), is_signalled=self.sigterm is not None and self.sigterm.poll())
 
-        agreed = team().vote("decide to save", lambda: (check_step(step), self.is_signalled), count)
-        return agreed[0], agreed[1]
+        def decide(ballots: list[_Ballot]) -> Due:
+            require_same("the step", [one.step for one in ballots])
+            return Due(on_schedule=self._is_on_schedule(step), on_sigterm=any(one.is_signalled for one in ballots))
 
-    def give_sigterm_back(self) -> None:
-        if self._old_handler is not None:
-            signal.signal(signal.SIGTERM, self._old_handler)
-            self._old_handler = None
+        return get_team().vote("decide to save", ballot, decide, ballot=_Ballot, decision=Due)
+
+    def _is_on_schedule(self, step: int) -> bool:
+        if not self.has_interval:
+            return True
+        if self._every_steps is not None and check_step(step) % self._every_steps == 0:
+            return True
+        return self._every_seconds is not None and time.monotonic() - self._since >= self._every_seconds

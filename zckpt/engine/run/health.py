@@ -1,0 +1,164 @@
+"""What a process knows about one step of a run: whether it is intact, its score, and where its links lead.
+
+Verifying reads every byte, so a verdict is remembered with a *fingerprint*, and holds until that changes. In a folder
+the fingerprint covers the size and times of every file; on an object store, the manifest. Damage that leaves no such
+trace shows only in a load, or to another process.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import xxhash
+
+from zckpt.engine.chunks.fetch import fetch, whole_chunk
+from zckpt.engine.chunks.source import Source, read_manifest
+from zckpt.engine.progress import Progress
+from zckpt.engine.reader.lazy_values import metadata_of
+from zckpt.engine.run.retention import Retention
+from zckpt.engine.tools.verify import verify
+from zckpt.errors import CheckpointError, CorruptCheckpointError, UsageError
+from zckpt.format.names import MANIFEST
+from zckpt.storage.base import Storage
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a step cannot be relied on."""
+
+    problem: str
+    #: True if no load can succeed. False if storage failed, a newer zckpt is needed, or only stock readers are harmed.
+    is_corrupt: bool = False
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    fingerprint: bytes
+    #: Whether the chunks were read, and not just measured.
+    is_full: bool
+    fault: Fault | None
+
+
+class Health:
+    """One step, and what has been learned about it so far."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._verdict: _Verdict | None = None
+        #: The symbolic links among its files, when they were last walked.
+        self._inner_links: list[str] = []
+        self._score: float | None = None
+        #: The stamp of the manifest that the score was read from.
+        self._scored_manifest: bytes | None = None
+
+    def trust(self) -> None:
+        """Take the step as intact, since this process has just written or loaded all of it."""
+        with contextlib.suppress(CheckpointError, OSError):  # then it is verified when it matters
+            self._verdict = _Verdict(self._fingerprint(), is_full=True, fault=None)
+
+    def fault(self, *, in_full: bool, progress: Progress | None = None) -> Fault | None:
+        """What is wrong with the step, if anything. Without `in_full`, any earlier pass will do."""
+        verdict = self._verdict
+        if verdict is not None and verdict.fault is None and not in_full:
+            return None
+        try:
+            fingerprint = self._fingerprint()
+            if verdict is not None and verdict.fingerprint == fingerprint and (verdict.is_full or verdict.fault):
+                return verdict.fault
+            fault = _find_fault(self._storage, in_full, progress)
+        except (CheckpointError, OSError) as error:
+            self._verdict = None  # it may be readable the next time
+            return Fault(str(error), is_corrupt=isinstance(error, CorruptCheckpointError))
+        self._verdict = _Verdict(fingerprint, in_full, fault)
+        return fault
+
+    def score(self, retention: Retention) -> float | None:
+        """None also for a damaged manifest, or a metric that is no number. Raises if the step cannot be read."""
+        if retention.keep_best is None:
+            return None
+        stamp = b"" if self._storage.remote else _stamp(os.path.join(self._storage.url, MANIFEST))
+        if stamp != self._scored_manifest:
+            try:
+                self._score = retention.score(metadata_of(Source.open(self._storage)))
+            except (CorruptCheckpointError, UsageError):
+                self._score = None
+            self._scored_manifest = stamp
+        return self._score
+
+    def linked_paths(self) -> set[str]:
+        """The paths that must stay for its symbolic links to work. Those among its files count once it was checked."""
+        if self._storage.remote:
+            return set()
+        paths: set[str] = set()
+        for link in (self._storage.url, *self._inner_links):
+            if os.path.islink(link):
+                _trace(link, paths)
+        return paths
+
+    def _fingerprint(self) -> bytes:
+        if self._storage.remote:
+            _, manifest = read_manifest(self._storage)
+            return xxhash.xxh3_128_digest(manifest)
+        digest = xxhash.xxh3_128()
+        links = []
+        for entry in _files_under(self._storage.url):
+            digest.update(os.fsencode(entry.path) + _stamp(entry.path))
+            if entry.is_symlink():
+                links.append(entry.path)
+        self._inner_links = links
+        return digest.digest()
+
+
+def _find_fault(storage: Storage, in_full: bool, progress: Progress | None) -> Fault | None:
+    problems = verify(storage, quick=not in_full, progress=progress).problems
+    if not problems:
+        return None
+    # `verify` also lists what is no reason to give a step up, such as a read that timed out.
+    try:
+        _read_as_a_load_would(storage)
+    except CorruptCheckpointError:
+        return Fault(problems[0], is_corrupt=True)
+    return Fault(problems[0])
+
+
+def _read_as_a_load_would(storage: Storage) -> None:
+    source = Source.open(storage)
+    source.load_parts({part.rank: f"the values of rank {part.rank}" for part in source.manifest.parts})
+    reads = []
+    for name in source.manifest.arrays():
+        for _, entry in source.entries(name):
+            reads.extend(whole_chunk(source, name, entry))
+    fetch(source, reads, "sha256", copy=False)
+
+
+def _files_under(folder: str) -> Iterator[os.DirEntry[str]]:
+    """Files and symbolic links, in a fixed order."""
+    with os.scandir(folder) as scan:
+        entries = sorted(scan, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from _files_under(entry.path)
+        else:
+            yield entry
+
+
+def _stamp(path: str) -> bytes:
+    """Changes whenever the file is written or replaced."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        return b"error %d" % (error.errno or 0)
+    return b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _trace(path: str, visited: set[str]) -> None:
+    """Add every folder and link that is passed on the way to an absolute path, as the kernel resolves it."""
+    here = os.sep
+    for name in path.split(os.sep):
+        entry = os.path.normpath(os.path.join(here, name))
+        if entry not in visited:
+            visited.add(entry)
+            if os.path.islink(entry):
+                _trace(os.path.join(here, os.readlink(entry)), visited)
+        here = os.path.realpath(entry)
