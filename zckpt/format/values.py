@@ -20,6 +20,8 @@ from zckpt.format.registry import BY_NAME, Opaque, is_built_in, registration_of
 Node: TypeAlias = Any
 
 TAG = "$"
+#: The member of a mapping node that names the class of the object whose state it is. Only a label.
+CLASS = "class"
 MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "dict": dict,
     "ordered_dict": OrderedDict,
@@ -121,9 +123,21 @@ def with_entries(like: Node, items: Iterable[tuple[Hashable, Node]], keys: Keys 
     """A mapping node of the same type as `like`, with these entries."""
     found = dict(items)
     head = like if TAG in like else {TAG: "dict"}
-    if head[TAG] == "dict" and TAG not in found and all(map(is_text, found)):
+    if head[TAG] == "dict" and CLASS not in head and TAG not in found and all(map(is_text, found)):
         return found
     return head | {"value": [[encode(key, keys), item] for key, item in found.items()]}
+
+
+def with_class(mapping: Node, name: str) -> Node:
+    """A mapping node, labelled with the class of the object whose state it is."""
+    head = mapping if TAG in mapping else {TAG: "dict"}
+    return with_entries(head | {CLASS: name}, (entries(mapping) or {}).items())
+
+
+def class_of(node: Node) -> str | None:
+    """The label that `with_class` gave a mapping node, if any."""
+    label = node.get(CLASS) if tag_of(node) in MAPPINGS else None
+    return label if isinstance(label, str) else None
 
 
 def entries(node: Node) -> dict[Hashable, Node] | None:

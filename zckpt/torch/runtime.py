@@ -25,7 +25,8 @@ from zckpt.torch.state.modules import ModuleHolder
 from zckpt.torch.state.optimizers import optimizer_holder
 from zckpt.torch.state.roles import Role
 from zckpt.torch.state.schedulers import SchedulerHolder
-from zckpt.torch.tensors.describe import DTYPES, Describer, is_dtensor
+from zckpt.torch.tensors.allocate import empty_as_saved
+from zckpt.torch.tensors.describe import Describer, is_dtensor
 
 
 def _dtype_named(name: str) -> torch.dtype:
@@ -112,7 +113,7 @@ class TorchAdapter(Adapter):
 
     def allocate(self, info: TensorInfo, like: Any = None) -> Any:
         if isinstance(like, torch.Tensor) or (like is None and info.library == "torch"):
-            return torch.empty(info.shape, dtype=DTYPES[info.dtype], device="cpu" if like is None else like.device)
+            return empty_as_saved(info, "cpu" if like is None else like.device)
         return super().allocate(info, like)
 
     def touched(self, tensors: list[Tensor]) -> None:

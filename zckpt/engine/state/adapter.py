@@ -32,6 +32,8 @@ class Holder:
     is_per_rank = False
     #: The key of a list in the contents to which each rank adds its own groups of "params".
     groups_key: str | None = None
+    #: The name of the owner's class, if the checkpoint is to record it.
+    class_name: str | None = None
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
@@ -105,7 +107,10 @@ class Adapter:
 
     def allocate(self, info: TensorInfo, like: Any = None) -> Any:
         """Room for a saved tensor for which the state has none. `like` is the value that it replaces."""
-        return np.empty(info.shape, numpy_dtype(info.dtype))
+        dtype = numpy_dtype(info.dtype)
+        if not info.order:
+            return np.empty(info.shape, dtype)
+        return np.empty([info.shape[axis] for axis in info.order], dtype).transpose(np.argsort(info.order))
 
     def touched(self, tensors: list[Tensor]) -> None:
         """Hear that these tensors were written to behind their library's back."""

@@ -88,7 +88,8 @@ class _Walk:
         self._adapter.scan(contents, keys)
         if holder.groups_key:
             self.found.group_lists.append(name_of((*keys, holder.groups_key)))
-        return values.encode(contents, keys, self.encode)
+        node = values.encode(contents, keys, self.encode)
+        return values.with_class(node, holder.class_name) if holder.class_name else node
 
     def _tensor(self, tensor: Tensor, keys: Keys) -> Node:
         name = self._claim(keys)

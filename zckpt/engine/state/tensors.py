@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from zckpt.engine.state.buffers import Buffer, Piece, array_buffer
+from zckpt.engine.state.memory_order import order_of
 from zckpt.engine.state.wrappers import FlatShard, Shard
 from zckpt.errors import StateMismatchError, UnsupportedValueError
 from zckpt.format.dtypes import ITEMSIZE
@@ -53,19 +54,28 @@ def unsupported(name: str, what: str, remedy: str) -> UnsupportedValueError:
     return UnsupportedValueError(f"{name!r} is {what}, which zckpt neither saves nor loads into. {remedy}.")
 
 
+def require_few_axes(name: str, count: int) -> None:
+    """Refuse a tensor with more axes than the format allows."""
+    if count > MAX_AXES:
+        raise unsupported(name, f"a tensor with {count} axes", f"Reshape it to at most {MAX_AXES}")
+
+
 def describe_array(array: Any, name: str) -> Tensor | None:
+    """A numpy array's description; None for any other value."""
     if not isinstance(array, np.ndarray):
         return None
     if type(array) not in (np.ndarray, np.memmap):
         raise unsupported(name, f"a {type(array).__name__}", "Use plain numpy arrays")
-    if array.dtype.name not in ITEMSIZE or array.ndim > MAX_AXES:
-        raise unsupported(
-            name,
-            f"an array of {array.dtype} with {array.ndim} axes",
-            f"Use a list, or at most {MAX_AXES} axes of one of {', '.join(ITEMSIZE)}",
-        )
-    identity = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype) if array.size else None
-    return Tensor.whole(array.dtype.name, array.shape, array_buffer(np.asarray(array)), identity=identity, value=array)
+    dtype = array.dtype.name
+    if dtype not in ITEMSIZE:
+        raise unsupported(name, f"an array of {array.dtype}", f"Use a list, or one of {', '.join(ITEMSIZE)}")
+    require_few_axes(name, array.ndim)
+    tensor = Tensor.whole(dtype, array.shape, array_buffer(np.asarray(array)), value=array)
+    if array.size:
+        tensor.identity = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+    if not array.flags.c_contiguous:
+        tensor.order = order_of(array.shape, array.strides, array.itemsize)
+    return tensor
 
 
 def describe_shard(shard: Shard | FlatShard, name: str, describe: Callable[[Any, str], Tensor | None]) -> Tensor:
@@ -86,6 +96,7 @@ def describe_shard(shard: Shard | FlatShard, name: str, describe: Callable[[Any,
         if plain:
             tensor.dtype, tensor.library = plain[0].dtype, plain[0].library
         if isinstance(shard, Shard):
+            tensor.order = next((local.order for local in plain if local.order), ())
             tensor.pieces = [_box_piece(local, at, shape) for local, (_, at) in zip(plain, pairs, strict=True)]
         else:
             tensor.spans = tuple(_span(local, at, shape) for local, (_, at) in zip(plain, pairs, strict=True))

@@ -67,6 +67,7 @@ class OptimizerHolder(Holder):
         """`local` has this rank's state, and gave the contents. Under ZeRO the owner has just the groups."""
         super().__init__(owner)
         self._local, self._known = local, known
+        self.class_name = f"{type(local).__module__}.{type(local).__qualname__}"
         numbers = [number for group in contents["param_groups"] for number in group["params"]]
         self._params = [param for group in local.param_groups for param in group["params"]]
         by_number = dict(zip(numbers, self._params, strict=True))

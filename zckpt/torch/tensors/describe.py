@@ -1,121 +1,144 @@
 """Torch tensors of every kind, as the engine's tensors."""
 
 import math
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from zckpt.engine.state.buffers import Buffer, HostBuffer, Piece
-from zckpt.engine.state.tensors import Tensor, unsupported
+from zckpt.engine.state.memory_order import order_of
+from zckpt.engine.state.tensors import Tensor, require_few_axes, unsupported
 from zckpt.format.dtypes import ITEMSIZE, carrier
-from zckpt.format.limits import MAX_AXES
-from zckpt.plan.boxes import Box, box_at, slices, volume
+from zckpt.plan.boxes import box_at, slices, volume
 from zckpt.torch import internals
 from zckpt.torch.tensors.device import BITS, DeviceBuffer
-from zckpt.torch.tensors.placements import local_boxes
+from zckpt.torch.tensors.placements import LocalBox, local_boxes, local_shape, split_axes
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def is_dtensor(value: object) -> bool:
+    """Whether the value is a DTensor. Asking imports nothing."""
     return isinstance(value, internals.loaded("torch.distributed.tensor", "DTensor"))
 
 
+class _Sharding(NamedTuple):
+    """What all DTensors of one shape, mesh and placements have in common on this rank."""
+
+    #: Stands for the whole of this in an identity, since it is quick to hash.
+    number: int
+    boxes: list[LocalBox]
+    local_shape: tuple[int, ...]
+    copies: int
+    axes: tuple[int | None, ...]
+
+
 class Describer:
-    """For one save or load."""
+    """Describes the tensors of one save or load, and works out each way to shard one only once."""
 
     def __init__(self) -> None:
-        #: For each way to cut a DTensor: this rank's boxes, their copies, and a number that is quick to hash.
-        self._boxes: dict[Any, tuple[list[tuple[Box, Box]], int, int]] = {}
+        self._shardings: dict[Hashable, _Sharding] = {}
 
     def describe(self, value: torch.Tensor, name: str) -> Tensor:
+        """Raises UnsupportedValueError for a tensor whose elements cannot be read and written where they lie."""
         if is_dtensor(value):
-            return self._dtensor(value, name)
+            return self._describe_dtensor(value, name)
         if internals.is_sharded_tensor(value):
-            return self._sharded(value, name)
-        dtype = _check(value, name)
-        identity: Any = id(value)
+            return _describe_sharded_tensor(value, name)
+        dtype = _checked_dtype(value, name)
+        shape, strides = tuple(value.shape), value.stride()
+        identity: Hashable = id(value)
         if value.numel() and not (value.is_conj() or value.is_neg()):
-            identity = (value.device, value.data_ptr(), value.shape, value.stride(), dtype)
-        return Tensor.whole(dtype, value.shape, _buffer(value, dtype), library="torch", identity=identity, value=value)
+            identity = (value.device, value.data_ptr(), shape, strides, dtype)
+        buffer, order = _buffer(value, dtype), order_of(shape, strides)
+        return Tensor.whole(dtype, shape, buffer, library="torch", order=order, identity=identity, value=value)
 
-    def _dtensor(self, value: Any, name: str) -> Tensor:
-        local, mesh, shape = internals.local_tensor(value), value.device_mesh, tuple(value.shape)
-        dtype = _check(local, name)
-        key = (shape, id(mesh), value.placements)
-        if (known := self._boxes.get(key)) is None:
-            coordinate = mesh.get_coordinate()
-            try:
-                boxes = [] if coordinate is None else local_boxes(shape, mesh.shape, coordinate, value.placements)
-            except ValueError as error:
-                raise unsupported(name, f"a DTensor with {error}", "Redistribute it to Shard or Replicate") from None
-            copies = math.prod(
-                size for size, one in zip(mesh.shape, value.placements, strict=True) if one.is_replicate()
+    def _describe_dtensor(self, value: Any, name: str) -> Tensor:
+        local = internals.local_tensor(value)
+        dtype = _checked_dtype(local, name)
+        sharding = self._sharding(value, name)
+        shape, strides = tuple(local.shape), local.stride()
+        if shape != sharding.local_shape and (local.numel() or math.prod(sharding.local_shape)):
+            what = (
+                f"a DTensor whose local shape is {list(shape)} where its placements give {list(sharding.local_shape)}"
             )
-            known = self._boxes[key] = boxes, copies, len(self._boxes)
-        boxes, copies, cut = known
-        expected = tuple(stop for _, stop in boxes[-1][1]) if boxes else (0,)
-        if tuple(local.shape) != expected and (local.numel() or math.prod(expected)):
-            raise unsupported(
-                name,
-                f"a DTensor whose local shape is {list(local.shape)} where its placements give {list(expected)}",
-                "Say where its pieces lie with zckpt.Shard",
-            )
-        is_one = len(boxes) == 1
-        pieces = [
-            Piece(box, _buffer(local if is_one or not volume(box) else local[slices(place)], dtype))
-            for box, place in boxes
-        ]
+            raise unsupported(name, what, "Say where its pieces lie with zckpt.Shard")
+        pieces = []
+        for box, place in sharding.boxes:
+            part = local[slices(place)] if len(sharding.boxes) > 1 and volume(box) else local
+            pieces.append(Piece(box, _buffer(part, dtype)))
         # A DTensor has no address of its own. Its local tensor has, unless that is empty.
-        identity = (cut, local.device, local.data_ptr(), local.stride(), dtype) if local.numel() else id(value)
-        return Tensor(dtype, shape, pieces, "torch", is_distributed=True, copies=copies, identity=identity, value=value)
-
-    def _sharded(self, value: Any, name: str) -> Tensor:
-        pieces = [
-            Piece(
-                box_at(shard.metadata.shard_offsets, shard.tensor.shape),
-                _buffer(shard.tensor, _check(shard.tensor, name)),
-            )
-            for shard in value.local_shards()
-            if shard.tensor.numel()
-        ]
+        identity = (sharding.number, local.device, local.data_ptr(), strides, dtype) if local.numel() else id(value)
         return Tensor(
-            DTYPE_NAMES[value.dtype],
-            tuple(value.size()),
+            dtype,
+            tuple(value.shape),
             pieces,
             "torch",
             is_distributed=True,
-            identity=id(value),
+            copies=sharding.copies,
+            order=order_of(shape, strides),
+            placements=sharding.axes,
+            identity=identity,
             value=value,
         )
 
+    def _sharding(self, value: Any, name: str) -> _Sharding:
+        mesh, shape, placements = value.device_mesh, tuple(value.shape), value.placements
+        key = (shape, id(mesh), placements)
+        sharding = self._shardings.get(key)
+        if sharding is None:
+            coordinate = mesh.get_coordinate()
+            try:
+                boxes = [] if coordinate is None else local_boxes(shape, mesh.shape, coordinate, placements)
+            except ValueError as error:
+                raise unsupported(name, f"a DTensor with {error}", "Redistribute it to Shard or Replicate") from None
+            axes = split_axes(placements)
+            copies = math.prod(size for size, axis in zip(mesh.shape, axes, strict=True) if axis is None)
+            sharding = self._shardings[key] = _Sharding(len(self._shardings), boxes, local_shape(boxes), copies, axes)
+        return sharding
 
-def _check(value: torch.Tensor, name: str) -> str:
-    """The dtype's name, if this is a tensor whose elements can be read and written as they lie."""
-    cls = type(value)
-    if nn.parameter.is_lazy(value):
-        raise unsupported(name, "an uninitialized tensor of a lazy module", "Run the module once first")
-    # A subclass of Parameter that does not intercept operations only adds attributes.
-    is_parameter = isinstance(value, nn.Parameter) and cls.__torch_dispatch__ is nn.Parameter.__torch_dispatch__
-    if cls is not torch.Tensor and not (is_parameter and cls.__torch_function__ is nn.Parameter.__torch_function__):
-        raise unsupported(
-            name,
-            f"a tensor of the subclass {cls.__qualname__}",
-            "Convert it to plain tensors, or register it with zckpt.register_type",
-        )
+
+def _describe_sharded_tensor(value: Any, name: str) -> Tensor:
+    """FSDP1 hands out its parameters as ShardedTensors."""
+    pieces = []
+    for shard in value.local_shards():
+        if shard.tensor.numel():
+            box = box_at(shard.metadata.shard_offsets, shard.tensor.shape)
+            pieces.append(Piece(box, _buffer(shard.tensor, _checked_dtype(shard.tensor, name))))
+    dtype, shape = DTYPE_NAMES[value.dtype], tuple(value.size())
+    return Tensor(dtype, shape, pieces, "torch", is_distributed=True, identity=id(value), value=value)
+
+
+def _checked_dtype(value: torch.Tensor, name: str) -> str:
+    """The dtype's name, if this is a tensor whose elements can be read and written where they lie."""
+    if type(value) is not torch.Tensor:
+        _check_subclass(value, name)
     if value.is_meta:
         raise unsupported(name, "a meta tensor", "Give it memory first, as module.to_empty(device=...) does")
     if value.layout != torch.strided or value.is_nested:
         raise unsupported(name, "a sparse or nested tensor", "Use to_dense(), or save its indices and values apart")
-    if value.dtype not in DTYPE_NAMES or value.ndim > MAX_AXES:
-        raise unsupported(
-            name,
-            f"a tensor of {value.dtype} with {value.ndim} axes",
-            f"Use at most {MAX_AXES} axes, and view or convert it to one of {', '.join(DTYPES)}",
-        )
+    if value.dtype not in DTYPE_NAMES:
+        raise unsupported(name, f"a tensor of {value.dtype}", f"View or convert it to one of {', '.join(DTYPES)}")
+    require_few_axes(name, value.ndim)
     return DTYPE_NAMES[value.dtype]
+
+
+def _check_subclass(value: torch.Tensor, name: str) -> None:
+    """A subclass of Parameter that intercepts no operation only adds attributes, and is as good as a plain tensor."""
+    cls = type(value)
+    if nn.parameter.is_lazy(value):
+        raise unsupported(name, "an uninitialized tensor of a lazy module", "Run the module once first")
+    is_plain_parameter = (
+        isinstance(value, nn.Parameter)
+        and cls.__torch_dispatch__ is nn.Parameter.__torch_dispatch__
+        and cls.__torch_function__ is nn.Parameter.__torch_function__
+    )
+    if not is_plain_parameter:
+        remedy = "Convert it to plain tensors, or register it with zckpt.register_type"
+        raise unsupported(name, f"a tensor of the subclass {cls.__qualname__}", remedy)
 
 
 def _buffer(value: torch.Tensor, dtype: str) -> Buffer:

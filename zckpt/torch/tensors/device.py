@@ -49,12 +49,16 @@ class DeviceBuffer(Buffer):
 
     def read(self, box: Box, out: Array) -> None:
         with self._copying(out) as host:
-            # Blocking, since torch conjugates or negates on the host as soon as the copy returns.
-            host.copy_(self._tensor[slices(box)])
+            # A copy from a device takes a view that is not contiguous for its bits, without its pending sign.
+            host.copy_(self._tensor[slices(box)].resolve_conj().resolve_neg())
 
     def write(self, box: Box, values: Array) -> None:
         with self._copying(values) as host:
-            self._tensor[slices(box)].copy_(host, non_blocking=self._ready is not None)
+            target = self._tensor[slices(box)]
+            if target.is_conj() or target.is_neg():
+                target.copy_(host.to(target.device))  # only a copy within one device applies the sign in every case
+            else:
+                target.copy_(host, non_blocking=self._ready is not None)
 
     @property
     def is_writable(self) -> bool:

@@ -1,67 +1,104 @@
-"""Which elements of a DTensor a rank holds."""
+"""Which elements of a DTensor a rank holds.
+
+Each dimension of the mesh splits one axis of the tensor, or none. So a rank holds some intervals of each axis, and its
+boxes are all their combinations. Its local tensor is those intervals laid end to end.
+"""
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from zckpt.plan.boxes import Box, Index
+from zckpt.plan.boxes import Box, Index, Span
 from zckpt.torch import internals
 
-Intervals = list[tuple[int, int]]
+
+class LocalBox(NamedTuple):
+    """A box of the global tensor, and where it lies in the local one."""
+
+    box: Box
+    place: Box
 
 
-def local_boxes(
-    shape: Index, mesh: Index, coordinate: Sequence[int], placements: Sequence[Any]
-) -> list[tuple[Box, Box]]:
-    """Each box of the global tensor, with its place in the local one. Raises ValueError for other placements."""
-    splits: list[list[tuple[int, int, int]]] = [[] for _ in shape]
-    for parts, at, placement in zip(mesh, coordinate, placements, strict=True):
+class _Split(NamedTuple):
+    """One dimension of the mesh cuts an axis into `parts`, of which this rank takes the one at `position`."""
+
+    parts: int
+    position: int
+    #: A strided shard first cuts the axis into this many pieces, and then splits each.
+    factor: int
+
+
+def local_boxes(shape: Index, mesh: Index, coordinate: Sequence[int], placements: Sequence[Any]) -> list[LocalBox]:
+    """The boxes of the rank at `coordinate`. Raises ValueError for a placement that neither shards nor replicates."""
+    splits: list[list[_Split]] = [[] for _ in shape]
+    for parts, position, placement in zip(mesh, coordinate, placements, strict=True):
         factor = internals.split_factor(placement)
         if factor is not None or type(placement).__name__ == "Shard":
-            splits[placement.dim].append((parts, at, factor or 1))
+            splits[placement.dim].append(_Split(parts, position, factor or 1))
         elif not placement.is_replicate():
             raise ValueError(f"the placement {placement!r}")
-    axes = []
-    for size, own in zip(shape, splits, strict=True):
-        intervals = [(0, size)]
-        for parts, at, factor in _in_order(own):
-            pieces = (_chunk(_chunk(intervals, factor, outer), parts, at) for outer in range(factor))
-            intervals = _joined([interval for piece in pieces for interval in piece])
-        intervals = intervals or [(size, size)]
-        places = itertools.pairwise(itertools.accumulate((stop - start for start, stop in intervals), initial=0))
-        axes.append(list(zip(intervals, places, strict=True)))
-    return [(tuple(side[0] for side in sides), tuple(side[1] for side in sides)) for sides in itertools.product(*axes)]
+    intervals = [_intervals(size, own) for size, own in zip(shape, splits, strict=True)]
+    places = [_end_to_end(axis) for axis in intervals]
+    return list(map(LocalBox, itertools.product(*intervals), itertools.product(*places)))
 
 
-def _in_order(splits: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+def local_shape(boxes: Sequence[LocalBox]) -> Index:
+    """The shape of the local tensor that holds these boxes."""
+    return tuple(stop for _, stop in boxes[-1].place) if boxes else (0,)
+
+
+def split_axes(placements: Sequence[Any]) -> tuple[int | None, ...]:
+    """The axis that each dimension of the mesh splits; None for one that replicates."""
+    return tuple(getattr(placement, "dim", None) for placement in placements)
+
+
+def _intervals(size: int, splits: list[_Split]) -> list[Span]:
+    """What is left to this rank of an axis. If nothing is, one empty interval."""
+    intervals = [(0, size)]
+    for split in _in_order(splits):
+        taken = []
+        for outer in range(split.factor):
+            taken += _chunk(_chunk(intervals, split.factor, outer), split.parts, split.position)
+        intervals = _joined(taken)
+    return intervals or [(size, size)]
+
+
+def _end_to_end(intervals: list[Span]) -> list[Span]:
+    ends = itertools.accumulate((stop - start for start, stop in intervals), initial=0)
+    return list(itertools.pairwise(ends))
+
+
+def _in_order(splits: list[_Split]) -> list[_Split]:
     """FSDP over tensor parallelism says "I split after the dimensions to my right" with a strided shard.
 
-    For uneven sizes that is not what the strided shard means literally, so put the splits in their real order.
+    For uneven sizes that is not what the strided shard means literally, so put the splits in their real order: each
+    goes behind the earlier ones whose parts multiply to its factor. If there are none such, it is meant literally.
     """
-    ordered: list[tuple[int, int, int]] = []
-    for parts, at, factor in reversed(splits):
-        products = [math.prod(one[0] for one in ordered[:count]) for count in range(len(ordered) + 1)]
-        if factor not in products:
+    ordered: list[_Split] = []
+    for split in reversed(splits):
+        products = [math.prod(one.parts for one in ordered[:count]) for count in range(len(ordered) + 1)]
+        if split.factor not in products:
             return splits
-        ordered.insert(products.index(factor), (parts, at, 1))
+        ordered.insert(products.index(split.factor), split._replace(factor=1))
     return ordered
 
 
-def _chunk(intervals: Intervals, parts: int, at: int) -> Intervals:
-    """Piece `at` of what `torch.chunk` makes of the intervals laid end to end."""
-    edge = -(-sum(stop - start for start, stop in intervals) // parts)
-    low, high = at * edge, (at + 1) * edge
+def _chunk(intervals: list[Span], parts: int, position: int) -> list[Span]:
+    """One of the pieces that `torch.chunk` makes of the intervals laid end to end."""
+    length = sum(stop - start for start, stop in intervals)
+    edge = -(-length // parts)
+    low, high = position * edge, (position + 1) * edge
     found = []
-    for start, stop in intervals:
-        if max(low, 0) < min(high, stop - start):
-            found.append((start + max(low, 0), min(start + high, stop)))
-        low, high = low - (stop - start), high - (stop - start)
+    for (start, _), (local_start, local_stop) in zip(intervals, _end_to_end(intervals), strict=True):
+        first, last = max(low, local_start), min(high, local_stop)
+        if first < last:
+            found.append((start + first - local_start, start + last - local_start))
     return found
 
 
-def _joined(intervals: Intervals) -> Intervals:
-    joined: Intervals = []
+def _joined(intervals: list[Span]) -> list[Span]:
+    joined: list[Span] = []
     for start, stop in intervals:
         if joined and joined[-1][1] == start:
             start = joined.pop()[0]

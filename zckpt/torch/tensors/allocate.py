@@ -1,0 +1,48 @@
+"""New tensors for a load to fill."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from zckpt.engine.state.memory_order import strides_of
+from zckpt.format.manifest import TensorInfo
+from zckpt.plan.boxes import Index
+from zckpt.torch.tensors.describe import DTYPES
+from zckpt.torch.tensors.placements import local_boxes, local_shape, split_axes
+
+
+def empty(shape: Index, order: Index, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+    """A plain tensor whose axes lie in memory in this order."""
+    return torch.empty_strided(shape, strides_of(shape, order), dtype=dtype, device=device)
+
+
+def empty_as_saved(info: TensorInfo, device: torch.device | str) -> torch.Tensor:
+    """A plain tensor with a saved one's shape, dtype and order in memory."""
+    return empty(info.shape, info.order, DTYPES[info.dtype], device)
+
+
+def empty_dtensor(shape: Index, order: Index, dtype: torch.dtype, like: Any, placements: Sequence[Any]) -> torch.Tensor:
+    """A DTensor on the mesh and device of the DTensor `like`. No rank talks to another to make it."""
+    from torch.distributed.tensor import DTensor
+
+    mesh = like.device_mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        local = torch.empty(0, dtype=dtype, device=like.device)
+    else:
+        local = empty(local_shape(local_boxes(shape, mesh.shape, coordinate, placements)), order, dtype, like.device)
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides_of(shape, order))
+
+
+def saved_placements(info: TensorInfo, like: Any) -> list[Any]:
+    """Placements on the mesh of the DTensor `like` that split a tensor along the axes that it was split along."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    axes = list(info.placements)
+    if len(axes) != like.device_mesh.ndim:  # the mesh has changed, so just its innermost dimension splits
+        first = next((axis for axis in axes if axis is not None), None)
+        axes = [None] * (like.device_mesh.ndim - 1) + [first]
+    if tuple(axes) == split_axes(like.placements):
+        return list(like.placements)  # which also know in what order the dimensions split
+    return [Replicate() if axis is None else Shard(axis) for axis in axes]
