@@ -112,7 +112,7 @@ class Trial:
             return self._compare(run, references.torch_with_intact_moments)
         if run.warnings:
             return Verdict(WARNED, run.warnings[0])
-        if name == "dcp adapters" and change == "layer" and not difference(run, references.torch_without_surplus):
+        if name.startswith("dcp") and change == "layer" and not difference(run, references.torch_without_surplus):
             return Verdict(AS_DCP)  # DCP lets a state leave out saved entries
         if difference(run, references.unbroken):
             return Verdict(

@@ -48,10 +48,18 @@ def load_everything(job, path):
 
 
 def save_through_dcp(job, path):
-    dcp.save(job.state(), storage_writer=zckpt.torch.StorageWriter(path), no_dist=True)
+    dcp.save(**zckpt.torch.StorageWriter(path).arguments(job.state()))
 
 
 def load_through_dcp(job, path):
+    dcp.load(**zckpt.torch.StorageReader(path).arguments(job.state()))
+
+
+def save_through_dcp_storage(job, path):
+    dcp.save(job.state(), storage_writer=zckpt.torch.StorageWriter(path), no_dist=True)
+
+
+def load_through_dcp_storage(job, path):
     dcp.load(job.state(), storage_reader=zckpt.torch.StorageReader(path), no_dist=True)
 
 
@@ -102,7 +110,8 @@ ROUTES = {
     "direct": Route(save_objects, load_objects, "objects"),
     "wrapped": Route(save_wrapped, load_wrapped, "wrappers"),
     "empty dict": Route(save_objects, load_everything, "nothing"),
-    "dcp adapters": Route(save_through_dcp, load_through_dcp, "objects"),
+    "dcp arguments": Route(save_through_dcp, load_through_dcp, "objects"),
+    "dcp storage": Route(save_through_dcp_storage, load_through_dcp_storage, "objects"),
     "lightning": Route(save_through_lightning, load_through_lightning, "nothing"),
     "torch export": Route(save_objects, load_torch_export, "nothing"),
     "dcp export": Route(save_objects, load_dcp_export, "nothing"),
