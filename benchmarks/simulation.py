@@ -9,23 +9,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import msgpack
 from torch.distributed.checkpoint import default_planner, filesystem, metadata, planner
 
 from benchmarks import workloads
 from benchmarks.harness import Settings, table
 from zckpt.engine.chunks.fetch import plan_reads
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.chunks.writer import Encoding, new_manifest
+from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.load.binder import Binder
 from zckpt.engine.load.selection import Selection
-from zckpt.engine.save import planning
+from zckpt.engine.ranks.votes import Pooled
+from zckpt.engine.save import catalog, merge, planning
+from zckpt.engine.save.commit import Draft, draft_manifest
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.buffers import HostBuffer, Piece
 from zckpt.engine.state.capture import capture
 from zckpt.engine.state.tensors import Tensor
 from zckpt.format.digests import sha256
 from zckpt.format.index import Entry, encode_part
-from zckpt.format.manifest import PartInfo, encode_manifest
+from zckpt.format.manifest import PartInfo
 from zckpt.format.names import MANIFEST, pack_key, part_key
 from zckpt.plan.authorship import Tables
 from zckpt.plan.boxes import Box, whole
@@ -61,9 +64,9 @@ def _state(shapes: workloads.Shapes, rank: int, size: int) -> dict[str, Any]:
     return {"model": {name: shard(shape) for name, shape in shapes.items()}, "optim": optim}
 
 
-def _describe(shapes: workloads.Shapes, rank: int, size: int) -> tuple[planning.Description, list[bytes]]:
+def _describe(shapes: workloads.Shapes, rank: int, size: int) -> tuple[catalog.Description, list[merge.Subtree]]:
     captured = capture(_state(shapes, rank, size), Adapter(size), rank)
-    return planning.Description(captured, []), planning.tree_sections(captured)
+    return catalog.describe(captured), merge.split_tree(captured)
 
 
 def _part(tables: Tables, rank: int) -> bytes:
@@ -88,13 +91,16 @@ def _zckpt(size: int, folder: Path) -> list[object]:
     distinct = {str(shape): shape for shape in shapes.values()}
     slots = [_describe(distinct, rank, size)[0].slots for rank in range(size)]
     assert (slots[0], slots[-1]) == (own.slots, _describe(shapes, size - 1, size)[0].slots)
+    ballots, everyone = list(map(msgpack.encode, slots)), list(range(size))
 
     def coordinate() -> tuple[Any, Tables]:
-        tree = planning.merge_sections([trees] * size, lowest=False)
-        shared = planning.make_plan([own.sections] * size, slots, ENCODING, lowest=False)
-        return tree, planning.adopt_plan(shared, 0, ENCODING).shared.tables
+        tree = merge.merge_trees([Pooled(subtree, everyone) for subtree in trees], lowest=False)
+        received = list(map(msgpack.Decoder(catalog.Slots).decode, ballots))
+        shared = planning.make_plan([Pooled(one, everyone) for one in own.sections], received, ENCODING, lowest=False)
+        shared = msgpack.decode(msgpack.encode(shared), type=planning.SharedPlan)
+        return tree, planning.rank_plan(shared, 0, ENCODING).shared.tables
 
-    (tree, tables), planning = _timed(coordinate)
+    (tree, tables), coordinating = _timed(coordinate)
     # The loading rank gets only the parts near its own rows, and those with the scalars: it fails if it reads others.
     new_size, rank = size * 3 // 4, size // 4
     on_disk = {writer: _part(tables, writer) for writer in {*range(4), *range(size // 3 - 3, size // 3 + 4)}}
@@ -103,8 +109,8 @@ def _zckpt(size: int, folder: Path) -> list[object]:
     for writer, data in on_disk.items():
         (folder / part_key(writer)).write_bytes(data)
     parts = tuple(PartInfo(one, len(data := on_disk.get(one, b"")) or 10**6, sha256(data)) for one in range(size))
-    fields = {"id": "0" * 32, "world_size": size, "step": 0, "metadata": {}, "root": "", "state": tree, "parts": parts}
-    manifest, sealing = _timed(lambda: encode_manifest(new_manifest(tables, ENCODING, **fields)))
+    draft = draft_manifest(tables, ENCODING, world_size=size, step=0, metadata={}, state=tree)
+    manifest, sealing = _timed(lambda: Draft.checked(draft, {}).encode("", parts))
     (folder / MANIFEST).write_bytes(manifest)
     state = _state(shapes, rank, new_size)
 
@@ -115,7 +121,7 @@ def _zckpt(size: int, folder: Path) -> list[object]:
         assert len(binder.targets) == len(tables.tensors)
         plan_reads(source, [(name, pieces) for name, _, pieces in binder.targets])
 
-    seconds = describing + planning + sealing
+    seconds = describing + coordinating + sealing
     return ["zckpt", f"{size:,}", f"{len(manifest) / 1e6:.2f}", f"{seconds:.2f}", f"{_timed(plan_load)[1]:.2f}"]
 
 

@@ -87,7 +87,7 @@ def test_a_killed_writer_leaves_the_old_state_and_its_files_are_cleaned_up_later
         target.save(1)
 
     def die_before_the_commit():
-        zckpt.engine.save.protocol.encode_manifest = lambda _: os.kill(os.getpid(), signal.SIGKILL) or time.sleep(60)
+        zckpt.engine.save.commit.Draft.encode = lambda *_: os.kill(os.getpid(), signal.SIGKILL) or time.sleep(60)
         target.save(2, overwrite=overwrite)
 
     assert alone(die_before_the_commit) == Died(-signal.SIGKILL)

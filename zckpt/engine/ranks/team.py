@@ -54,8 +54,17 @@ class Team:
         self.communicator = communicator
         self.rank = communicator.rank
         self.size = communicator.size
-        #: Cleans up after a failed vote. On rank 0 it runs before the others hear of the failure, and may run twice.
-        self.on_failure: Callable[[], None] = lambda: None
+        self._clean_up: Callable[[], None] = _nothing
+
+    @contextlib.contextmanager
+    def closing(self, close: Callable[[], None]) -> Iterator[None]:
+        """Call `close` at the end. If a vote fails, rank 0 also calls it earlier, before the others hear of that."""
+        self._clean_up = close
+        try:
+            yield
+        finally:
+            self._clean_up = _nothing
+            close()
 
     def each(self, phase: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank, and return this rank's result once it has succeeded on all."""
@@ -260,7 +269,7 @@ class Team:
         except Exception as raised:
             error = as_checkpoint_error(raised, phase)
         with self._heartbeats(phase, timeout, always):
-            self.on_failure()
+            self._clean_up()
         return Reply(Failure.of(error)), error
 
     def _share(self, reply: Reply, phase: str) -> Reply:
@@ -303,7 +312,6 @@ class Team:
         except BaseException as error:
             if not isinstance(error, CheckpointError):
                 self.communicator.abandon()
-            self.on_failure()
             raise
 
 

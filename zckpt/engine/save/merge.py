@@ -1,12 +1,24 @@
-"""The ranks' trees of plain values as one tree. Mappings are joined; anything else must be equal."""
+"""The ranks' trees of plain values as one tree.
 
-from collections.abc import Collection, Iterable
+| Where the ranks have | The checkpoint gets |
+|---|---|
+| An optimizer's lists of groups | The groups of all ranks, with each parameter in one of them |
+| Mappings | The keys of all ranks, with their values merged in turn |
+| Lists or tuples of one length | Their items, merged in turn |
+| Anything else | The lowest rank's, which must equal the others unless `lowest` is set |
+"""
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
 
 import msgspec
 
+from zckpt.engine.ranks.votes import Pooled
+from zckpt.engine.save.catalog import group_by_top_key
+from zckpt.engine.state.capture import Captured
 from zckpt.errors import ReplicaMismatchError
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import Node, canonical, elements, entries, with_entries
+from zckpt.format.values import TAG, Node, canonical, elements, entries, with_entries
 
 REMEDY = (
     "Wrap a value that each rank has its own of in zckpt.PerRank, and a piece of a larger tensor in zckpt.Shard; "
@@ -14,59 +26,108 @@ REMEDY = (
 )
 
 
-def merge_trees(trees: Iterable[tuple[int, Node]], group_lists: Collection[str], *, lowest: bool) -> Node:
-    """Each tree comes with the lowest rank that has it, in ascending order."""
-    return _merge(list(trees), (), group_lists, lowest)
+class Subtree(msgspec.Struct, array_like=True):
+    """Some top-level entries of one rank's tree, as a mapping node."""
+
+    node: Node
+    #: The names of the rank's lists of optimizer groups.
+    group_lists: list[str]
 
 
-def _merge(nodes: list[tuple[int, Node]], keys: Keys, group_lists: Collection[str], lowest: bool) -> Node:
-    first = nodes[0][1]
-    if len(nodes) == 1:
-        return first
-    if name_of(keys) in group_lists and all(type(node) is list for _, node in nodes):
-        return _merge_groups(nodes, keys, lowest)
-    mappings = [(rank, found) for rank, node in nodes if (found := entries(node)) is not None]
-    if len(mappings) == len(nodes):
-        children: dict[object, list[tuple[int, Node]]] = {}
-        for rank, mapping in mappings:
+class _Version(NamedTuple):
+    """A node, and the lowest rank that has it."""
+
+    rank: int
+    node: Node
+
+
+def split_tree(captured: Captured) -> list[Subtree]:
+    """This rank's tree in pieces, of which other ranks are likely to have the same."""
+    top_level = entries(captured.tree) or {}
+    groups = group_by_top_key((key, (key, node)) for key, node in top_level.items())
+    return [Subtree(with_entries(captured.tree, items), captured.group_lists) for items in groups]
+
+
+def merge_trees(subtrees: Sequence[Pooled[Subtree]], *, lowest: bool) -> Node:
+    """On rank 0: one tree from the pieces of all ranks. Raises ReplicaMismatchError where they differ."""
+    group_lists = {name for subtree in subtrees for name in subtree.message.group_lists}
+    versions = [_Version(subtree.ranks[0], subtree.message.node) for subtree in subtrees]
+    return _Merger(group_lists, lowest=lowest).merge(versions, ())
+
+
+class _Merger:
+    """Each method takes the versions of the node at `keys`, in the order of their ranks."""
+
+    def __init__(self, group_lists: Collection[str], *, lowest: bool) -> None:
+        self._group_lists, self._lowest = group_lists, lowest
+
+    def merge(self, versions: list[_Version], keys: Keys) -> Node:
+        first = versions[0]
+        if len(versions) == 1:
+            return first.node
+        if name_of(keys) in self._group_lists and all(type(node) is list for _, node in versions):
+            return self._groups(versions, keys)
+        mappings = [entries(node) for _, node in versions]
+        if None not in mappings:
+            return self._mappings(versions, [mapping or {} for mapping in mappings], keys)
+        sequences = [items for items in (elements(node) for _, node in versions) if items is not None]
+        if len(sequences) == len(versions) and len(set(map(len, sequences))) == 1:
+            return self._sequences(versions, sequences, keys)
+        for other in versions[1:]:
+            self._require_equal(name_of(keys), first, other)
+        return first.node
+
+    def _mappings(self, versions: list[_Version], mappings: list[dict[Hashable, Node]], keys: Keys) -> Node:
+        children: dict[Hashable, list[_Version]] = {}
+        for version, mapping in zip(versions, mappings, strict=True):
             for key, child in mapping.items():
-                children.setdefault(key, []).append((rank, child))
-        like = next((node for _, node in nodes if "$" in node), first)
-        if metadata := [(rank, node["metadata"]) for rank, node in nodes if "$" in node and "metadata" in node]:
-            like = like | {"metadata": _merge(metadata, keys, (), True)}
-        return with_entries(
-            like, ((key, _merge(same, (*keys, key), group_lists, lowest)) for key, same in children.items())
-        )
-    sequences = [(rank, items) for rank, node in nodes if (items := elements(node)) is not None]
-    if len(sequences) == len(nodes) and len({len(own) for _, own in sequences}) == 1:
+                children.setdefault(key, []).append(_Version(version.rank, child))
+        merged = [(key, self.merge(same, (*keys, key))) for key, same in children.items()]
+        return with_entries(_common_head(versions, keys), merged)
+
+    def _sequences(self, versions: list[_Version], sequences: list[list[Node]], keys: Keys) -> Node:
+        ranks = [version.rank for version in versions]
         merged = [
-            _merge([(rank, own[at]) for rank, own in sequences], (*keys, at), group_lists, lowest)
-            for at in range(len(sequences[0][1]))
+            self.merge(list(map(_Version, ranks, items)), (*keys, position))
+            for position, items in enumerate(zip(*sequences, strict=True))
         ]
+        first = versions[0].node
         return merged if type(first) is list else first | {"value": merged}
-    for other in nodes[1:]:
-        if not lowest and canonical(first) != canonical(other[1]):
-            raise _mismatch(name_of(keys), nodes[0], other)
-    return first
+
+    def _groups(self, versions: list[_Version], keys: Keys) -> Node:
+        """Pipeline stages each bring their own groups. A parameter on several ranks must have one set of options."""
+        merged: list[Node] = []
+        options_by_parameter: dict[str, _Version] = {}
+        for rank, groups in versions:
+            for group in groups:
+                options = _Version(rank, {key: value for key, value in group.items() if key != "params"})
+                new = []
+                for name in group["params"]:
+                    if name in options_by_parameter:
+                        self._require_equal(f"{name_of(keys)} for {name}", options_by_parameter[name], options)
+                    else:
+                        new.append(name)
+                options_by_parameter.update(dict.fromkeys(new, options))
+                if new or rank == versions[0].rank:
+                    merged.append(group | {"params": new})
+        return merged
+
+    def _require_equal(self, name: str, one: _Version, other: _Version) -> None:
+        if not self._lowest and canonical(one.node) != canonical(other.node):
+            sides = [f"{msgspec.json.encode(node).decode():.200} on rank {rank}" for rank, node in (one, other)]
+            raise ReplicaMismatchError(f"{name!r} differs between ranks: it is {' and '.join(sides)}. {REMEDY}")
 
 
-def _merge_groups(nodes: list[tuple[int, Node]], keys: Keys, lowest: bool) -> Node:
-    """Pipeline stages each bring their own groups. A parameter that several ranks have must have one set of options."""
-    merged: list[Node] = []
-    options_of: dict[str, tuple[int, Node]] = {}
-    for rank, groups in nodes:
-        for group in groups:
-            options = {key: value for key, value in group.items() if key != "params"}
-            for name in group["params"]:
-                if name in options_of and not lowest and canonical(options_of[name][1]) != canonical(options):
-                    raise _mismatch(f"{name_of(keys)} for {name}", options_of[name], (rank, options))
-            new = [name for name in group["params"] if name not in options_of]
-            options_of.update(dict.fromkeys(new, (rank, options)))
-            if new or rank == nodes[0][0]:
-                merged.append(group | {"params": new})
-    return merged
-
-
-def _mismatch(name: str, *sides: tuple[int, Node]) -> ReplicaMismatchError:
-    shown = " and ".join(f"{msgspec.json.encode(node).decode():.200} on rank {rank}" for rank, node in sides)
-    return ReplicaMismatchError(f"{name!r} differs between ranks: it is {shown}. {REMEDY}")
+def _common_head(versions: list[_Version], keys: Keys) -> Node:
+    """A mapping node with the type, the `class` and the `metadata` that the merged one is to have."""
+    tagged = [version for version in versions if TAG in version.node]
+    if not tagged:
+        return versions[0].node
+    head = dict(tagged[0].node)
+    classes = [node["class"] for _, node in tagged if "class" in node]
+    if classes:
+        head["class"] = classes[0]
+    metadata = [_Version(rank, node["metadata"]) for rank, node in tagged if "metadata" in node]
+    if metadata:
+        head["metadata"] = _Merger((), lowest=True).merge(metadata, keys)
+    return head

@@ -11,14 +11,14 @@ import msgspec
 import xxhash
 
 from zckpt.engine.chunks.writer import Encoding
+from zckpt.engine.ranks.team import Team
+from zckpt.engine.ranks.votes import Pooled
 from zckpt.engine.save import catalog
-from zckpt.engine.save.merge import merge_trees
-from zckpt.engine.save.replicas import first_ranks
-from zckpt.engine.state.capture import Captured
+from zckpt.engine.save.catalog import Description, Section, Slots
 from zckpt.format import zarr_metadata
 from zckpt.format.manifest import stored
 from zckpt.format.names import ZARR_JSON
-from zckpt.format.values import Node, entries, with_entries
+from zckpt.format.ranks import RankList
 from zckpt.plan.authorship import Tables, build_tables
 from zckpt.plan.writes import Duty, plan_duties
 
@@ -27,72 +27,94 @@ _CACHED_PLANS = 4
 
 
 class SharedPlan(msgspec.Struct, frozen=True):
-    """What the coordinator sends to all."""
+    """What rank 0 sends to all."""
 
+    #: Random, so that ranks can tell whether the plans in their caches are the same one.
     id: str
     tables: Tables
     #: Tensors whose replicas must be compared.
-    undeclared: list[str]
+    to_compare: list[str]
 
 
 @dataclass(frozen=True)
 class RankPlan:
+    """The shared plan, and what one rank does in it."""
+
     shared: SharedPlan
     duties: dict[str, list[Duty]]
     #: The Zarr documents that this rank writes.
     documents: dict[str, bytes]
 
 
-class Description:
-    """One rank's tensors, in the form that the coordinator wants."""
+class Planner:
+    """Finds the plan of one save on one rank: in the cache, or with the other ranks."""
 
-    def __init__(self, captured: Captured, context: Sequence[object]) -> None:
-        """`context` is all else that the plan depends on."""
-        self.sections, self.slots = catalog.describe(captured)
-        self.key = xxhash.xxh3_128_digest(msgspec.msgpack.encode([self.sections, self.slots, context]))
+    def __init__(self, team: Team, description: Description, encoding: Encoding, *, lowest: bool) -> None:
+        self._team, self._description, self._encoding, self._lowest = team, description, encoding, lowest
+        inputs = [description, team.rank, team.size, encoding, lowest]
+        self._key = xxhash.xxh3_128_digest(msgspec.msgpack.encode(inputs))
+        #: An earlier plan for the same inputs on this rank. It serves only if all ranks have it.
+        self.cached = _cache.get(self._key)
+
+    @property
+    def cached_id(self) -> str:
+        """The id of the cached plan, for `all_have_plan`. Empty if there is none."""
+        return self.cached.shared.id if self.cached else ""
+
+    def plan(self, *, use_cached: bool) -> RankPlan:
+        """This rank's plan. All ranks must call this, with the same argument."""
+        plan = self.cached if use_cached and self.cached else self._plan_together()
+        _cache[self._key] = plan
+        _cache.move_to_end(self._key)
+        while len(_cache) > _CACHED_PLANS:
+            _cache.popitem(last=False)
+        return plan
+
+    def _plan_together(self) -> RankPlan:
+        team, description = self._team, self._description
+        slots_by_rank = team.vote("plan", lambda: description.slots, list, ballot=Slots) or []
+
+        def decide(sections: list[Pooled[Section]]) -> SharedPlan:
+            return make_plan(sections, slots_by_rank, self._encoding, lowest=self._lowest)
+
+        shared = team.pool("plan", lambda: description.sections, decide, message=Section, decision=SharedPlan)
+        return team.each("plan", lambda: rank_plan(shared, team.rank, self._encoding))
 
 
 _cache: OrderedDict[bytes, RankPlan] = OrderedDict()
 
 
-def cached_plan(description: Description) -> RankPlan | None:
-    return _cache.get(description.key)
-
-
-def remember(description: Description, plan: RankPlan) -> None:
-    _cache[description.key] = plan
-    _cache.move_to_end(description.key)
-    while len(_cache) > _CACHED_PLANS:
-        _cache.popitem(last=False)
+def all_have_plan(cached_ids: Sequence[str]) -> bool:
+    """Whether every rank has found one and the same plan in its cache."""
+    return all(cached_ids) and len(set(cached_ids)) == 1
 
 
 def make_plan(
-    sections: Sequence[Sequence[bytes]], slots: Sequence[bytes], encoding: Encoding, *, lowest: bool
-) -> bytes:
-    """On the coordinator: the encoded SharedPlan for every rank's description."""
-    placed, undeclared = catalog.place_tensors(sections, slots, lowest=lowest)
-    tables = build_tables(placed, encoding.chunk_sizes)
-    return msgspec.msgpack.encode(SharedPlan(secrets.token_hex(16), tables, undeclared))
+    sections: Sequence[Pooled[Section]], slots_by_rank: Sequence[Slots], encoding: Encoding, *, lowest: bool
+) -> SharedPlan:
+    """On rank 0: the plan for the descriptions of all ranks."""
+    found = catalog.place_tensors(sections, slots_by_rank, lowest=lowest)
+    return SharedPlan(secrets.token_hex(16), build_tables(found.placed, encoding.chunk_sizes), found.to_compare)
 
 
-def adopt_plan(data: bytes, rank: int, encoding: Encoding) -> RankPlan:
-    """On every rank: its own share of the coordinator's plan."""
-    shared = msgspec.msgpack.decode(data, type=SharedPlan)
+def rank_plan(shared: SharedPlan, rank: int, encoding: Encoding) -> RankPlan:
+    """One rank's share of the plan."""
     return RankPlan(shared, plan_duties(shared.tables, rank), _documents(shared.tables, rank, encoding))
 
 
 def _documents(tables: Tables, rank: int, encoding: Encoding) -> dict[str, bytes]:
-    """The writer of an array's first chunk also writes its document; the groups go round the same ranks."""
+    """The writer of an array's first chunk also writes its document, and those of the groups listed just before it."""
     if encoding.packed:
         return {ZARR_JSON: zarr_metadata.GROUP} if rank == 0 else {}
-    mine = {}
+    first_writers = [next(iter(RankList(runs)), 0) for runs in tables.writers]
+    documents = {}
     writer = 0
     for key, info in reversed(zarr_metadata.hierarchy(tables.tensors.values()).items()):
         if info is not None:
-            writer = runs[0][0] if (runs := tables.writers[info.writers]) else 0
+            writer = first_writers[info.writers]
         if writer == rank:
-            mine[key] = zarr_metadata.document(info, encoding.compression)
-    return mine
+            documents[key] = zarr_metadata.document(info, encoding.compression)
+    return documents
 
 
 def check_footprint(tables: Tables, encoding: Encoding, url: str) -> int:
@@ -107,21 +129,9 @@ def check_footprint(tables: Tables, encoding: Encoding, url: str) -> int:
             RuntimeWarning,
             stacklevel=1,
         )
+    if encoding.compression:
+        return 0
     data = sum(math.prod(info.grid) * info.chunk_bytes for info in arrays)
-    return 0 if encoding.compression else data + data // 2048 + 256 * chunks + 2048 * files
-
-
-def tree_sections(captured: Captured) -> list[bytes]:
-    items = entries(captured.tree) or {}
-    parts = catalog.sections((key, (key, node)) for key, node in items.items())
-    trees = [msgspec.json.encode(with_entries(captured.tree, part)) for part in parts]
-    return [msgspec.json.encode(captured.group_lists), *trees]
-
-
-def merge_sections(sections_by_rank: Sequence[Sequence[bytes]], *, lowest: bool) -> Node:
-    group_lists: set[str] = set()
-    for blob in {sections[0] for sections in sections_by_rank}:
-        group_lists.update(msgspec.json.decode(blob))
-    distinct = first_ranks(sections[1:] for sections in sections_by_rank)
-    trees = ((rank, msgspec.json.decode(blob)) for blob, rank in distinct.items())
-    return merge_trees(trees, group_lists, lowest=lowest)
+    index = data // 2048 + 256 * chunks
+    unused_ends_of_files = 2048 * files
+    return data + index + unused_ends_of_files

@@ -1,35 +1,49 @@
-"""The save protocol."""
+"""The save protocol. `Save` lists its phases, and the functions below it are those phases in order.
+
+Each phase ends in a vote, so that all ranks go on together or all raise. Everything that can be refused is refused
+before `make_room`, which is the first step that may remove a checkpoint.
+"""
 
 import contextlib
+import dataclasses
+import functools
 import operator
-import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
+import xxhash
+from msgspec import Struct, msgpack, structs
 
-from zckpt.engine.chunks.writer import Chunk, ChunkWriter, Encoding, new_manifest, write_documents, write_part
-from zckpt.engine.ranks.team import Team, require_same, sendable
+from zckpt.engine.chunks.writer import Encoding
+from zckpt.engine.ranks.failures import require_same, sendable
+from zckpt.engine.ranks.other_runtimes import require_no_other_ranks
+from zckpt.engine.ranks.team import Team, always
 from zckpt.engine.results import SaveResult, log_save
-from zckpt.engine.save import planning, replicas
-from zckpt.engine.save.slivers import SliverExchange
+from zckpt.engine.save import catalog, merge, planning, rank_copies, replicas
+from zckpt.engine.save.commit import Draft, NewCheckpoint, check_rank_values, draft_manifest
+from zckpt.engine.save.planning import Planner, RankPlan
+from zckpt.engine.save.rank_copies import Difference, Fingerprint
 from zckpt.engine.save.snapshot import Arena
+from zckpt.engine.save.writing import Written, write_share
 from zckpt.engine.state.adapter import Adapter
-from zckpt.engine.state.capture import capture
-from zckpt.errors import CheckpointError, UsageError
+from zckpt.engine.state.capture import Captured, capture
+from zckpt.errors import UsageError
 from zckpt.format import values
 from zckpt.format.limits import MAX_INTEGER
-from zckpt.format.manifest import NodeChecker, PartInfo, encode_manifest
+from zckpt.format.rank_copies import RankCopies
+from zckpt.format.values import Node
 from zckpt.storage import Path, StorageOptions, locate
-from zckpt.storage.base import Attempt, Sink, Storage
-from zckpt.threads import thread_count
+from zckpt.storage.base import Sink, Storage
 
 
 @dataclass(frozen=True, kw_only=True)
 class SaveRequest:
-    """The arguments of a save, unchecked: a bad one on any rank must fail all of them."""
+    """The arguments of a save, unchecked: a bad one on any rank must fail all of them.
+
+    The three hooks that run on rank 0 may take longer than the other ranks' timeout.
+    """
 
     path: Path | Storage
     state: Any
@@ -44,176 +58,240 @@ class SaveRequest:
     precondition: Callable[[], None] = lambda: None
     #: Runs on rank 0 once the ranks agree, while the caller still waits.
     check_destination: Callable[[], None] = lambda: None
-    #: Runs on rank 0, with the bytes needed, once the save is known to be sound and before anything is written.
-    make_room: Callable[[Storage, int], None] | None = None
+    #: Runs on rank 0, with the bytes needed, after every other refusal and before any file is written.
+    make_room: Callable[[Storage, int], None] = lambda storage, need: None
     #: Runs on rank 0 after the commit.
     after_commit: Callable[[], None] = lambda: None
 
 
-def check_step(step: Any) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(step, bool) and 0 <= operator.index(step) <= MAX_INTEGER:
-            return operator.index(step)
-    raise UsageError(f"step is {step!r:.80}. It must be a whole number, zero or more.")
-
-
 class Save:
-    """One save on one rank. After `agree`, only the memory of the tensors is still needed."""
+    """One save on one rank: `agree`, perhaps `snapshot`, and then `run`, which may be on another thread."""
 
     def __init__(self, team: Team, adapter: Adapter, request: SaveRequest, started: float) -> None:
         self._team, self._adapter, self._request, self._started = team, adapter, request, started
-        self._attempt: Attempt | None = None
-        self._sink: Sink | None = None
-        self._cached: planning.RankPlan | None = None
+        self._agreed: _Agreed | None = None
+        #: How many seconds the caller was held up, if not for the whole save.
         self.pause: float | None = None
 
     def agree(self) -> None:
-        """Take the state apart, and check that all ranks mean the same save."""
-        if not self._team.vote("agree to save", self._inspect, self._compare_intents):
-            self._cached = None
+        """Take the state apart, and check that all ranks mean the same save. Then only tensors' memory is needed."""
+        self._agreed = _agree(self._team, self._adapter, self._request)
 
     def snapshot(self, arena: Arena) -> None:
         """Copy the tensors that the rest of the save will read, so that the state may change."""
-        tensors, plan = self._captured.tensors, self._cached
-        names = tensors.keys() & {*plan.duties, *plan.shared.undeclared} if plan else tensors.keys()
-        self._team.vote("snapshot", lambda: tensors.update(arena.copy({name: tensors[name] for name in names})))
+        assert self._agreed is not None
+        self._agreed = _snapshot(self._team, self._agreed, arena)
 
     def run(self) -> SaveResult:
-        team = self._team
-        team.on_failure = self._abort
-        try:
-            team.pool("merge values", lambda: (self._tree_sections, None), self._merge)
-            shared = None if self._cached else team.pool("plan", self._describe, self._make_plan)
-            team.pool("compare replicas", lambda: self._adopt(shared), self._compare_replicas)
-            ticket = team.lead("begin", self._begin, decision=str)
-            team.vote("find the storage", lambda: self._join(ticket))
-            written, exchanged = team.vote("write", self._write, self._commit)
-            team.lead("finish", self._request.after_commit)
-        finally:
-            team.on_failure = lambda: None
-            self._abort()
+        """Plan, write and commit."""
+        team, request, agreed = self._team, self._request, self._agreed
+        assert agreed is not None
+        options = agreed.options
+        tree = _merge_values(team, agreed)
+        plan = agreed.planner.plan(use_cached=agreed.has_plan)
+        _compare_replicas(team, agreed, plan)
+        make_room = functools.partial(request.make_room, options.storage)
+        checkpoint = NewCheckpoint(options.storage, overwrite=options.overwrite, make_room=make_room)
+        with team.closing(checkpoint.close):
+            ticket = _begin(team, agreed, plan, tree, checkpoint)
+            sink = _join(team, checkpoint, ticket)
+            totals = _write_and_commit(team, agreed, plan, sink, checkpoint, request.after_commit)
         seconds = time.perf_counter() - self._started
         result = SaveResult(
-            path=self._storage.url,
-            step=self._step,
-            bytes=written,
-            bytes_exchanged=exchanged,
+            path=options.storage.url,
+            step=options.step,
+            bytes=totals.chunk_bytes,
+            bytes_exchanged=totals.sliver_bytes,
             seconds=seconds,
             pause=seconds if self.pause is None else self.pause,
         )
         log_save(result, team.rank)
         return result
 
-    def _inspect(self) -> Any:
-        request = self._request
+
+def check_step(step: Any) -> int:
+    """A step as a plain int. Raises UsageError if it is not a whole number that the format can hold."""
+    with contextlib.suppress(TypeError):
+        if not isinstance(step, bool) and 0 <= operator.index(step) <= MAX_INTEGER:
+            return operator.index(step)
+    raise UsageError(f"step is {step!r:.80}. It must be a whole number, zero or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    """The arguments of a save, checked."""
+
+    storage: Storage
+    step: int | None
+    metadata: Node
+    encoding: Encoding
+    overwrite: bool
+    #: Whether the lowest rank's value is taken where ranks differ.
+    lowest: bool
+
+
+def _check_options(request: SaveRequest) -> _Options:
+    if request.replicas not in ("compare", "lowest"):
+        raise UsageError(f"replicas is {request.replicas!r}. Use 'compare' or 'lowest'.")
+    if not isinstance(request.metadata, Mapping | None):
+        raise UsageError(f"metadata is a {type(request.metadata).__name__}. Pass a dict of plain values.")
+    path = request.path
+    return _Options(
+        storage=path if isinstance(path, Storage) else locate(path, request.storage_options),
+        step=None if request.step is None else check_step(request.step),
+        metadata=values.encode(dict(request.metadata or {}), ("metadata",)),
+        encoding=Encoding(request.compression, bool(request.packed)),
+        overwrite=bool(request.overwrite),
+        lowest=request.replicas == "lowest",
+    )
+
+
+@dataclass(frozen=True)
+class _Agreed:
+    """A save that all ranks mean, and this rank's state for it."""
+
+    options: _Options
+    captured: Captured
+    planner: Planner
+    #: Whether all ranks have the planner's cached plan.
+    has_plan: bool = False
+    rank_copies: dict[str, RankCopies] = dataclasses.field(default_factory=dict)
+
+
+class _Intent(Struct, array_like=True):
+    url: str
+    step: int | None
+    settings: list[str | bool | None]
+    cached_plan: str
+    #: One digest of all tensors that keep rank copies, if this rank has any.
+    buffers: bytes | None
+
+
+class _Agreement(Struct, array_like=True):
+    has_plan: bool
+    buffers_may_differ: bool
+
+
+def _agree(team: Team, adapter: Adapter, request: SaveRequest) -> _Agreed:
+    def inspect() -> tuple[_Agreed, dict[str, Fingerprint]]:
         request.precondition()
-        path = request.path
-        self._storage = path if isinstance(path, Storage) else locate(path, request.storage_options)
-        self._step = None if request.step is None else check_step(request.step)
-        self._encoding = Encoding(request.compression, bool(request.packed))
-        if request.replicas not in ("compare", "lowest"):
-            raise UsageError(f"replicas is {request.replicas!r}. Use 'compare' or 'lowest'.")
-        self._lowest = request.replicas == "lowest"
-        if not isinstance(request.metadata, Mapping | None):
-            raise UsageError(f"metadata is a {type(request.metadata).__name__}. Pass a dict of plain values.")
-        self._metadata = values.encode(dict(request.metadata or {}), ("metadata",))
-        self._captured = capture(request.state, self._adapter, self._team.rank)
-        self._tree_sections = planning.tree_sections(self._captured)
-        options = [request.compression, bool(request.packed), request.replicas]
-        self._description = planning.Description(self._captured, [self._team.rank, self._team.size, *options])
-        self._cached = planning.cached_plan(self._description)
-        url = sendable(self._storage.url)
-        return url, self._step, [*options, bool(request.overwrite)], self._cached.shared.id if self._cached else None
+        if team.size == 1:
+            require_no_other_ranks()
+        options = _check_options(request)
+        captured = capture(request.state, adapter, team.rank)
+        buffers = {} if options.lowest or team.size == 1 else rank_copies.fingerprints(captured)
+        return _Agreed(options, captured, _planner(team, options, captured)), buffers
 
-    def _compare_intents(self, intents: list[Any]) -> bool:
-        """Whether all ranks have the same plan at hand."""
-        paths, steps, options, plans = zip(*intents, strict=True)
-        require_same("the path", paths)
-        require_same("the step", steps)
-        require_same("compression, packed, replicas or overwrite", options)
-        self._request.check_destination()
-        return len(set(plans)) == 1
-
-    def _merge(self, sections: list[list[bytes]], _: object) -> None:
-        self._tree = planning.merge_sections(sections, lowest=self._lowest)
-
-    def _describe(self) -> tuple[list[bytes], bytes]:
-        return self._description.sections, self._description.slots
-
-    def _make_plan(self, sections: list[list[bytes]], slots: list[bytes]) -> bytes:
-        return planning.make_plan(sections, slots, self._encoding, lowest=self._lowest)
-
-    def _adopt(self, shared: Any) -> tuple[list[bytes], None]:
-        self._plan = self._cached or planning.adopt_plan(shared, self._team.rank, self._encoding)
-        planning.remember(self._description, self._plan)
-        return [replicas.replica_digests(self._captured.tensors, self._plan.shared.undeclared)], None
-
-    def _compare_replicas(self, digests: list[list[bytes]], _: object) -> None:
-        replicas.compare_replicas(digests)
-
-    def _begin(self) -> str:
-        tables = self._plan.shared.tables
-        # What is committed must open again, whatever registered hooks and merging made of the values.
-        NodeChecker(tables.tensors, per_rank=True).decode(self._tree)
-        need = planning.check_footprint(tables, self._encoding, self._storage.url)
-        if self._request.make_room:
-            self._request.make_room(self._storage, need)
-        self._id = secrets.token_hex(16)
-        self._attempt = self._storage.begin(self._id, overwrite=bool(self._request.overwrite))
-        self._storage.require_space(need)
-        return self._attempt.ticket
-
-    def _join(self, ticket: str) -> None:
-        try:
-            self._sink = self._storage.join(ticket)
-        except FileNotFoundError as error:
-            raise CheckpointError(
-                f"The storage at {self._storage.url} is not shared: what rank 0 created there cannot be seen here. "
-                "Save to a file system or an object store that every rank can reach."
-            ) from error
-
-    def _write(self) -> Any:
-        assert self._sink is not None
-        sink, plan, tensors = self._sink, self._plan, self._captured.tensors
-        duties = [
-            (plan.shared.tables.tensors[name], duty, tensors[name].pieces)
-            for name, listed in plan.duties.items()
-            for duty in listed
-        ]
-        exchange = SliverExchange(self._team.communicator, [one for one in duties if one[1].slivers])
-        try:
-            threads = thread_count(remote=self._storage.remote)
-            writer = ChunkWriter(sink, self._team.rank, self._encoding, threads)
-            writer.write_stream(exchange)
-        except Exception:
-            exchange.finish()
-            raise
-        exchange.finish()
-        writer.write_all([Chunk(info, duty.index, pieces) for info, duty, pieces in duties if not duty.slivers])
-        write_documents(sink, plan.documents, threads)
-        part = write_part(sink, self._team.rank, writer.entries, self._captured.per_rank)
-        sink.finish()
-        return part, sum(entry.length for _, entry in writer.entries), exchange.bytes_sent
-
-    def _commit(self, reports: list[Any]) -> tuple[int, int]:
-        assert self._attempt is not None
-        parts, written, exchanged = zip(*reports, strict=True)
-        manifest = new_manifest(
-            self._plan.shared.tables,
-            self._encoding,
-            id=self._id,
-            world_size=self._team.size,
-            step=self._step,
-            metadata=self._metadata,
-            root=self._attempt.root,
-            state=self._tree,
-            parts=tuple(msgspec.convert(part, PartInfo) for part in parts if part),
+    def intent() -> _Intent:
+        options = own.options
+        return _Intent(
+            url=sendable(options.storage.url),
+            step=options.step,
+            settings=[options.encoding.compression, options.encoding.packed, request.replicas, options.overwrite],
+            cached_plan=own.planner.cached_id,
+            buffers=xxhash.xxh3_128_digest(msgpack.encode(buffers)) if buffers else None,
         )
-        self._attempt.commit(encode_manifest(manifest))
-        return sum(written), sum(exchanged)
 
-    def _abort(self) -> None:
-        if self._sink:
-            self._sink.close()
-        if self._attempt:
-            self._attempt.abort()
+    def compare(intents: list[_Intent]) -> _Agreement:
+        require_same("the path", [one.url for one in intents])
+        require_same("the step", [one.step for one in intents])
+        require_same("compression, packed, replicas or overwrite", [one.settings for one in intents])
+        request.check_destination()
+        return _Agreement(
+            has_plan=planning.all_have_plan([one.cached_plan for one in intents]),
+            buffers_may_differ=len({one.buffers for one in intents if one.buffers}) > 1,
+        )
+
+    own, buffers = team.prepare("agree to save", inspect)
+    agreement = team.vote("agree to save", intent, compare, ballot=_Intent, decision=_Agreement, keep_waiting=always)
+    agreed = dataclasses.replace(own, has_plan=agreement.has_plan)
+    return _add_rank_copies(team, agreed, buffers) if agreement.buffers_may_differ else agreed
+
+
+def _planner(team: Team, options: _Options, captured: Captured) -> Planner:
+    return Planner(team, catalog.describe(captured), options.encoding, lowest=options.lowest)
+
+
+def _add_rank_copies(team: Team, agreed: _Agreed, buffers: dict[str, Fingerprint]) -> _Agreed:
+    """The copies are more tensors, so the ranks must look for a cached plan again."""
+    phase, options = "compare buffers", agreed.options
+    find = functools.partial(rank_copies.find_differences, world_size=team.size)
+    found = team.pool(phase, lambda: [buffers], find, message=dict[str, Fingerprint], decision=dict[str, Difference])
+    if not found:
+        return agreed
+    captured = team.prepare(phase, lambda: rank_copies.with_copies(agreed.captured, found, team.rank, team.size))
+    planner = team.prepare(phase, lambda: _planner(team, options, captured))
+    has_plan = team.vote(phase, lambda: planner.cached_id, planning.all_have_plan, ballot=str, decision=bool)
+    return _Agreed(options, captured, planner, has_plan, {name: one.copies for name, one in found.items()})
+
+
+def _snapshot(team: Team, agreed: _Agreed, arena: Arena) -> _Agreed:
+    tensors, plan = agreed.captured.tensors, agreed.planner.cached
+    needed = tensors
+    if agreed.has_plan and plan:  # which says what other replicas will write
+        names = {*plan.duties, *plan.shared.to_compare}
+        needed = {name: tensor for name, tensor in tensors.items() if name in names}
+    copies = team.each("snapshot", lambda: arena.copy(needed))
+    return dataclasses.replace(agreed, captured=dataclasses.replace(agreed.captured, tensors=copies))
+
+
+def _merge_values(team: Team, agreed: _Agreed) -> Node:
+    """The tree of all ranks, on rank 0."""
+    decide = functools.partial(merge.merge_trees, lowest=agreed.options.lowest)
+    return team.pool("merge values", lambda: merge.split_tree(agreed.captured), decide, message=merge.Subtree)
+
+
+def _compare_replicas(team: Team, agreed: _Agreed, plan: RankPlan) -> None:
+    if plan.shared.to_compare:
+        team.pool(
+            "compare replicas",
+            lambda: [replicas.digest_pieces(agreed.captured.tensors, plan.shared.to_compare)],
+            replicas.require_equal,
+            message=list[replicas.PieceDigest],
+        )
+
+
+def _begin(team: Team, agreed: _Agreed, plan: RankPlan, tree: Node, checkpoint: NewCheckpoint) -> str:
+    """Check what is to be committed, and begin an attempt. Returns its ticket."""
+    options, tables = agreed.options, plan.shared.tables
+
+    def begin(value_bytes: list[int]) -> str:
+        manifest = draft_manifest(
+            tables, options.encoding, world_size=team.size, step=options.step, metadata=options.metadata, state=tree
+        )
+        manifest = structs.replace(manifest, rank_copies=agreed.rank_copies)
+        draft = Draft.checked(manifest, dict(enumerate(value_bytes)))
+        return checkpoint.begin(draft, planning.check_footprint(tables, options.encoding, options.storage.url))
+
+    check = functools.partial(check_rank_values, agreed.captured.per_rank, tables.tensors)
+    return team.vote("begin", check, begin, ballot=int, decision=str, keep_waiting=always)
+
+
+def _join(team: Team, checkpoint: NewCheckpoint, ticket: str) -> Sink:
+    """Only once every rank has found the attempt does rank 0 make room for it."""
+    sink = team.prepare("make room", lambda: checkpoint.join(ticket))
+    team.lead("make room", checkpoint.make_room)
+    return sink
+
+
+class _Totals(Struct, array_like=True):
+    chunk_bytes: int
+    sliver_bytes: int
+
+
+def _write_and_commit(
+    team: Team, agreed: _Agreed, plan: RankPlan, sink: Sink, checkpoint: NewCheckpoint, after_commit: Callable[[], None]
+) -> _Totals:
+    options = agreed.options
+
+    def write() -> Written:
+        return write_share(team.communicator, sink, plan, agreed.captured, options.encoding, options.storage.remote)
+
+    def commit(shares: list[Written]) -> _Totals:
+        checkpoint.commit(tuple(share.part for share in shares if share.part))
+        after_commit()
+        return _Totals(sum(share.chunk_bytes for share in shares), sum(share.sliver_bytes for share in shares))
+
+    # Putting the manifest in place is one small write, and storage that hangs in it is noticed as in any other.
+    # Removing what the checkpoint replaces may take any time.
+    return team.vote("write", write, commit, ballot=Written, decision=_Totals, keep_waiting=checkpoint.is_in_place)

@@ -2,51 +2,54 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import msgspec
+from msgspec import Struct
 
+from zckpt.engine.ranks.votes import Pooled
 from zckpt.engine.save.merge import REMEDY
-from zckpt.engine.state.buffers import digest_of
+from zckpt.engine.state.buffers import Piece, digest_of
 from zckpt.engine.state.tensors import Tensor
 from zckpt.errors import ReplicaMismatchError
 from zckpt.plan.boxes import Box, volume, within
 from zckpt.threads import run_all, thread_count
 
-_DIGESTS = msgspec.msgpack.Decoder(list[tuple[str, Box, bytes]])
+_MAX_NAMED = 10
 
 
-def first_ranks(blobs_by_rank: Iterable[Sequence[bytes]]) -> dict[bytes, int]:
-    """Each distinct blob of a pool, with the lowest rank that has it."""
-    first: dict[bytes, int] = {}
-    for rank, blobs in enumerate(blobs_by_rank):
-        for blob in blobs:
-            first.setdefault(blob, rank)
-    return first
+class PieceDigest(Struct, frozen=True, array_like=True, gc=False):
+    """A quick hash of the elements that one rank holds in one box of a tensor."""
+
+    name: str
+    box: Box
+    digest: bytes
 
 
-def replica_digests(tensors: Mapping[str, Tensor], names: Iterable[str]) -> bytes:
-    pieces = [
-        (name, box, buffer, tensor.dtype)
-        for name in names
-        if (tensor := tensors.get(name)) and tensor.dtype
-        for box, buffer in tensor.pieces
-        if volume(box)
-    ]
-    digests = run_all(
-        lambda one: (one[0], one[1], digest_of(one[2], within(one[1], one[1]), one[3])), pieces, thread_count()
-    )
-    return msgspec.msgpack.encode(digests)
+def digest_pieces(tensors: Mapping[str, Tensor], names: Iterable[str]) -> list[PieceDigest]:
+    """The digests of the pieces, other than empty ones, that this rank holds of these tensors."""
+    jobs: list[tuple[str, str, Piece]] = []
+    for name in names:
+        tensor = tensors.get(name)
+        if tensor and tensor.dtype:
+            jobs += [(name, tensor.dtype, piece) for piece in tensor.pieces if volume(piece.box)]
+
+    def digest(job: tuple[str, str, Piece]) -> PieceDigest:
+        name, dtype, piece = job
+        return PieceDigest(name, piece.box, digest_of(piece.buffer, within(piece.box, piece.box), dtype))
+
+    return run_all(digest, jobs, thread_count())
 
 
-def compare_replicas(digests_by_rank: Sequence[Sequence[bytes]]) -> None:
-    seen: dict[tuple[str, Box], tuple[int, bytes]] = {}
-    different: dict[str, str] = {}
-    for blob, rank in first_ranks(digests_by_rank).items():
-        for name, box, digest in _DIGESTS.decode(blob):
-            other, expected = seen.setdefault((name, box), (rank, digest))
-            if digest != expected:
-                different.setdefault(name, f"{name!r} (rank {other} and rank {rank})")
-    if different:
-        more = f" and {len(different) - 10} more" if len(different) > 10 else ""
-        raise ReplicaMismatchError(
-            f"Ranks hold different values under one name: {', '.join(list(different.values())[:10])}{more}. {REMEDY}"
-        )
+def require_equal(digests: Sequence[Pooled[list[PieceDigest]]]) -> None:
+    """On rank 0: raise ReplicaMismatchError if two ranks have different digests for one box of a tensor."""
+    first_seen: dict[tuple[str, Box], tuple[int, bytes]] = {}
+    differences: dict[str, str] = {}
+    for pooled in digests:
+        rank = pooled.ranks[0]
+        for piece in pooled.message:
+            first_rank, expected = first_seen.setdefault((piece.name, piece.box), (rank, piece.digest))
+            if piece.digest != expected:
+                differences.setdefault(piece.name, f"{piece.name!r} (rank {first_rank} and rank {rank})")
+    if differences:
+        named = ", ".join(list(differences.values())[:_MAX_NAMED])
+        if len(differences) > _MAX_NAMED:
+            named += f" and {len(differences) - _MAX_NAMED} more"
+        raise ReplicaMismatchError(f"Ranks hold different values under one name: {named}. {REMEDY}")

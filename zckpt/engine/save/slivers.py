@@ -1,28 +1,41 @@
 """Send the parts of chunks that their writers do not own.
 
-All ranks post their transfers in one global order and wait for them in that order, so the earliest open transfer
+All ranks start their transfers in one global order and wait for them in that order, so the earliest open transfer
 always has both of its ends: no deadlock, with a bounded window of memory.
 """
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from zckpt.engine.chunks.writer import Chunk
-from zckpt.engine.ranks.team import Communicator, InFlight
+from zckpt.engine.ranks.communicator import Communicator, InFlight
 from zckpt.engine.state.buffers import HostBuffer, Piece, bytes_of
-from zckpt.format.dtypes import carrier
+from zckpt.format.dtypes import Array, carrier
 from zckpt.format.manifest import TensorInfo
-from zckpt.plan.boxes import intersect, shape_of, slices, within
+from zckpt.plan.boxes import Box, intersect, shape_of, slices, within
 from zckpt.plan.writes import Duty
 
+# How much may be in flight before a rank waits for its oldest transfers.
 _WINDOW_BYTES = 32 << 20
+_WINDOW_CHUNKS = 256
 
 
-@dataclass
-class _Posted:
+class Task(NamedTuple):
+    """A rank's duty for one chunk, with the tensor's record and the pieces that the rank holds of it."""
+
+    info: TensorInfo
+    duty: Duty
+    pieces: Sequence[Piece]
+
+
+@dataclass(frozen=True)
+class _Started:
+    """The transfers of one task. `chunk` is what they complete, if this rank is the writer."""
+
     chunk: Chunk | None
     transfers: list[InFlight]
     nbytes: int
@@ -31,10 +44,10 @@ class _Posted:
 class SliverExchange:
     """Iterating yields this rank's chunks as their slivers arrive. `finish` must follow, whatever happened between."""
 
-    def __init__(self, communicator: Communicator, duties: Sequence[tuple[TensorInfo, Duty, Sequence[Piece]]]) -> None:
+    def __init__(self, communicator: Communicator, tasks: Sequence[Task]) -> None:
         self._communicator = communicator
         self._failure: Exception | None = None
-        self._chunks = self._run(duties)
+        self._chunks = self._run(tasks)
         self.bytes_sent = 0
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -50,13 +63,14 @@ class SliverExchange:
         if self._failure:
             raise self._failure
 
-    def _run(self, duties: Sequence[tuple[TensorInfo, Duty, Sequence[Piece]]]) -> Iterator[Chunk]:
-        window: deque[_Posted] = deque()
+    def _run(self, tasks: Sequence[Task]) -> Iterator[Chunk]:
+        window: deque[_Started] = deque()
         held = 0
-        for number, (info, duty, pieces) in enumerate(duties, 1):
-            window.append(self._post(info, duty, pieces))
+        for number, task in enumerate(tasks, 1):
+            window.append(self._receive(task) if task.duty.writes else self._send(task))
             held += window[-1].nbytes
-            while window and (held > _WINDOW_BYTES or len(window) > 256 or number == len(duties)):
+            is_last = number == len(tasks)
+            while window and (is_last or held > _WINDOW_BYTES or len(window) > _WINDOW_CHUNKS):
                 oldest = window.popleft()
                 held -= oldest.nbytes
                 for transfer in oldest.transfers:
@@ -64,20 +78,32 @@ class SliverExchange:
                 if oldest.chunk:
                     yield oldest.chunk
 
-    def _post(self, info: TensorInfo, duty: Duty, pieces: Sequence[Piece]) -> _Posted:
-        arrays = [np.empty(shape_of(sliver.box), carrier(info.dtype)) for sliver in duty.slivers]
-        nbytes = sum(array.nbytes for array in arrays)
-        pairs = list(zip(duty.slivers, arrays, strict=True))
-        if duty.writes:
-            transfers = [self._communicator.receive(bytes_of(array), sliver.peer) for sliver, array in pairs]
-            received = [Piece(sliver.box, HostBuffer(array)) for sliver, array in pairs]
-            return _Posted(Chunk(info, duty.index, [*pieces, *received]), transfers, nbytes)
-        try:
-            for sliver, array in pairs:
-                for box, buffer in pieces:
-                    if (common := intersect(box, sliver.box)) is not None:
-                        buffer.read(within(common, box), array[slices(within(common, sliver.box))])
-        except Exception as error:
-            self._failure = self._failure or error  # the vote fails, so what is sent is never committed
+    def _receive(self, task: Task) -> _Started:
+        pieces, transfers, nbytes = list(task.pieces), [], 0
+        for sliver in task.duty.slivers:
+            array = np.empty(shape_of(sliver.box), carrier(task.info.dtype))
+            transfers.append(self._communicator.receive(bytes_of(array), sliver.peer))
+            pieces.append(Piece(sliver.box, HostBuffer(array)))
+            nbytes += array.nbytes
+        return _Started(Chunk(task.info, task.duty.index, pieces), transfers, nbytes)
+
+    def _send(self, task: Task) -> _Started:
+        transfers, nbytes = [], 0
+        for sliver in task.duty.slivers:
+            array = self._elements(task, sliver.box)
+            transfers.append(self._communicator.send(bytes_of(array), sliver.peer))
+            nbytes += array.nbytes
         self.bytes_sent += nbytes
-        return _Posted(None, [self._communicator.send(bytes_of(array), sliver.peer) for sliver, array in pairs], nbytes)
+        return _Started(None, transfers, nbytes)
+
+    def _elements(self, task: Task, box: Box) -> Array:
+        """This rank's values in a box. If reading fails, the vote will, so what is sent instead is never committed."""
+        array = np.empty(shape_of(box), carrier(task.info.dtype))
+        try:
+            for piece in task.pieces:
+                common = intersect(piece.box, box)
+                if common is not None:
+                    piece.buffer.read(within(common, piece.box), array[slices(within(common, box))])
+        except Exception as error:
+            self._failure = self._failure or error
+        return array

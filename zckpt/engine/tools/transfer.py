@@ -1,149 +1,132 @@
-"""An attempt that one process fills with the verified files of another checkpoint."""
+"""Move the verified files of a checkpoint into an attempt. `rewrite` decides which files, and commits."""
 
-import contextlib
 import functools
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
-
-import msgspec
+from typing import NamedTuple, TypeAlias
 
 from zckpt.engine.chunks.fetch import read_stored, whole_chunk
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.chunks.writer import Encoding, new_manifest, write_documents
+from zckpt.engine.chunks.writer import write_documents
 from zckpt.engine.progress import Meter, Progress
-from zckpt.engine.ranks.team import as_checkpoint_error
-from zckpt.errors import CheckpointExistsError, CorruptCheckpointError
 from zckpt.format import zarr_metadata
 from zckpt.format.digests import sha256
 from zckpt.format.index import Entry
-from zckpt.format.manifest import Manifest, encode_manifest, rerooted
+from zckpt.format.manifest import Manifest
 from zckpt.format.names import part_key
-from zckpt.plan.authorship import Tables
 from zckpt.storage.base import Sink, Storage, WrongSizeError
 from zckpt.threads import run_all, thread_count
 
-#: The chunks of one file, each with its tensor's name, in the order in which they lie there.
-Contents: TypeAlias = list[tuple[str, Entry]]
+
+class StoredChunk(NamedTuple):
+    """A chunk's entry, with the name of its tensor."""
+
+    name: str
+    entry: Entry
+
+
+#: The chunks of one file, in the order in which they lie there.
+Contents: TypeAlias = list[StoredChunk]
 
 
 def size_of(contents: Contents) -> int:
-    return sum(entry.length for _, entry in contents)
+    """The length of the file."""
+    return sum(chunk.entry.length for chunk in contents)
+
+
+def chunks_by_writer(source: Source) -> dict[int, Contents]:
+    """All chunks of a checkpoint, under the rank whose part lists them. Every part has a list."""
+    chunks: dict[int, Contents] = {part.rank: [] for part in source.manifest.parts}
+    source.load_parts(dict.fromkeys(chunks, "the index"))
+    for name in source.manifest.arrays():
+        for writer, entry in source.entries(name):
+            chunks[writer].append(StoredChunk(name, entry))
+    return chunks
 
 
 def files_of(source: Source) -> dict[str, Contents]:
-    source.load_parts({part.rank: "the index" for part in source.manifest.parts})
+    """The chunk files and packs of a checkpoint."""
     files: defaultdict[str, Contents] = defaultdict(list)
-    for name in source.manifest.arrays():
-        for _, entry in source.entries(name):
-            files[entry.file].append((name, entry))
+    for chunks in chunks_by_writer(source).values():
+        for chunk in chunks:
+            files[chunk.entry.file].append(chunk)
     for file, contents in files.items():
-        contents.sort(key=lambda one: one[1].offset)
+        contents.sort(key=lambda chunk: chunk.entry.offset)
         source.require_end_to_end(file, contents)
     return files
 
 
 def documents_of(manifest: Manifest) -> dict[str, bytes]:
+    """The Zarr documents of a checkpoint, by key."""
     return zarr_metadata.documents(manifest.arrays().values(), manifest.compression, packed=manifest.packed)
 
 
-def derived(manifest: Manifest, tables: Tables | None = None, packed: bool | None = None, **changes: Any) -> Manifest:
-    """The manifest of another checkpoint with the same state."""
-    kept = {field: getattr(manifest, field) for field in ("world_size", "step", "metadata", "state", "parts")}
-    return new_manifest(
-        tables or Tables(manifest.tensors, manifest.layouts, manifest.writers),
-        Encoding(manifest.compression, manifest.packed if packed is None else packed, manifest.block_size),
-        **(kept | {"id": secrets.token_hex(16), "root": ""} | changes),
-    )
+def threads_between(source: Source, destination: Storage) -> int:
+    """As many threads as the slower side needs."""
+    return max(source.threads, thread_count(remote=destination.remote))
 
 
 class Transfer:
+    """Writes a source's files to the sink of an attempt at `destination`."""
+
     def __init__(self, source: Source, destination: Storage, sink: Sink, progress: Progress | None) -> None:
         self.source, self.destination, self.sink = source, destination, sink
-        self.threads = max(source.threads, thread_count(remote=destination.remote))
+        self.threads = threads_between(source, destination)
         self._progress = progress
 
-    def meter(self, total: int) -> Meter:
-        return Meter(total, self._progress)
-
     def write_documents(self, manifest: Manifest) -> None:
+        """Write the Zarr documents that follow from the new manifest."""
         write_documents(self.sink, documents_of(manifest), self.threads)
 
     def copy_part(self, rank: int) -> None:
+        """Copy an index part as it is."""
         self.sink.write(part_key(rank), [self.source.part_bytes(rank, "the index")])
 
-    def write_files(self, files: dict[str, Contents], meter: Meter) -> None:
-        self.destination.require_space(sum(map(size_of, files.values())))
-        run_all(lambda file: self.sink.write(file, self._stream(files[file], meter)), list(files), self.threads)
+    def carry_over(self, files: dict[str, Contents], shortcut: Callable[[str, Contents], bool] | None = None) -> None:
+        """Give the attempt these files. Those for which `shortcut` fails are read, checked and written."""
+        meter = Meter(sum(map(size_of, files.values())), self._progress)
 
-    def _stream(self, contents: Contents, meter: Meter) -> Iterator[memoryview]:
+        def try_shortcut(file: str) -> bool:
+            is_done = shortcut is not None and shortcut(file, files[file])
+            if is_done:
+                meter.add(size_of(files[file]))
+            return is_done
+
+        outcomes = run_all(try_shortcut, list(files), self.threads)
+        left = [file for file, is_done in zip(files, outcomes, strict=True) if not is_done]
+        self.destination.require_space(sum(size_of(files[file]) for file in left))
+        run_all(lambda file: self.sink.write(file, self._verified_bytes(files[file], meter)), left, self.threads)
+
+    def _verified_bytes(self, contents: Contents, meter: Meter) -> Iterator[memoryview]:
         for name, entry in contents:
             for read in whole_chunk(self.source, name, entry):
                 yield read_stored(self.source, read, ("sha256", "xxh3"))
                 meter.add(read.stop - read.start)
 
-    def carry_over(self, files: dict[str, Contents], shortcut: Callable[[str, Contents], bool]) -> None:
-        """Give the attempt these files. Those for which `shortcut` fails are read, checked and written."""
-        meter = self.meter(sum(map(size_of, files.values())))
-
-        def is_done(file: str) -> bool:
-            if done := shortcut(file, files[file]):
-                meter.add(size_of(files[file]))
-            return done
-
-        outcomes = run_all(is_done, list(files), self.threads)
-        self.write_files({file: files[file] for file, done in zip(files, outcomes, strict=True) if not done}, meter)
-
     def adopt(self, file: str, contents: Contents) -> bool:
-        """Keep what an interrupted run wrote, once its SHA-256 has shown it to be right."""
+        """A shortcut: keep what an interrupted run wrote, once its SHA-256 has shown it to be right."""
         return self.sink.adopt(file, size_of(contents), functools.partial(self._matches, contents))
 
     def _matches(self, contents: Contents, storage: Storage, key: str) -> bool:
-        manifest = self.source.manifest
-        blocks = [
-            (entry.offset + start, entry.offset + min(start + step, entry.length), expected)
-            for _, entry in contents
-            for step in [entry.length if manifest.compression else manifest.block_size]
-            for start, expected in zip(range(0, entry.length, step), entry.sha256, strict=True)
-        ]
-        with (
-            contextlib.suppress(WrongSizeError, FileNotFoundError),
-            storage.open(key, [block[:2] for block in blocks]) as read_into,
-        ):
-            for start, stop, expected in blocks:
-                read_into(start, data := memoryview(bytearray(stop - start)))
-                if sha256(data) != expected:
-                    return False
-            return True
-        return False
-
-
-def transfer(
-    source: Source,
-    destination: Storage,
-    fill: Callable[[Transfer], Manifest],
-    *,
-    overwrite: bool,
-    progress: Progress | None,
-    resume_id: str | None = None,
-) -> None:
-    """Commit what `fill` writes. With `resume_id`, a failure leaves the files out of sight, for the next call."""
-    try:
-        attempt = destination.begin(resume_id or secrets.token_hex(16), overwrite=overwrite)
-        keep_files = resume_id is not None
+        digests = self._digests_by_range(contents)
         try:
-            with contextlib.closing(destination.join(attempt.ticket)) as sink:
-                manifest = fill(Transfer(source, destination, sink, progress))
-                sink.finish()
-            if manifest is not source.manifest:
-                attempt.commit(encode_manifest(msgspec.structs.replace(manifest, root=attempt.root)))
-            else:
-                attempt.commit(source.raw if attempt.root == manifest.root else rerooted(source.raw, attempt.root))
-        except (CorruptCheckpointError, CheckpointExistsError):
-            keep_files = False  # trying again would not help
-            raise
-        finally:
-            attempt.abort(keep_files=keep_files)
-    except OSError as error:
-        raise as_checkpoint_error(error, f"write {destination.url}") from error
+            with storage.open(key, list(digests)) as read_into:
+                for (start, stop), expected in digests.items():
+                    data = memoryview(bytearray(stop - start))
+                    read_into(start, data)
+                    if sha256(data) != expected:
+                        return False
+        except (WrongSizeError, FileNotFoundError):
+            return False
+        return True
+
+    def _digests_by_range(self, contents: Contents) -> dict[tuple[int, int], str]:
+        """The SHA-256 of each block of a file, by where it starts and stops."""
+        manifest = self.source.manifest
+        digests = {}
+        for _, entry in contents:
+            block = entry.length if manifest.compression else manifest.block_size
+            end = entry.offset + entry.length
+            for start, digest in zip(range(entry.offset, end, block), entry.sha256, strict=True):
+                digests[start, min(start + block, end)] = digest
+        return digests

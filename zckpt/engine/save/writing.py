@@ -1,0 +1,47 @@
+"""One rank writes its share of a save: its chunks, its Zarr documents and its index part."""
+
+from msgspec import Struct
+
+from zckpt.engine.chunks.writer import Chunk, ChunkWriter, Encoding, write_documents, write_part
+from zckpt.engine.ranks.communicator import Communicator
+from zckpt.engine.save.planning import RankPlan
+from zckpt.engine.save.slivers import SliverExchange, Task
+from zckpt.engine.state.capture import Captured
+from zckpt.format.manifest import PartInfo
+from zckpt.storage.base import Sink
+from zckpt.threads import thread_count
+
+
+class Written(Struct, array_like=True):
+    """What a rank reports once its files are durable."""
+
+    #: None if it had nothing to list.
+    part: PartInfo | None
+    chunk_bytes: int
+    #: What it sent to other writers.
+    sliver_bytes: int
+
+
+def write_share(
+    communicator: Communicator, sink: Sink, plan: RankPlan, captured: Captured, encoding: Encoding, is_remote: bool
+) -> Written:
+    """Chunks that need other ranks' slivers come first, so that no rank waits while another writes its own."""
+    tasks = [
+        Task(plan.shared.tables.tensors[name], duty, captured.tensors[name].pieces)
+        for name, duties in plan.duties.items()
+        for duty in duties
+    ]
+    exchange = SliverExchange(communicator, [task for task in tasks if task.duty.slivers])
+    try:
+        threads = thread_count(remote=is_remote)
+        writer = ChunkWriter(sink, communicator.rank, encoding, threads)
+        writer.write_stream(exchange)
+    except Exception:  # but not Ctrl-C, after which this rank leaves at once
+        exchange.finish()
+        raise
+    exchange.finish()
+    writer.write_all([Chunk(task.info, task.duty.index, task.pieces) for task in tasks if not task.duty.slivers])
+    write_documents(sink, plan.documents, threads)
+    part = write_part(sink, communicator.rank, writer.entries, captured.per_rank)
+    sink.finish()
+    return Written(part, sum(entry.length for _, entry in writer.entries), exchange.bytes_sent)
