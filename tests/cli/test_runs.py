@@ -7,6 +7,7 @@ import pytest
 
 import zckpt
 from tests.cli.files import contents, flip
+from tests.engine.run.runs import Pinned
 from zckpt.storage import locate
 
 LOSSES = {10: 3.0, 20: 1.0, 30: 9.0, 40: 2.0, 50: float("nan"), 60: 4.0}
@@ -126,3 +127,20 @@ def test_prune_clears_abandoned_attempts_but_no_live_one_and_nothing_foreign(cli
         assert sorted(os.listdir("run")) == [*data["unfinished"], "final", "step_00000001", "step_00000060"]
     finally:
         live.abort()
+
+
+def test_prune_says_which_checkpoints_it_ignores_for_their_names(cli):
+    for name in ("checkpoint-10", "checkpoint-9", "step-3"):
+        zckpt.save(f"other/{name}", {})
+    shown = " ".join(cli("prune", "other", "--keep", 1, "--dry-run").out.split())
+    assert "Ignored 3 checkpoints (checkpoint-9, checkpoint-10, step-3)" in shown
+    assert "would stay" not in shown
+    ignored = cli("prune", "other", "--keep", 1, "--json").json["ignored"]
+    assert sorted(ignored) == sorted(os.listdir("other")) == ["checkpoint-10", "checkpoint-9", "step-3"]
+
+
+def test_prune_names_a_step_that_cannot_be_removed_and_removes_the_others(cli):
+    with Pinned("run", 10).watching():
+        data = cli("prune", "run", "--keep", 1, "--json", status=1).json
+    assert ([one["step"] for one in data["unremovable"]], data["removed"]) == ([10], [20, 30, 40, 50])
+    assert steps() == [10, 60]

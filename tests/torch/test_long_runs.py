@@ -1,5 +1,6 @@
 """The manager and background saves on real ranks, under torchrun, and under the soak's kills."""
 
+import contextlib
 import gc
 import importlib.util
 import logging
@@ -9,8 +10,10 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -132,6 +135,79 @@ def test_damage_that_only_one_rank_meets_makes_all_fall_back_and_only_rank_0_log
             return step, run.steps(), ["c.1.0" in str(one.message) for one in heard], lines
 
     assert on_ranks(2, job) == [(1, [1], [True], ["saved", "saved", "loaded"]), (1, [1], [True], [])]
+
+
+def test_the_other_ranks_wait_past_their_timeout_for_whatever_rank_0_does_alone(tmp_path):
+    local, mirror, timeout = tmp_path / "local", tmp_path / "mirror", 1.0
+
+    def job(rank):
+        @contextlib.contextmanager
+        def slow(call, ending):
+            """On rank 0, the first `os.<call>` of a path with this ending outlasts the timeout."""
+            real, delays = getattr(os, call), [1.2 * timeout] if rank == 0 else []
+
+            def delayed(path, *args, **options):
+                if delays and str(path).endswith(ending):
+                    time.sleep(delays.pop())
+                return real(path, *args, **options)
+
+            dist.barrier()
+            with mock.patch.object(os, call, delayed):
+                yield
+            assert not delays
+
+        def manager(**options):
+            return zckpt.CheckpointManager(local, 1, mirror=mirror, background=False, **options)
+
+        skip_fsync(pytest.MonkeyPatch())
+        warnings.simplefilter("ignore")
+        with manager() as run:  # which also connects the ranks
+            run.save(1, state_of(rank, 2, 1))
+        run = manager(timeout=timeout)
+        with slow("open", "local/step_00000002/arrays/w/c.0.0"):  # rotation waits for the copy to the mirror
+            run.save(2, state_of(rank, 2, 2))
+            run.save(3, state_of(rank, 2, 3))
+        with slow("open", "local/step_00000004/arrays/w/c.0.0"):  # and so does `wait`
+            run.save(4, state_of(rank, 2, 4))
+            run.wait()
+        for step in (5, 6):
+            zckpt.save(local / f"step_{step:08d}", state_of(rank, 2, step))
+        with slow("rename", "local/step_00000006"):
+            run.rollback(5)
+        with slow("open", "local/step_00000005/arrays/w/c.0.0"):  # verified, before step 4 goes
+            run.save(6, state_of(rank, 2, 6))
+        run.wait()
+        if rank == 0:
+            (local / "step_00000006/arrays/w/c.1.0").unlink()
+        with slow("scandir", "mirror"), slow("rename", "local/step_00000006"):  # the listing, and setting aside
+            return run.restore(state_of(rank, 2, 0)), run.report.path
+
+    assert on_ranks(2, job) == [(6, str(mirror / "step_00000006"))] * 2
+
+
+def test_ranks_may_save_from_a_state_dict_but_not_once_the_outer_save_is_under_way(tmp_path):
+    def job(rank):
+        def save_inner(name):
+            return zckpt.async_save(tmp_path / name, state_of(rank, 2, 2)).result().step
+
+        class Table:
+            load_state_dict = None
+
+            def state_dict(self):
+                return {"step": save_inner("inner")}
+
+        refusals = []
+        logging.getLogger("zckpt").setLevel(logging.DEBUG)
+        logging.getLogger("zckpt").addHandler(handler := logging.Handler())
+        handler.emit = lambda record: refusals.append(str(error_of(lambda: save_inner("late"))))
+        zckpt.async_save(tmp_path / "outer", state_of(rank, 2, 1) | {"table": Table()}).result()
+        assert refusals
+        assert all("inside another" in text for text in refusals)
+
+    on_ranks(2, job)
+    assert sorted(os.listdir(tmp_path)) == ["inner", "outer"]
+    assert_holds(tmp_path / "outer", 1)
+    assert_holds(tmp_path / "inner", 2)
 
 
 def test_memory_threads_and_descriptors_stay_flat_over_200_saves(tmp_path):

@@ -1,58 +1,28 @@
 import errno
 import logging
 import os
+import re
 import shutil
 import signal
 import threading
 import time
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import zckpt
-from tests.support.disk import WRITES, Disk, skip_fsync, state_at, version_of, versions_in
+from tests.engine.run.runs import Full, damage, fill
+from tests.support.disk import Disk, state_at, version_of, versions_in
 from zckpt import CheckpointManager
 from zckpt.engine.save import background
-
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    skip_fsync(monkeypatch)
-
-
-def fill(directory, *steps, **options):
-    with CheckpointManager(directory, **options) as run:
-        return [step for step in steps if run.save(step, state_at(step))]
-
-
-def damage(directory, step, file="arrays/bias/c.0"):
-    path = directory / f"step_{step:08d}" / file
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
 
 
 def restored(run, **options):
     step = run.restore(state := state_at(-1), **options)
     assert version_of(state) == (-1 if step is None else step)
     return step
-
-
-class Full(Disk):
-    def handle(self, call, perform):
-        if call.name in WRITES and "/data/" in call.path:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return perform()
-
-
-@pytest.fixture
-def sigterms():
-    """The signals that reach the program's own handler."""
-    heard = []
-    old = signal.signal(signal.SIGTERM, lambda *_: heard.append("SIGTERM"))
-    yield heard
-    signal.signal(signal.SIGTERM, old)
 
 
 @pytest.mark.parametrize("in_background", [True, False])
@@ -412,3 +382,33 @@ def test_each_save_and_load_logs_one_line_with_the_figures_of_its_result(tmp_pat
         f"saved {saved.path}: 60 bytes in {saved.seconds:.3f} s, pause {saved.pause:.3f} s",
         f"loaded {saved.path} on 1 ranks (saved on 1): 60 bytes on this rank in {loaded.seconds:.3f} s",
     ]
+
+
+def test_each_manager_raises_its_own_errors_and_no_others(tmp_path):
+    failing, other = CheckpointManager(tmp_path / "a"), CheckpointManager(tmp_path / "b")
+    with Full(tmp_path).watching():
+        failing.save(1, state_at(1))
+        plain = zckpt.async_save(tmp_path / "plain", state_at(1))
+        background.wait_until_idle()
+    with other:
+        assert other.save(1, state_at(1))
+    assert "No space left" in str(plain.exception())
+    zckpt.save(tmp_path / "plain", state_at(1))
+    with pytest.raises(zckpt.CheckpointError, match="No space left"):
+        failing.close()
+    assert (failing.steps(), versions_in(tmp_path / "b")) == ([], [1])
+
+
+RECIPES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/long-runs.md").read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
+def test_each_recipe_of_the_manual_runs_by_itself(tmp_path, monkeypatch, recipe):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.root, "handlers", [])
+    logger = logging.getLogger("zckpt")
+    level = logger.level
+    try:
+        exec(recipe, {})
+    finally:
+        logger.setLevel(level)

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import zckpt
+from tests.engine.run.runs import damage
 from tests.support import places
 from tests.support.places import new_place, on_both, seed_of, state
 
@@ -87,3 +88,16 @@ def test_a_mirror_that_holds_another_run_is_left_as_it_is(local, place, step):
     with pytest.raises(zckpt.CheckpointError, match="already has step 5"), manager(local, place, keep=1) as run:
         run.save(step, state(1))
     assert seeds(place) == {5: 7}
+
+
+def test_the_mirror_keeps_its_own_best_intact_step(tmp_path):
+    with zckpt.CheckpointManager(tmp_path / "local", 2, keep_best="loss", mirror=tmp_path / "mirror") as run:
+        for step, loss in {1: 0.1, 2: 0.2, 3: 0.9}.items():
+            run.save(step, state(step), metadata={"loss": loss})
+        run.wait()
+        damage(tmp_path / "mirror", 1, "index/00000.json")
+        with pytest.warns(RuntimeWarning, match="mirror/step_00000001"):  # noqa: PT031
+            run.save(4, state(4), metadata={"loss": 0.9})
+            run.wait()
+    assert zckpt.CheckpointManager(tmp_path / "local").steps() == [1, 3, 4]
+    assert zckpt.CheckpointManager(tmp_path / "mirror").steps() == [2, 3, 4]

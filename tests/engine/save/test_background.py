@@ -1,4 +1,5 @@
 import errno
+import logging
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 import zckpt
 from tests.support.disk import Disk, state_at, version_at
 from zckpt.engine.save import background
+from zckpt.engine.state.buffers import HostBuffer
 
 
 class Gate(Disk):
@@ -98,6 +100,42 @@ def test_a_callback_may_save_while_the_program_waits_to(tmp_path):
     assert [version_at(tmp_path / name) for name in "123"] == [1, 2, 3]
 
 
+@pytest.mark.parametrize("caller", ["state_dict", "signal handler", "log handler"])
+def test_a_save_inside_a_save_holds_its_own_values_and_so_does_the_outer(tmp_path, monkeypatch, caplog, caller):
+    outer, inner = state_at(1), []
+
+    def save_once(*_):
+        if not inner:
+            inner.append(None)
+            inner[0] = zckpt.async_save(tmp_path / "inner", state_at(2))
+            assert inner[0].done()  # so it needs no snapshot
+
+    class Model:
+        load_state_dict = None
+
+        def state_dict(self):
+            save_once()
+            return state_at(1)["model"]
+
+    if caller == "state_dict":
+        outer["model"] = Model()
+    elif caller == "signal handler":  # in the middle of the snapshot
+        read = HostBuffer.read
+        monkeypatch.setenv("ZCKPT_THREADS", "1")
+        monkeypatch.setattr(HostBuffer, "read", lambda *args: (read(*args), signal.raise_signal(signal.SIGUSR1)))
+    else:  # on the save's own thread
+        caplog.set_level(logging.INFO, "zckpt")
+        monkeypatch.setattr(caplog.handler, "handle", save_once)
+    old = signal.signal(signal.SIGUSR1, save_once)
+    try:
+        zckpt.async_save(tmp_path / "outer", outer).result()
+        inner[0].result()
+    finally:
+        monkeypatch.undo()
+        signal.signal(signal.SIGUSR1, old)
+    assert (version_at(tmp_path / "outer"), version_at(tmp_path / "inner")) == (1, 2)
+
+
 @pytest.mark.parametrize("save", [zckpt.save, zckpt.async_save])
 def test_an_error_that_nobody_took_is_raised_once_by_the_next_save(tmp_path, save):
     fail_in_the_background(tmp_path)
@@ -129,11 +167,15 @@ import atexit, errno, multiprocessing, os, sys, threading, time
 import numpy as np
 
 def train():
+    global log
+    if HOW in ("end", "spawn"):
+        log = open(sys.argv[1] + ".log", "w")  # never flushed
+        atexit.register(print, "before the import", file=log if HOW == "end" else None)
     import zckpt
     real = os.mkdir
 
     def late_mkdir(*args):
-        while threading.main_thread().is_alive() and HOW != "child":
+        while threading.main_thread().is_alive() and HOW not in ("child", "spawn"):
             time.sleep(0.01)
         if FAILS:
             raise OSError(errno.EIO, "the disk is gone")
@@ -141,29 +183,36 @@ def train():
 
     os.mkdir = late_mkdir
     zckpt.async_save(sys.argv[1], {"model": {"w": np.arange(6.0) + 1}, "bias": np.ones(3, np.int32), "version": 1})
+    if HOW in ("end", "spawn"):
+        atexit.register(print, "after the save", file=log if HOW == "end" else None)
 
 HOW, FAILS = sys.argv[2], sys.argv[3] == "True"
 if HOW == "atexit":
     atexit.register(train)
     import zckpt
-elif HOW == "child":
-    child = multiprocessing.get_context("fork").Process(target=train)
+elif HOW == "end":
+    train()
+elif __name__ == "__main__":
+    child = multiprocessing.get_context("fork" if HOW == "child" else HOW).Process(target=train)
     child.start()
     child.join()
     sys.exit(child.exitcode)
-else:
-    train()
 """
 
 
 @pytest.mark.parametrize(
-    ("how", "fails"), [("end", False), ("end", True), ("atexit", False), ("child", False), ("child", True)]
+    ("how", "fails"),
+    [("end", False), ("end", True), ("atexit", False), ("child", False), ("child", True), ("spawn", True)],
 )
 def test_a_save_in_flight_at_exit_is_finished_or_fails_the_process(tmp_path, how, fails):
-    command = [sys.executable, "-c", SCRIPT, tmp_path / "ckpt", how, str(fails)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(zckpt.__file__).parents[1], timeout=200)
+    (tmp_path / "job.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "job.py", tmp_path / "ckpt", how, str(fails)]
+    environment = os.environ | {"PYTHONPATH": str(Path(zckpt.__file__).parents[1])}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=200)
     assert (done.returncode, "the disk is gone" in done.stderr) == (int(fails), fails), done.stderr
     assert version_at(tmp_path / "ckpt") == (None if fails else 1)
+    if how in ("end", "spawn"):  # every exit handler has run once, and the program's open file was flushed
+        assert (tmp_path / "ckpt.log").read_text() + done.stdout == "after the save\nbefore the import\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
