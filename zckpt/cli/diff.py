@@ -8,8 +8,9 @@ from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, number, paragraph, table, typed
 from zckpt.cli.values import brief, contrast, json_number
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.tools.diff import Comparison, Difference, diff
+from zckpt.engine.tools.diff import Comparison, diff
 from zckpt.engine.tools.distance import Distance
+from zckpt.engine.tools.tree_diff import Difference
 from zckpt.format.manifest import Manifest
 from zckpt.format.values import Node, tag_of
 from zckpt.storage import locate

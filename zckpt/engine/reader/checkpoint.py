@@ -1,8 +1,6 @@
 """An open checkpoint, for reading with numpy alone."""
 
-import difflib
 import functools
-import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.reader import zarr_tree
+from zckpt.engine.reader import claims, display, zarr_tree
 from zckpt.engine.reader.lazy import LazyArray
 from zckpt.engine.reader.lazy_values import ReadingDecoder, metadata_of
 from zckpt.errors import UsageError
@@ -28,15 +26,53 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Region:
-    """A box of a tensor, and the ranks that own it."""
+    """A box of a tensor, and the ranks that own it. `Checkpoint.regions` gives these.
+
+    Attributes:
+        offset: The index of the box's first element.
+        shape: The box's length along each axis.
+        ranks: Its owners. There are several where ranks held replicas.
+
+    Example:
+        Region(offset=(4, 0), shape=(4, 6), ranks=(1, 3))  # ranks 1 and 3 each hold tensor[4:8, 0:6]
+    """
 
     offset: tuple[int, ...]
     shape: tuple[int, ...]
     ranks: tuple[int, ...]
 
 
+def regions_of(layout: Layout) -> list[Region]:
+    """The boxes of a layout that are not empty, with their owners."""
+    regions = []
+    for box, ranks in owned_boxes(layout):
+        offset = tuple(start for start, _ in box)
+        regions.append(Region(offset, shape_of(box), ranks))
+    return regions
+
+
 class Checkpoint(Mapping[str, LazyArray]):
-    """The tensors of a checkpoint by name. Get one from `zckpt.open`; it holds no file open."""
+    """A mapping from the names of a checkpoint's tensors to lazy arrays, in saved order. Get one from `zckpt.open`.
+
+    A name is a tensor's keys in the saved state, joined by "/". A checkpoint holds no file open, so it needs no
+    closing, though `with` is allowed. It can be shared between threads, and pickles as its location. It equals only
+    itself; `zckpt diff` compares contents.
+
+    Attributes:
+        path: Its folder or URL.
+        world_size: The number of ranks that it belongs to.
+        step: The step that the save was given, or None.
+        format_version: The version of the format that it was written in, such as "1.0".
+
+    Raises:
+        CorruptCheckpointError: From whatever reads, if a file that it needs is missing or damaged.
+        CheckpointNotFoundError: From whatever reads, if the checkpoint was removed or replaced since it was opened.
+
+    Example:
+        ckpt = zckpt.open("run/step_00001000")
+        for name, array in ckpt.items():
+            print(name, array.shape, array.dtype)
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -48,15 +84,30 @@ class Checkpoint(Mapping[str, LazyArray]):
 
     @functools.cached_property
     def metadata(self) -> dict[Any, Any]:
+        """The dict that the save was given as `metadata`.
+
+        Raises:
+            CheckpointError: If the `decode` of a registered type in it fails.
+        """
         return metadata_of(self._source)
 
     @functools.cached_property
     def state(self) -> dict[Any, Any]:
-        """The saved tree: plain values as they were, tensors as lazy arrays, per-rank values as sequences."""
+        """The saved tree: plain values as they were, tensors as lazy arrays, per-rank values as sequences.
+
+        An object is an `Opaque` if its type is not registered, or is the user's own and holds tensors.
+
+        Raises:
+            CheckpointError: If the `decode` of a registered type in it fails.
+
+        Example:
+            learning_rate = ckpt.state["optim"]["param_groups"][0]["lr"]
+        """
         state: dict[Any, Any] = ReadingDecoder(self._source).decode(self._manifest.state)
         return state
 
     def __getitem__(self, name: str) -> LazyArray:
+        """The tensor of that name, unread. Raises KeyError, which suggests similar names, if there is none."""
         if name not in self._manifest.tensors:
             raise KeyError(_NoSuchTensor(name, self))
         return LazyArray(self._source, name)
@@ -84,71 +135,113 @@ class Checkpoint(Mapping[str, LazyArray]):
         return Checkpoint, (self._source,)
 
     def regions(self, name: str) -> list[Region]:
-        """Who owns what of a tensor. A flat range appears as the few boxes that it is made of."""
-        layout = self._manifest.layouts[self._manifest.tensors[self[name].name].layout]
-        return [Region(tuple(start for start, _ in box), shape_of(box), ranks) for box, ranks in owned_boxes(layout)]
+        """Which ranks own which boxes of a tensor. A flat range appears as the few boxes that it is made of.
+
+        Raises:
+            KeyError: If there is no such tensor.
+            CorruptCheckpointError: If the manifest claims a huge tensor that the files do not hold.
+
+        Example:
+            for region in ckpt.regions("model/wte.weight"):
+                print(region.ranks, region.offset, region.shape)
+        """
+        if name not in self:
+            raise KeyError(_NoSuchTensor(name, self))
+        claims.check_before_listing(self._source, name)
+        return regions_of(self._manifest.layouts[self._manifest.tensors[name].layout])
 
     def read_rank(self, rank: int, *, world_size: int | None = None) -> dict[str, Any]:
-        """One rank's region of each tensor that it has a share in; with `world_size`, as `reshard` would assign them.
+        """Read one rank's share of each tensor that it has a share in.
 
-        A flat range comes as an array with one axis, and several regions of one tensor as a list of arrays.
-        Where there are fewer rows than ranks, a share may be empty.
+        Args:
+            rank: Whose shares to read.
+            world_size: Divide the tensors as `zckpt.reshard` would for this many ranks. By default, as they were saved.
+
+        Returns:
+            New arrays in C order, by name. A flat range comes as an array with one axis, and several regions of one
+            tensor as a list of arrays. Where there are fewer rows than ranks, a share may be empty.
+
+        Raises:
+            ValueError: If the rank or the world size is out of range. It is a CheckpointError too.
+            CorruptCheckpointError: If a file that holds some of these shares is missing or damaged.
+
+        Example:
+            last_quarter = ckpt.read_rank(3, world_size=4)["model/wte.weight"]
         """
-        size = Target.parse(self.world_size if world_size is None else world_size).world_size
+        if world_size is None:
+            world_size = self.world_size
+        world_size = Target.parse(world_size).world_size
         rank = operator.index(rank)
-        if not 0 <= rank < size:
-            raise UsageError(f"There is no rank {rank} among {size}. Pass a rank from 0 to {size - 1}.")
-        layouts = layouts_at(self._manifest, size)
-        found = {name: self._read_regions(name, layout, rank) for name, layout in layouts.items()}
-        return {name: arrays if len(arrays) > 1 else arrays[0] for name, arrays in found.items() if arrays}
+        if not 0 <= rank < world_size:
+            raise UsageError(f"There is no rank {rank} among {world_size}. Pass a rank from 0 to {world_size - 1}.")
 
-    def _read_regions(self, name: str, layout: Layout, rank: int) -> list[Array]:
+        shares: dict[str, Array | list[Array]] = {}
+        for name, layout in layouts_at(self._manifest, world_size).items():
+            arrays = self._read_share(name, layout, rank)
+            if len(arrays) == 1:
+                shares[name] = arrays[0]
+            elif arrays:
+                shares[name] = arrays
+        return shares
+
+    def _read_share(self, name: str, layout: Layout, rank: int) -> list[Array]:
+        claims.check_before_listing(self._source, name)
+        tensor = self[name]
         if not isinstance(layout, FlatLayout):
-            return [self[name][slices(box)] for box in boxes_of(layout, rank)]
-        return [
-            np.concatenate([self[name][slices(box)].reshape(-1) for box in boxes])
-            for span in layout.regions
-            if rank in RankList(span.ranks)
-            and (boxes := span_boxes((span.start, span.start + span.length), layout.shape))
-        ]
+            return [tensor[slices(box)] for box in boxes_of(layout, rank)]
+        arrays = []
+        for span in layout.regions:
+            if span.length and rank in RankList(span.ranks):
+                boxes = span_boxes((span.start, span.start + span.length), layout.shape)
+                arrays.append(np.concatenate([tensor[slices(box)].reshape(-1) for box in boxes]))
+        return arrays
 
     def zarr(self) -> "zarr.Group":
-        """The tensors as a read-only Zarr group, whose store verifies every chunk and raises on a missing one."""
-        from zckpt.engine.reader.zarr_store import open_group
+        """The tensors as a read-only Zarr group, whose store verifies every chunk that it serves.
+
+        Raises:
+            CorruptCheckpointError: From a read, if a chunk is missing or damaged. From opening an array, if it is
+                large and the files hold next to none of it.
+
+        Example:
+            rows = ckpt.zarr()["model/wte.weight"][2:4]
+        """
+        from zckpt.engine.reader.zarr_store import open_group  # zarr is slow to import
 
         return open_group(self._source)
 
     def references(self) -> dict[str, Any]:
         """Kerchunk references to the chunks, through which stock zarr and fsspec read even a packed checkpoint.
 
-        The group of tensors is at reference://arrays. The result is plain JSON and holds absolute paths or URLs.
-        Nothing that is read through it is verified.
+        The result is plain JSON and holds absolute paths or URLs. Nothing that is read through it is verified.
+
+        Raises:
+            CorruptCheckpointError: If the index is damaged, or lacks a chunk.
+
+        Example:
+            group = zarr.open_group("reference://arrays", mode="r", storage_options={"fo": ckpt.references()})
         """
         return zarr_tree.references(self._source)
 
     def __repr__(self) -> str:
-        size = self._manifest.tensor_bytes()
-        unit = min(5, int(math.log10(max(size, 1))) // 3)
-        shown = f"{size / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[unit]}"
+        size = display.size(self._manifest.tensor_bytes())
         return (
-            f"<zckpt.Checkpoint {self.path!r}: {len(self)} tensors, {shown}, "
+            f"<zckpt.Checkpoint {self.path!r}: {len(self)} tensors, {size}, "
             f"world_size={self.world_size}, step={self.step}>"
         )
 
 
 class _NoSuchTensor:
-    """A KeyError's message. It looks for near names only if someone reads it, which `get` never does."""
+    """A KeyError's message. It looks for similar names only if someone reads it, which `get` never does."""
 
     def __init__(self, name: object, checkpoint: Checkpoint) -> None:
-        self._name, self._checkpoint = name, checkpoint
+        self._name = name
+        self._checkpoint = checkpoint
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (repr(self),)
 
     def __repr__(self) -> str:
-        names = list(self._checkpoint)
-        below = [name for name in names if name.startswith(f"{self._name}/")]
-        short = [name for name in names[:20_000] if len(name) < 300]
-        near = below[:3] or difflib.get_close_matches(str(self._name), short)
-        hint = f"Did you mean one of {near}?" if near else "Values that are not tensors are in `.state`."
+        similar = display.similar_names(str(self._name), list(self._checkpoint))
+        hint = f"Did you mean one of {similar}?" if similar else "Values that are not tensors are in `.state`."
         return f"{self._checkpoint.path} has no tensor {self._name!r}. {hint}"

@@ -1,29 +1,49 @@
 """A saved tensor that reads like a numpy array."""
 
-import bisect
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from zckpt.engine.chunks.fetch import fetch, plan_reads
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.state.buffers import Buffer, HostBuffer, Piece
-from zckpt.errors import CheckpointError
-from zckpt.format.dtypes import Array, carrier, numpy_dtype
-from zckpt.plan.boxes import Box, shape_of, slices
-from zckpt.plan.indexing import Patch, plan_gather
+from zckpt.engine.reader.gather import read_index
+from zckpt.engine.reader.operators import ArrayOperators
+from zckpt.format.dtypes import Array, numpy_dtype
+
+# Iteration reads about this much at a time.
+_BATCH_BYTES = 4 << 20
 
 
-class LazyArray:
-    """Indexing reads just the blocks that it needs, checks their SHA-256, and returns numpy."""
+class LazyArray(ArrayOperators):
+    """A tensor of an open checkpoint, which is read when its values are needed. Get one from a `Checkpoint`.
+
+    Indexing reads only the blocks that hold the picked elements. Operators, ufuncs and `np.asarray` read all of it,
+    each time. Every read checks SHA-256 digests, and gives what numpy would for the saved array. An array that is read
+    is new and in C order, whatever order the tensor had in memory. Nothing can be written: assignment, `+=` and `out=`
+    raise TypeError.
+
+    Attributes:
+        name: The tensor's name in the checkpoint.
+        path: Its Zarr array's folder, seen from the checkpoint's. A packed checkpoint has no such folder.
+        chunks: The shape of its chunks.
+        shape, ndim, size, nbytes: As in numpy.
+
+    Raises:
+        CorruptCheckpointError: From any read, if a file that it needs is missing or damaged.
+        CheckpointNotFoundError: From any read, if the checkpoint was removed or replaced since it was opened.
+
+    Example:
+        weight = zckpt.open("ckpt")["model/wte.weight"]
+        first_rows = weight[:8]
+        zeros = np.sum(weight == 0)
+    """
 
     def __init__(self, source: Source, name: str) -> None:
         self._source = source
         self._info = source.manifest.tensors[name]
         self.name = name
-        #: The array's folder, seen from the checkpoint's: where stock readers find it, unless that is packed.
         self.path = source.manifest.key(self._info.path)
         self.shape = self._info.shape
         self.chunks = self._info.chunks
@@ -33,39 +53,75 @@ class LazyArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements. bfloat16 and the float8 types are those of ml_dtypes."""
         return numpy_dtype(self._info.dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        source, info = self._source, self._info
-        gather = plan_gather(index, self.shape, self.chunks, source.manifest.block_of(info) // info.itemsize)
-        nbytes = math.prod(gather.shape) * info.itemsize
-        source.require_backing(self.name, (patch.box for patch in gather.patches()), nbytes)
-        try:
-            gathered = np.empty(gather.shape, carrier(info.dtype))
-        except MemoryError as error:
-            raise CheckpointError(f"{nbytes:,} bytes of {self.name!r} do not fit in memory. Read slices.") from error
-        pieces = [Piece(patch.box, _buffer(patch, gathered)) for patch in gather.patches()]
-        fetch(source, plan_reads(source, [(self.name, pieces)]), "sha256", copy=True)
-        result = gathered.view(self.dtype)[gather.index]
-        return result.copy() if isinstance(result, np.ndarray) and not result.flags.c_contiguous else result
+        """Read what any numpy index picks, such as `[2:4, ::2]` or `[[7, 0]]`.
+
+        Raises:
+            IndexError: Where numpy would.
+            CheckpointError: If the result does not fit in memory.
+        """
+        return read_index(self._source, self.name, index)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Read the whole tensor, for `np.asarray`. Raises ValueError for `copy=False`."""
         if copy is False:
             raise ValueError(f"{self.name!r} lies in storage, and cannot become an array without a copy")
         return np.asarray(self[...], dtype)
 
     def __len__(self) -> int:
+        """The length of the first axis. Raises TypeError if there is none."""
         if not self.shape:
             raise TypeError(f"{self.name!r} has no axes, and so no length")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        rows = max(1, (4 << 20) * len(self) // max(1, self.nbytes))
+        """Go along the first axis, reading a few megabytes at a time."""
+        for batch in self._batches():
+            yield from batch
+
+    def __contains__(self, value: Any) -> bool:
+        """Whether `(self == value).any()`, as in numpy."""
+        if np.ndim(value) < self.ndim:  # then every row is compared with the same thing
+            return any(value in batch for batch in self._batches())
+        return value in np.asarray(self)
+
+    def _batches(self) -> Iterator[Array]:
+        rows = max(1, _BATCH_BYTES * len(self) // max(1, self.nbytes))
         for start in range(0, len(self), rows):
-            yield from self[start : start + rows]
+            yield self[start : start + rows]
 
     def __bool__(self) -> bool:
-        return bool(self[...])
+        return bool(self._single_element())
+
+    def __int__(self) -> int:
+        return int(self._single_element())
+
+    def __float__(self) -> float:
+        return float(self._single_element())
+
+    def __complex__(self) -> complex:
+        return complex(self._single_element())
+
+    def __index__(self) -> int:
+        return operator.index(self._single_element())
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return repr(self)
+        return format(self._single_element(), spec)
+
+    def _single_element(self) -> Array:
+        """The array, for conversion to a scalar.
+
+        numpy refuses that unless there is just one element. So any other tensor is not read, and numpy gets a blank
+        array of the same shape to raise its own error about.
+        """
+        if self.size == 1:
+            return np.asarray(self)
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LazyArray, (self._source, self.name)
@@ -75,31 +131,3 @@ class LazyArray:
 
     def __repr__(self) -> str:
         return f"<zckpt.LazyArray {self.name!r} {self._info.dtype}{list(self.shape)}>"
-
-
-def _buffer(patch: Patch, gathered: Array) -> Buffer:
-    out = gathered[slices(patch.place)]
-    return HostBuffer(out) if out.shape == shape_of(patch.box) else _Sieve(patch, out)
-
-
-class _Sieve(Buffer):
-    """Stands for a patch's bounding box, and keeps only the picked elements of what is written to it."""
-
-    def __init__(self, patch: Patch, out: Array) -> None:
-        self._patch, self._out = patch, out
-
-    def read(self, box: Box, out: Array) -> None:
-        raise NotImplementedError("a sieve does not hold all of its box")
-
-    def write(self, box: Box, values: Array) -> None:
-        place = []
-        for axis, (picks, (start, stop)) in enumerate(zip(self._patch.picks, box, strict=True)):
-            origin = picks[0] + start
-            low, high = bisect.bisect_left(picks, origin), bisect.bisect_left(picks, picks[0] + stop)
-            if low == high:
-                return
-            here = picks[low:high]
-            own = slice(here[0] - origin, None, here.step) if isinstance(here, range) else here - origin
-            values = values[(*[slice(None)] * axis, own)]
-            place.append((low, high))
-        self._out[slices(tuple(place))] = values

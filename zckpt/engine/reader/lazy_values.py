@@ -10,34 +10,51 @@ from zckpt.format.values import Decoder, Node, references, tag_of
 
 
 def metadata_of(source: Source) -> dict[Any, Any]:
+    """The dict that the save was given as `metadata`."""
     return dict(ReadingDecoder(source).decode(source.manifest.metadata))
 
 
 class ReadingDecoder(Decoder):
+    """Turns nodes into the values of `Checkpoint.state`. It reads no file itself."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
 
     def tensor(self, name: str) -> LazyArray:
+        """A tensor becomes a lazy array."""
         return LazyArray(self._source, name)
 
     def per_rank(self, name: str, world_size: int) -> "_RankValues":
+        """A per-rank value becomes a lazy sequence, with an item for each rank that saved."""
         return _RankValues(self._source, name, world_size)
 
+    def object(self, name: str, value: Any) -> Any:
+        """An object is rebuilt if its type is registered, and otherwise stays opaque."""
+        if name in BY_NAME:
+            return rebuild(name, value, self._source.storage.url)
+        return Opaque(name, value)
+
     def decode(self, node: Node, depth: int = 0) -> Any:
-        # Python's own containers hold lazy arrays as well as any; the `decode` of another type expects real ones.
-        if tag_of(node) == "object" and not node["type"].startswith("python.") and any(references(node)):
+        """As the base class does, but a user's object that holds tensors stays opaque.
+
+        Its registered `decode` would expect real tensors. Python's own containers hold lazy arrays as well as any.
+        """
+        is_users_object = tag_of(node) == "object" and not node["type"].startswith("python.")
+        if is_users_object and any(references(node)):
             return Opaque(node["type"], self.decode(node["value"], depth + 1))
         return super().decode(node, depth)
 
-    def object(self, name: str, value: Any) -> Any:
-        return rebuild(name, value, self._source.storage.url) if name in BY_NAME else Opaque(name, value)
-
 
 class _RankValues(Sequence[Any]):
-    """Each saving rank's value, read when it is asked for. None for a rank that had none."""
+    """Each saving rank's value, read when it is asked for. None for a rank that had none.
+
+    It equals any sequence of equal items. Like a lazy array, it hashes by identity.
+    """
 
     def __init__(self, source: Source, name: str, world_size: int) -> None:
-        self._source, self._name, self._ranks = source, name, range(world_size)
+        self._source = source
+        self._name = name
+        self._ranks = range(world_size)
 
     def __len__(self) -> int:
         return len(self._ranks)
@@ -45,9 +62,17 @@ class _RankValues(Sequence[Any]):
     def __getitem__(self, rank: Any) -> Any:
         if isinstance(rank, slice):
             return [self[one] for one in self._ranks[rank]]
-        return ReadingDecoder(self._source).decode(
-            self._source.rank_values(self._ranks[rank], self._name).get(self._name)
-        )
+        nodes = self._source.rank_values(self._ranks[rank], self._name)
+        return ReadingDecoder(self._source).decode(nodes.get(self._name))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Sequence) or isinstance(other, str | bytes):
+            return NotImplemented
+        if other is self:
+            return True
+        return len(self) == len(other) and list(self) == list(other)
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"<per-rank values {self._name!r} of {len(self)} ranks>"

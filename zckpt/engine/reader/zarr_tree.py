@@ -1,7 +1,7 @@
 """A checkpoint's tensors as a Zarr hierarchy in which they go by their names, whatever lies on disk."""
 
 import re
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -14,60 +14,94 @@ from zckpt.format.names import ARRAYS, ZARR_JSON, chunk_key, escape, parents
 from zckpt.plan.boxes import Index
 
 # Zarr forbids these as names of nodes, and zarr-python takes a backslash for a slash.
-_NO_NODE = re.compile(r"\.*|__.*|zarr\.json|.*\\.*", re.DOTALL)
-_CHUNK = re.compile(r"c(?:\.(?:0|[1-9][0-9]{0,15}))*")
+_FORBIDDEN_NAME = re.compile(r"\.*|__.*|zarr\.json|.*\\.*", re.DOTALL)
+_CHUNK_NAME = re.compile(r"c(?:\.(?:0|[1-9][0-9]{0,15}))*")
+
+
+@dataclass(frozen=True)
+class Document:
+    """The `zarr.json` of a tensor, or of a group if `tensor` is None."""
+
+    tensor: str | None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One chunk of a tensor."""
+
+    tensor: str
+    index: Index
 
 
 class ZarrTree:
+    """Gives each tensor a path in the hierarchy, and tells what a Zarr key stands for.
+
+    A tensor's path is its name wherever Zarr allows that. The others get an escaped name, with a number if that is
+    taken. Last, the paths that the arrays have on disk are added where they are free, but are not listed.
+    """
+
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._nodes: dict[str, str | None] = {"": None}
         # Names that Zarr allows go first, so that a name never leads to another tensor than its own.
-        names = sorted(manifest.tensors, key=len)
-        for name in [name for name in names if not self._place(name, name)]:
-            path = "/".join(escape(key) if _NO_NODE.fullmatch(key) else key for key in name.split("/"))
-            attempt = 0
-            while not self._place(path, name):
-                path, attempt = f"{escape(name)}-{attempt}", attempt + 1
+        unplaced = []
+        for name in sorted(manifest.tensors, key=len):
+            if not self._try_to_place(name, at=name):
+                unplaced.append(name)
+        for name in unplaced:
+            self._place_escaped(name)
         #: The tensor at each path; None for a group.
         self.listed = dict(self._nodes)
-        # The paths that stock readers use lead to the same arrays.
         for name, info in manifest.arrays().items():
-            self._place(info.path.removeprefix(f"{ARRAYS}/"), name)
+            self._try_to_place(name, at=info.path.removeprefix(f"{ARRAYS}/"))
 
-    def _place(self, path: str, name: str) -> bool:
-        if path in self._nodes or len(path) > MAX_KEY_BYTES or any(map(_NO_NODE.fullmatch, path.split("/"))):
+    def _try_to_place(self, name: str, at: str) -> bool:
+        is_allowed = len(at) <= MAX_KEY_BYTES and not any(map(_FORBIDDEN_NAME.fullmatch, at.split("/")))
+        if not is_allowed or at in self._nodes:
             return False
-        groups = parents(path)
-        if any(self._nodes.get(group) is not None for group in groups):
+        groups = parents(at)
+        if any(self._nodes.get(group) is not None for group in groups):  # it would lie inside an array
             return False
         self._nodes.update(dict.fromkeys(groups))
-        self._nodes[path] = name
+        self._nodes[at] = name
         return True
 
-    def find(self, key: str) -> tuple[str | None, Index | None] | None:
-        """The tensor that a key belongs to (None: a group), and its chunk (None: the document); None if no such key."""
+    def _place_escaped(self, name: str) -> None:
+        path = "/".join(escape(key) if _FORBIDDEN_NAME.fullmatch(key) else key for key in name.split("/"))
+        number = 0
+        while not self._try_to_place(name, at=path):
+            path = f"{escape(name)}-{number}"
+            number += 1
+
+    def find(self, key: str) -> Document | Chunk | None:
+        """What a Zarr key stands for; None if the hierarchy has no such key."""
         path, _, leaf = key.rpartition("/")
         if path not in self._nodes:
             return None
         name = self._nodes[path]
         if leaf == ZARR_JSON:
-            return name, None
-        if name is None or not _CHUNK.fullmatch(leaf):
+            return Document(name)
+        if name is None or not _CHUNK_NAME.fullmatch(leaf):
             return None
-        index, grid = tuple(map(int, leaf.split(".")[1:])), self._manifest.tensors[name].grid
-        is_inside = len(index) == len(grid) and all(at < count for at, count in zip(index, grid, strict=True))
-        return (name, index) if is_inside else None
+        index = tuple(map(int, leaf.split(".")[1:]))
+        grid = self._manifest.tensors[name].grid
+        if len(index) != len(grid) or any(at >= count for at, count in zip(index, grid, strict=True)):
+            return None
+        return Chunk(name, index)
 
     def document(self, name: str | None, compression: str | None) -> bytes:
-        info = None if name is None else self._manifest.tensors[name]
-        if info and not info.nbytes:
+        """The `zarr.json` of a tensor whose chunks are served with this compression, or of a group for None."""
+        if name is None:
+            return zarr_metadata.GROUP
+        info = self._manifest.tensors[name]
+        if not info.nbytes:
             # zarr would walk the other axes of the grid, and no limit bounds those of a grid without chunks.
             info = msgspec.structs.replace(info, chunks=tuple(max(size, 1) for size in info.shape))
         return zarr_metadata.document(info, compression)
 
 
 def document_key(path: str) -> str:
+    """The key of the `zarr.json` of the node at `path`. The root's path is empty."""
     return f"{path}/{ZARR_JSON}" if path else ZARR_JSON
 
 
@@ -78,12 +112,10 @@ def references(source: Source) -> dict[str, Any]:
     """
     source.load_parts({part.rank: "the references" for part in source.manifest.parts})
     tree = ZarrTree(source.manifest)
-
-    def members() -> Iterator[tuple[str, Any]]:
-        for path, name in tree.listed.items():
-            yield document_key(path), tree.document(name, source.manifest.compression).decode()
-            for _, entry in () if name is None else source.entries(name):
-                yield chunk_key(path, entry.chunk), [source.url(entry.file), entry.offset, entry.length]
-
-    refs = {f"{ARRAYS}/{key}": target for key, target in members()}
-    return {"version": 1, "refs": {ZARR_JSON: zarr_metadata.GROUP.decode(), **refs}}
+    refs: dict[str, str | list[str | int]] = {ZARR_JSON: zarr_metadata.GROUP.decode()}
+    for path, name in tree.listed.items():
+        refs[f"{ARRAYS}/{document_key(path)}"] = tree.document(name, source.manifest.compression).decode()
+        if name is not None:
+            for _, entry in source.entries(name):
+                refs[f"{ARRAYS}/{chunk_key(path, entry.chunk)}"] = [source.url(entry.file), entry.offset, entry.length]
+    return {"version": 1, "refs": refs}

@@ -25,10 +25,11 @@ class Distance:
 
 
 def combine(first: Distance | None, second: Distance | None) -> Distance | None:
+    """The distance over two parts of the same arrays, from that of each part. Their order does not matter."""
     if first is None or second is None:
         return first or second
-    is_first = first.index < second.index if first.largest == second.largest else first.largest > second.largest
-    return replace(first if is_first else second, count=first.count + second.count)
+    farther = min(first, second, key=lambda one: (-one.largest, one.index))
+    return replace(farther, count=first.count + second.count)
 
 
 @np.errstate(all="ignore")
@@ -36,26 +37,35 @@ def distance(a: Array, b: Array, box: Box) -> Distance | None:
     """Between two flat arrays that hold `box`; None if they agree. One dtype is compared by bits, two by value."""
     found = None
     for start in range(0, a.size, STEP):
-        left, right = a[start : start + STEP], b[start : start + STEP]
-        if a.dtype == b.dtype:
-            if not (places := np.flatnonzero(_bits_differ(left, right))).size:
-                continue
-            gaps = _gaps(left[places], right[places])[0]
-        else:
-            gaps, differs = _gaps(left, right)
-            if not (places := np.flatnonzero(differs)).size:
-                continue
-            gaps = gaps[places]
-        place, largest = _farthest(left, right, places, gaps)
-        index = tuple(at + low for at, (low, _) in zip(index_at(start + place, shape_of(box)), box, strict=True))
-        found = combine(found, Distance(places.size, largest, index, _number(left, place), _number(right, place)))
+        step_a = a[start : start + STEP]
+        step_b = b[start : start + STEP]
+        places, gaps = _differing(step_a, step_b)
+        if not places.size:
+            continue
+        place, largest = _farthest(step_a, step_b, places, gaps)
+        in_box = index_at(start + place, shape_of(box))
+        index = tuple(origin + at for (origin, _), at in zip(box, in_box, strict=True))
+        found = combine(found, Distance(places.size, largest, index, _number(step_a, place), _number(step_b, place)))
     return found
+
+
+def _differing(a: Array, b: Array) -> tuple[Array, Array]:
+    """The positions at which the arrays differ, and the absolute difference at each."""
+    if a.dtype == b.dtype:
+        places = np.flatnonzero(_bits_differ(a, b))
+        gaps, _ = _gaps(a[places], b[places])
+        return places, gaps
+    gaps, differs = _gaps(a, b)
+    places = np.flatnonzero(differs)
+    return places, gaps[places]
 
 
 def _bits_differ(a: Array, b: Array) -> Array:
     word = np.dtype(f"u{min(a.itemsize, 8)}")
     differs: Array = a.view(word) != b.view(word)
-    return differs if a.itemsize <= 8 else differs[0::2] | differs[1::2]
+    if a.itemsize > 8:  # a complex128 is two words
+        differs = differs[0::2] | differs[1::2]
+    return differs
 
 
 def _is_integer(values: Array) -> bool:
@@ -63,28 +73,46 @@ def _is_integer(values: Array) -> bool:
 
 
 def _number(values: Array, place: int) -> Number:
-    return (int if _is_integer(values) else complex if values.dtype.kind == "c" else float)(values[place])
+    if _is_integer(values):
+        return int(values[place])
+    if values.dtype.kind == "c":
+        return complex(values[place])
+    return float(values[place])
 
 
 def _gaps(a: Array, b: Array) -> tuple[Array, Array]:
     """Each pair's absolute difference as float64, and whether the two are different values."""
-    if "c" in (a.dtype.kind, b.dtype.kind):
-        parts = [(one.real, one.imag) if one.dtype.kind == "c" else (one, np.zeros(one.size)) for one in (a, b)]
-        real, imaginary = map(_gaps, *parts)
-        return np.hypot(real[0], imaginary[0]), real[1] | imaginary[1]
-    (high_a, low_a), (high_b, low_b) = _split(a), _split(b)
+    if "c" not in (a.dtype.kind, b.dtype.kind):
+        return _real_gaps(a, b)
+    real_a, imaginary_a = _complex_parts(a)
+    real_b, imaginary_b = _complex_parts(b)
+    real_gaps, real_differs = _real_gaps(real_a, real_b)
+    imaginary_gaps, imaginary_differs = _real_gaps(imaginary_a, imaginary_b)
+    return np.hypot(real_gaps, imaginary_gaps), real_differs | imaginary_differs
+
+
+def _complex_parts(values: Array) -> tuple[Array, Array]:
+    if values.dtype.kind == "c":
+        return values.real, values.imag
+    return values, np.zeros(values.size)
+
+
+def _real_gaps(a: Array, b: Array) -> tuple[Array, Array]:
+    high_a, low_a = _split(a)
+    high_b, low_b = _split(b)
     gaps = np.abs((high_a - high_b) + (low_a - low_b))
-    if (odd := np.isnan(gaps)).any():
+    undefined = np.isnan(gaps)  # where a NaN takes part, or an infinity faces itself
+    if undefined.any():
         alike = (high_a == high_b) | (np.isnan(high_a) & np.isnan(high_b))
-        gaps[odd] = np.where(alike[odd], 0, np.inf)
+        gaps[undefined] = np.where(alike[undefined], 0, np.inf)
     differs = gaps != 0
     if not (_is_integer(a) or _is_integer(b)):
-        differs |= (high_a == 0) & (np.signbit(high_a) != np.signbit(high_b))
+        differs |= (high_a == 0) & (np.signbit(high_a) != np.signbit(high_b))  # 0.0 against -0.0
     return gaps, differs
 
 
 def _split(values: Array) -> tuple[Array, Array | float]:
-    """Two float64 terms that add up to each value exactly. One is too short for a 64-bit integer."""
+    """Two float64 terms that add up to each value exactly. A single float64 cannot hold a 64-bit integer."""
     if not (_is_integer(values) and values.itemsize == 8):
         return values.astype(np.float64), 0.0
     low = np.fmod(values, 1 << 32)
@@ -92,6 +120,7 @@ def _split(values: Array) -> tuple[Array, Array | float]:
 
 
 def _farthest(a: Array, b: Array, places: Array, gaps: Array) -> tuple[int, int | float]:
+    """The first of `places` with the largest gap, and that gap: exact, if both arrays hold integers."""
     at = int(gaps.argmax())
     if not (_is_integer(a) and _is_integer(b)):
         return int(places[at]), float(gaps[at])

@@ -1,23 +1,24 @@
 """Go through saved tensors a window at a time, so that memory does not grow with their size."""
 
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.reader.lazy import LazyArray
+from zckpt.engine.reader.gather import read_index
 from zckpt.format.dtypes import Array
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.boxes import Box, Index, chunk_box, shape_of, shifted, slabs, slices
 
 # As large as most compressed chunks, which are inflated anew for each window that they reach into.
 WINDOW_BYTES = 8 << 20
-# Elements that are widened to float64 at once.
+# Elements that are computed on at once: few, since they may be widened to float64.
 STEP = 1 << 16
 
 
 def chunk_windows(info: TensorInfo, index: Index) -> list[Box]:
+    """One chunk's elements, as boxes of the tensor that each take at most `WINDOW_BYTES`."""
     box = chunk_box(index, info.chunks, info.shape)
     return [shifted(slab, box) for slab in slabs(shape_of(box), WINDOW_BYTES // info.itemsize)]
 
 
 def read_flat(source: Source, name: str, box: Box) -> Array:
     """The verified elements of a box, in C order."""
-    values: Array = LazyArray(source, name)[slices(box)]
+    values: Array = read_index(source, name, slices(box))
     return values.reshape(-1)

@@ -1,6 +1,5 @@
 """The range of each tensor's values, and how many are not finite."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,41 +28,44 @@ class Stats:
 
 
 def stats(source: Source, names: Sequence[str], progress: Progress | None = None) -> dict[str, Stats]:
+    """Read these tensors, a window at a time on each thread. Raises CorruptCheckpointError at any damage."""
     tensors = source.manifest.tensors
-    stored = {tensors[name].path: name for name in names}  # tied tensors are read once
-    meter = Meter(sum(tensors[name].nbytes for name in stored.values()), progress)
-    windows = [
-        (name, box)
-        for name in stored.values()
-        for _, entry in source.entries(name)
-        for box in chunk_windows(tensors[name], entry.chunk)
-    ]
+    name_by_path = {tensors[name].path: name for name in names}  # tied tensors are read once
+    meter = Meter(sum(tensors[name].nbytes for name in name_by_path.values()), progress)
+    windows: list[tuple[str, Box]] = []
+    for name in name_by_path.values():
+        for _, entry in source.entries(name):
+            windows += [(name, box) for box in chunk_windows(tensors[name], entry.chunk)]
 
     def measure(window: tuple[str, Box]) -> Stats:
-        values = read_flat(source, *window)
-        found = functools.reduce(Stats.__add__, (_of(values[at : at + STEP]) for at in range(0, values.size, STEP)))
+        name, box = window
+        values = read_flat(source, name, box)
+        found = Stats()
+        for start in range(0, values.size, STEP):
+            found += _stats_of(values[start : start + STEP])
         meter.add(values.nbytes)
         return found
 
-    totals = dict.fromkeys(stored, Stats())
+    totals = dict.fromkeys(name_by_path, Stats())
     for (name, _), found in zip(windows, run_all(measure, windows, source.threads), strict=True):
         totals[tensors[name].path] += found
     return {name: totals[tensors[name].path] for name in names}
 
 
 @np.errstate(all="ignore")
-def _of(values: Array) -> Stats:
+def _stats_of(values: Array) -> Stats:
     if values.dtype.kind in "biu":
         return Stats(int(values.min()), int(values.max()))
     if values.itemsize < 4:  # exact, and numpy is many times faster at float32
         values = values.astype(np.float32)
     nan = inf = 0
-    if not (finite := np.isfinite(values)).all():
+    finite = np.isfinite(values)
+    if not finite.all():
         nan = int(np.count_nonzero(np.isnan(values)))
         inf = values.size - int(np.count_nonzero(finite)) - nan
         values = values[finite]
     if not values.size:
-        return Stats(None, None, nan, inf)
+        return Stats(nan=nan, inf=inf)
     if values.dtype.kind == "c":
         values = np.abs(values.astype(np.complex128))
     return Stats(float(values.min()), float(values.max()), nan, inf)

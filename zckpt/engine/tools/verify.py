@@ -1,16 +1,24 @@
-"""Check a whole checkpoint, and report all damage instead of raising the first."""
+"""Check a whole checkpoint, and report all damage instead of raising the first.
 
+The checks follow the hash tree down: the manifest, the index parts, the sizes of the files that those list, and the
+bytes of each chunk. Last come the `zarr.json` documents. What lies below a damaged file cannot be checked, and is not
+reported a second time.
+"""
+
+import codecs
 import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
 from zckpt.engine.chunks.fetch import inflate, read_stored, whole_chunk
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.progress import Meter, Progress
+from zckpt.engine.reader.display import natural_key
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from zckpt.format import zarr_metadata
 from zckpt.format.index import Entry, Part
@@ -21,48 +29,82 @@ from zckpt.plan.boxes import whole
 from zckpt.storage.base import Storage, WrongSizeError
 from zckpt.threads import run_all
 
+_MAX_DOCUMENT_BYTES = 1 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport:
+    """What `zckpt.verify` found. Damage is reported here, and not raised. A report is true if there is none.
+
+    Attributes:
+        path: The checkpoint's folder or URL.
+        problems: One sentence or two for each fault, naming its file and its tensor.
+        chunks: The number of chunks that the intact index parts list.
+        bytes: The stored size of those chunks.
+
+    Example:
+        report = zckpt.verify("ckpt")
+        if not report.ok:
+            sys.exit("\\n".join(report.problems))
+    """
+
     path: str
-    #: One sentence or two for each fault, naming its file and its tensor.
     problems: list[str]
-    #: The chunks that the intact index parts list, and their stored bytes.
     chunks: int
     bytes: int
 
     @property
     def ok(self) -> bool:
+        """Whether no problem was found."""
         return not self.problems
 
     def __bool__(self) -> bool:
         return self.ok
 
 
+class _Chunk(NamedTuple):
+    tensor: str
+    entry: Entry
+
+    @property
+    def end(self) -> int:
+        """Where it ends in its file."""
+        return self.entry.offset + self.entry.length
+
+
 def verify(storage: Storage, *, quick: bool = False, progress: Progress | None = None) -> VerifyReport:
+    """Check the checkpoint in `storage`; with `quick`, all but the bytes of its chunks.
+
+    Raises CheckpointNotFoundError if there is none, or if it is removed meanwhile.
+    """
     try:
         source = Source.open(storage)
     except CorruptCheckpointError as error:
         return VerifyReport(path=storage.url, problems=[str(error)], chunks=0, bytes=0)
-    audit = _Audit(source)
-    entries = audit.index()
-    total = sum(entry.length for _, entry in entries)
-    present = audit.sizes(entries)
+    checks = _Checks(source)
+    listed = checks.check_index()
+    present = checks.check_sizes(listed, is_index_whole=not checks.problems)
     if not quick:
-        meter = Meter(sum(entry.length for _, entry in present), progress)
-        run_all(lambda one: audit.chunk(*one, meter), present, source.threads)
-    audit.documents()
-    return VerifyReport(path=storage.url, problems=sorted(audit.problems), chunks=len(entries), bytes=total)
+        checks.check_bytes(present, progress)
+    checks.check_zarr_documents()
+    return VerifyReport(
+        path=storage.url,
+        problems=sorted(checks.problems, key=natural_key),
+        chunks=len(listed),
+        bytes=sum(chunk.entry.length for chunk in listed),
+    )
 
 
-class _Audit:
+class _Checks:
+    """The steps of `verify`. Each adds what it finds to `problems`."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._arrays = source.manifest.arrays()
         self.problems: set[str] = set()
-        self._is_index_whole = False
 
     @contextlib.contextmanager
-    def _noting(self) -> Iterator[None]:
+    def _recording_problems(self) -> Iterator[None]:
         try:
             yield
         except CheckpointNotFoundError:
@@ -70,94 +112,117 @@ class _Audit:
         except CheckpointError as error:
             self.problems.add(str(error))
 
-    def index(self) -> list[tuple[str, Entry]]:
-        """Go by what the intact parts list, so that the work follows the files and not what the manifest claims."""
-        source, manifest = self._source, self._source.manifest
-        arrays = manifest.arrays()
-        names = {info.path: name for name, info in arrays.items()}
-        found: dict[str, list[Entry]] = {name: [] for name in arrays}
-
-        def read_part(rank: int) -> None:
-            with self._noting():
-                for name in [names[path] for path in self._part(rank).arrays if path in names]:
-                    with self._noting():
-                        listed = source.listed(rank, name).items()
-                        found[name].extend([one for at, one in listed if source.writer(arrays[name], at) == rank])
-
-        run_all(read_part, [part.rank for part in manifest.parts], source.threads)
-        if not self.problems:  # else a gap has been reported already, as its damaged part
-            for name, info in arrays.items():
-                if len(found[name]) < math.prod(info.grid):
-                    with self._noting():
-                        source.require_backing(name, [whole(info.shape)], 0)
-        self._is_index_whole = not self.problems
-        return [(name, entry) for name, entries in found.items() for entry in entries]
-
-    def _part(self, rank: int) -> Part:
-        """Finding a tensor that a part is needed for is slow, so that is left until the part has failed."""
-        source, manifest = self._source, self._source.manifest
-        purpose = f"the values of rank {rank}"
-        with contextlib.suppress(CorruptCheckpointError):
-            return source.part(rank, purpose)
-        own = {number for number, runs in enumerate(manifest.writers) if rank in RankList(runs)}
-        return source.part(
-            rank, next((name for name, info in manifest.tensors.items() if info.writers in own), purpose)
-        )
-
-    def sizes(self, entries: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
-        """The chunks whose files are long enough to hold them."""
-        files: defaultdict[str, list[tuple[str, Entry]]] = defaultdict(list)
-        for name, entry in sorted(entries, key=lambda one: one[1].offset):
-            files[entry.file].append((name, entry))
-        measured = run_all(lambda file: self._measure(file, files[file]), list(files), self._source.threads)
-        return [one for present in measured for one in present]
-
-    def _measure(self, file: str, contents: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
+    def check_index(self) -> list[_Chunk]:
+        """Returns the chunks that the intact parts list, so that work follows the files and not the manifest's word."""
         source = self._source
-        ends = [entry.offset + entry.length for _, entry in contents]
+        name_by_path = {info.path: name for name, info in self._arrays.items()}
+        found: dict[str, list[Entry]] = {name: [] for name in self._arrays}
+
+        def check_part(rank: int) -> None:
+            with self._recording_problems():
+                for path in self._read_part(rank).arrays:
+                    if path in name_by_path:
+                        name = name_by_path[path]
+                        found[name].extend(self._entries_written_by(rank, name))
+
+        run_all(check_part, [part.rank for part in source.manifest.parts], source.threads)
+        if not self.problems:  # else a gap has been reported already, as its damaged part
+            for name, info in self._arrays.items():
+                if len(found[name]) < math.prod(info.grid):
+                    with self._recording_problems():
+                        source.require_backing(name, [whole(info.shape)], 0)  # names the first chunk that is lacking
+        return [_Chunk(name, entry) for name, entries in found.items() for entry in entries]
+
+    def _read_part(self, rank: int) -> Part:
+        source = self._source
+        needed_for = f"the values of rank {rank}"
+        with contextlib.suppress(CorruptCheckpointError):
+            return source.part(rank, needed_for)
+        # Fail again, now naming a tensor that the part is needed for. Finding one is too slow to do beforehand.
+        lists_with_rank = {number for number, runs in enumerate(source.manifest.writers) if rank in RankList(runs)}
+        names = (name for name, info in source.manifest.tensors.items() if info.writers in lists_with_rank)
+        return source.part(rank, next(names, needed_for))
+
+    def _entries_written_by(self, rank: int, name: str) -> list[Entry]:
+        """What a rank's part lists of a tensor. Readers never see an entry for another writer's chunk."""
+        info = self._arrays[name]
+        with self._recording_problems():
+            listed = self._source.listed(rank, name).values()
+            return [entry for entry in listed if self._source.writer(info, entry.chunk) == rank]
+        return []
+
+    def check_sizes(self, chunks: list[_Chunk], *, is_index_whole: bool) -> list[_Chunk]:
+        """Returns the chunks whose files are long enough to hold them."""
+        by_file: defaultdict[str, list[_Chunk]] = defaultdict(list)
+        for chunk in sorted(chunks, key=lambda chunk: chunk.entry.offset):
+            by_file[chunk.entry.file].append(chunk)
+
+        def check_file(file: str) -> list[_Chunk]:
+            return self._check_size(file, by_file[file], is_index_whole)
+
+        return [chunk for present in run_all(check_file, list(by_file), self._source.threads) for chunk in present]
+
+    def _check_size(self, file: str, chunks: list[_Chunk], is_index_whole: bool) -> list[_Chunk]:
+        source = self._source
+        expected = max(chunk.end for chunk in chunks)
         try:
             size = source.storage.size(source.manifest.key(file))
-            fault: OSError = WrongSizeError(f"it has {size} bytes, and should have {max(ends)}")
+            fault: OSError = WrongSizeError(f"it has {size} bytes, and should have {expected}")
         except OSError as error:
-            size, fault = 0, error
-        harmed = {name for (name, _), end in zip(contents, ends, strict=True) if end > size}
-        # In a pack, only a whole index accounts for every byte.
-        if size > max(ends) and (self._is_index_whole or not source.manifest.packed):
-            harmed.add(contents[-1][0])
-        for name in harmed:
-            with self._noting(), source.reading(file, name):
+            size = 0
+            fault = error
+
+        affected = {chunk.tensor for chunk in chunks if chunk.end > size}
+        # A pack may hold further chunks, which a damaged part lists.
+        knows_all_chunks = is_index_whole or not source.manifest.packed
+        if size > expected and knows_all_chunks:
+            affected.add(chunks[-1].tensor)
+        for name in affected:
+            with self._recording_problems(), source.reading(file, name):  # which words the problem
                 raise fault.with_traceback(None)
-        if self._is_index_whole:
-            with self._noting():
-                source.require_end_to_end(file, contents)
-        return [one for one, end in zip(contents, ends, strict=True) if end <= size]
 
-    def chunk(self, name: str, entry: Entry, meter: Meter) -> None:
-        with self._noting():
-            for read in whole_chunk(self._source, name, entry):
-                data = read_stored(self._source, read, ("sha256", "xxh3"))
-                if self._source.manifest.compression:
-                    inflate(self._source, read, data)
-                meter.add(len(data))
+        if is_index_whole:
+            with self._recording_problems():
+                source.require_end_to_end(file, chunks)
+        return [chunk for chunk in chunks if chunk.end <= size]
 
-    def documents(self) -> None:
-        source, manifest = self._source, self._source.manifest
-        arrays = manifest.arrays()
-        names = {f"{info.path}/{ZARR_JSON}": name for name, info in arrays.items()}
-        expected = zarr_metadata.documents(arrays.values(), manifest.compression, packed=manifest.packed)
+    def check_bytes(self, chunks: list[_Chunk], progress: Progress | None) -> None:
+        """Check both digests of every block, and that compressed chunks inflate."""
+        source = self._source
+        meter = Meter(sum(chunk.entry.length for chunk in chunks), progress)
 
-        def compare(file: str) -> None:
-            name = names.get(file, "stock Zarr readers")
-            with self._noting(), source.reading(file, name) as key:
-                if not _same_json(source.storage.read(key, 1 << 20), expected[file]):
+        def check_chunk(chunk: _Chunk) -> None:
+            with self._recording_problems():
+                for read in whole_chunk(source, chunk.tensor, chunk.entry):
+                    data = read_stored(source, read, ("sha256", "xxh3"))
+                    if source.manifest.compression:
+                        inflate(source, read, data)
+                    meter.add(len(data))
+
+        run_all(check_chunk, chunks, source.threads)
+
+    def check_zarr_documents(self) -> None:
+        """No digest covers them, so each is compared with what the manifest implies."""
+        source = self._source
+        manifest = source.manifest
+        name_by_file = {f"{info.path}/{ZARR_JSON}": name for name, info in self._arrays.items()}
+        expected = zarr_metadata.documents(self._arrays.values(), manifest.compression, packed=manifest.packed)
+
+        def check_document(file: str) -> None:
+            name = name_by_file.get(file, "stock Zarr readers")
+            with self._recording_problems(), source.reading(file, name) as key:
+                if not _is_same_json(source.storage.read(key, _MAX_DOCUMENT_BYTES), expected[file]):
                     raise source.damage(file, "does not agree with the manifest, so stock readers would go wrong", name)
 
-        run_all(compare, list(expected), source.threads)
+        run_all(check_document, list(expected), source.threads)
 
 
-def _same_json(found: bytes, expected: bytes) -> bool:
+def _is_same_json(found: bytes, expected: bytes) -> bool:
+    """Whatever an editor did to spacing and order, or if it added a byte order mark."""
+    if found == expected:
+        return True
     try:
-        parsed = (msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf")) for data in (found, expected))
-        return found == expected or len({canonical(one) for one in parsed}) == 1
+        parsed = msgspec.json.decode(found.removeprefix(codecs.BOM_UTF8))
+        return canonical(parsed) == canonical(msgspec.json.decode(expected))
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return False

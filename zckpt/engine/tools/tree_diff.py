@@ -1,0 +1,185 @@
+"""Go down the trees of two checkpoints side by side: note the values that differ, and pair up the tensors.
+
+| Both nodes are | What happens |
+|---|---|
+| Tensors | They are paired, for `diff.py` to compare |
+| Per-rank values | Each rank's values are compared |
+| Objects of one type | What they hold is compared |
+| Mappings | Entries are compared by key. The mappings' types, order and `class` labels do not count |
+| Equally long sequences of one type that hold more than scalars | Items are compared by position |
+| Anything else | They are equal as a whole, with their types, or are one difference |
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.reader.display import key_text
+from zckpt.engine.tools.distance import Distance
+from zckpt.format.names import parents
+from zckpt.format.values import MAPPINGS, TAG, Decoder, Node, canonical, elements, entries, tag_of
+
+Section = Literal["step", "metadata", "state"]
+Kind = Literal["only_in_a", "only_in_b", "value", "ranks", "shape", "dtype", "elements"]
+
+# Stands for the node that one side lacks. None would be a saved None.
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One thing that differs between the checkpoints A and B."""
+
+    section: Section
+    name: str
+    kind: Kind
+    #: The node on each side; None on the side that lacks it.
+    a: Node
+    b: Node
+    #: For tensors of one shape whose elements differ.
+    distance: Distance | None = None
+
+
+class TensorPair(NamedTuple):
+    """The names, in A and in B, of two tensors that stand in the same place."""
+
+    a: str
+    b: str
+
+
+@dataclass
+class TreeDiff:
+    """What the trees alone tell."""
+
+    differences: list[Difference] = field(default_factory=list)
+    #: By the name under which a difference between the two is reported.
+    tensor_pairs: dict[str, TensorPair] = field(default_factory=dict)
+
+
+def diff_trees(a: Source, b: Source) -> TreeDiff:
+    """Compare the steps, the metadata and the states. No chunk is read."""
+    found = TreeDiff()
+    _Walk(a, b, "step", found).compare("step", a.manifest.step, b.manifest.step)
+    _Walk(a, b, "metadata", found).compare(None, a.manifest.metadata, b.manifest.metadata)
+    state = _Walk(a, b, "state", found)
+    state.compare(None, a.manifest.state, b.manifest.state)
+    state.add_unreached_tensors()
+    return found
+
+
+def tensor_node(name: str) -> Node:
+    """The node that refers to a tensor."""
+    return {TAG: "tensor", "name": name}
+
+
+class _Walk:
+    """Compares one section, and adds to `found`. A `name` of None stands for the section's root."""
+
+    def __init__(self, a: Source, b: Source, section: Section, found: TreeDiff) -> None:
+        self._a = a
+        self._b = b
+        self._section = section
+        self._found = found
+
+    def compare(self, name: str | None, a: Node, b: Node) -> None:
+        """Apply the table at the top of this file to two nodes."""
+        if a is _ABSENT and b is _ABSENT:
+            return
+        tags = {tag_of(a), tag_of(b)}
+        if a is _ABSENT:
+            self._note(name, "only_in_b", None, b)
+        elif b is _ABSENT:
+            self._note(name, "only_in_a", a, None)
+        elif tags == {"tensor"}:
+            self._pair(a["name"], b["name"])
+        elif tags == {"per_rank"}:
+            self._compare_per_rank(name, a, b)
+        elif tags == {"object"} and a["type"] == b["type"] and not _is_scalar(a["value"]):
+            self.compare(name, a["value"], b["value"])
+        elif _is_mapping(a) and _is_mapping(b):
+            self._compare_mappings(name, a, b)
+        elif _are_nested_sequences(a, b):
+            self._compare_sequences(name, a, b)
+        elif canonical(a) != canonical(b):
+            self._note(name, "value", a, b)
+
+    def _note(self, name: str | None, kind: Kind, a: Node, b: Node) -> None:
+        self._found.differences.append(Difference(self._section, name or "", kind, a, b))
+
+    def _pair(self, name_a: str, name_b: str) -> None:
+        name = name_a if name_a == name_b else f"{name_a} vs {name_b}"
+        self._found.tensor_pairs[name] = TensorPair(name_a, name_b)
+
+    def _compare_per_rank(self, name: str | None, a: Node, b: Node) -> None:
+        if a["world_size"] != b["world_size"]:
+            self._note(name, "ranks", a, b)
+        # Only a rank with a part has values. The world size is a mere claim, and may be a million.
+        ranks = {part.rank for part in (*self._a.manifest.parts, *self._b.manifest.parts)}
+        for rank in sorted(ranks):
+            if rank < min(a["world_size"], b["world_size"]):
+                value_a = self._a.rank_values(rank, a["name"]).get(a["name"], _ABSENT)
+                value_b = self._b.rank_values(rank, b["name"]).get(b["name"], _ABSENT)
+                self.compare(_below(name, rank), value_a, value_b)
+
+    def _compare_mappings(self, name: str | None, a: Node, b: Node) -> None:
+        entries_a = _exact_entries(a)
+        entries_b = _exact_entries(b)
+        for exact_key, entry in (entries_a | entries_b).items():
+            missing = _Entry(entry.key, _ABSENT)
+            value_a = entries_a.get(exact_key, missing).value
+            value_b = entries_b.get(exact_key, missing).value
+            self.compare(_below(name, Decoder().key(entry.key, 0)), value_a, value_b)
+
+    def _compare_sequences(self, name: str | None, a: Node, b: Node) -> None:
+        for position, (item_a, item_b) in enumerate(zip(elements(a) or [], elements(b) or [], strict=True)):
+            self.compare(_below(name, position), item_a, item_b)
+
+    def add_unreached_tensors(self) -> None:
+        """Account for the tensors that the walk did not pair: those inside values that differ, and any in no tree."""
+        tensors_a = self._a.manifest.tensors
+        tensors_b = self._b.manifest.tensors
+        paired = {name for pair in self._found.tensor_pairs.values() for name in pair}
+        reported = {one.name for one in self._found.differences if one.section == self._section}
+        for name in tensors_a | tensors_b:
+            if name in paired:
+                continue
+            if name in tensors_a and name in tensors_b:
+                self._pair(name, name)
+            elif not reported.isdisjoint([name, *parents(name)]):
+                continue  # a difference that holds it is reported already
+            elif name in tensors_a:
+                self._note(name, "only_in_a", tensor_node(name), None)
+            else:
+                self._note(name, "only_in_b", None, tensor_node(name))
+
+
+class _Entry(NamedTuple):
+    key: Node
+    value: Node
+
+
+def _exact_entries(mapping: Node) -> dict[bytes, _Entry]:
+    """A mapping's entries by their encoded keys. `entries` would take the keys 1, 1.0 and True for one."""
+    pairs = mapping["value"] if TAG in mapping else mapping.items()
+    return {canonical(key): _Entry(key, value) for key, value in pairs}
+
+
+def _below(name: str | None, key: object) -> str:
+    return key_text(key) if name is None else f"{name}/{key_text(key)}"
+
+
+def _is_mapping(node: Node) -> bool:
+    return type(node) is dict and (TAG not in node or node[TAG] in MAPPINGS)
+
+
+def _is_scalar(node: Node) -> bool:
+    return entries(node) is None and elements(node) is None and tag_of(node) not in ("tensor", "per_rank", "object")
+
+
+def _are_nested_sequences(a: Node, b: Node) -> bool:
+    """Whether to compare item by item. A sequence of scalars, such as Adam's betas, counts as one value."""
+    items_a = elements(a)
+    items_b = elements(b)
+    if items_a is None or items_b is None or tag_of(a) != tag_of(b):
+        return False
+    return len(items_a) == len(items_b) and not all(map(_is_scalar, items_a + items_b))
