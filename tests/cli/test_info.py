@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import zckpt
-from zckpt.cli.ownership_map import ownership_map
+from zckpt.cli.info.ownership_map import ownership_map
 from zckpt.cli.text import Page, spans, width_of
-from zckpt.cli.tree import tensor_lines
+from zckpt.cli.info.tensor_table import tensor_lines
 from zckpt.engine.chunks.source import Source
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.ownership import infer_layout

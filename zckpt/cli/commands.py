@@ -21,6 +21,8 @@ app = typer.Typer(
 
 
 class Format(enum.StrEnum):
+    """The choices of --to."""
+
     zckpt = "zckpt"
     safetensors = "safetensors"
     hf = "hf"
@@ -30,12 +32,16 @@ class Format(enum.StrEnum):
 
 
 class Compression(enum.StrEnum):
+    """The choices of --compression."""
+
     none = "none"
     zstd = "zstd"
     lz4 = "lz4"
 
 
 class Best(enum.StrEnum):
+    """The choices of --best."""
+
     min = "min"
     max = "max"
 
@@ -44,6 +50,7 @@ Checkpoint = Annotated[str, Argument(metavar="PATH", help="The checkpoint.")]
 Directory = Annotated[str, Argument(metavar="DIRECTORY", help="A run's directory.")]
 Src = Annotated[str, Argument(metavar="SRC", help="What to read. It is left as it is.")]
 Dst = Annotated[str, Argument(metavar="DST", help="Where to write.")]
+Tensors = Annotated[str | None, Argument(metavar="[TENSOR]", help="A tensor, a subtree or a pattern.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, for scripts.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at DST, once the new one is whole.")]
 
@@ -66,7 +73,7 @@ def _options(
 @app.command()
 def info(
     path: Checkpoint,
-    name: Annotated[str | None, Argument(metavar="[TENSOR]", help="A tensor, a subtree or a pattern.")] = None,
+    name: Tensors = None,
     world_size: Annotated[
         int | None, Option(metavar="M", min=1, max=MAX_RANKS, help="Show what each of M ranks would read.")
     ] = None,
@@ -74,9 +81,9 @@ def info(
     as_json: Json = False,
 ) -> int:
     """Show a checkpoint's tensors, or who owns one of them."""
-    from zckpt.cli.info import describe
+    from zckpt.cli.info import run_info
 
-    return show(describe(path, name, world_size, everything), as_json=as_json)
+    return show(run_info(path, name, world_size, everything), as_json=as_json)
 
 
 @app.command()
@@ -94,9 +101,9 @@ def verify(
     as_json: Json = False,
 ) -> int:
     """Check every file of a checkpoint, and list every problem."""
-    from zckpt.cli.checks import audit
+    from zckpt.cli.checks.verify import run_verify
 
-    return show(audit(path, quick), as_json=as_json)
+    return show(run_verify(path, quick), as_json=as_json)
 
 
 @app.command()
@@ -106,21 +113,21 @@ def diff(
     as_json: Json = False,
 ) -> int:
     """Compare the tensors and values of two checkpoints."""
-    from zckpt.cli.diff import compare
+    from zckpt.cli.checks.diff import run_diff
 
-    return show(compare(a, b), as_json=as_json)
+    return show(run_diff(a, b), as_json=as_json)
 
 
 @app.command()
 def stats(
     path: Checkpoint,
-    name: Annotated[str | None, Argument(metavar="[TENSOR]", help="A tensor, a subtree or a pattern.")] = None,
+    name: Tensors = None,
     as_json: Json = False,
 ) -> int:
     """Show each tensor's range, and count its NaNs and infinities."""
-    from zckpt.cli.checks import measure
+    from zckpt.cli.checks.stats import run_stats
 
-    return show(measure(path, name), as_json=as_json)
+    return show(run_stats(path, name), as_json=as_json)
 
 
 @app.command()
@@ -141,7 +148,7 @@ def reshard(
     from zckpt.cli import writes
 
     target = writes.parse_target(world_size, mesh, axis)
-    return show(writes.reshard(src, dst, target, rechunk=rechunk, overwrite=overwrite), as_json=as_json)
+    return show(writes.run_reshard(src, dst, target, rechunk=rechunk, overwrite=overwrite), as_json=as_json)
 
 
 @app.command()
@@ -169,14 +176,14 @@ def convert(
     """Convert from or to safetensors, DCP, torch.save and npz."""
     from zckpt.cli import writes
 
-    result = writes.convert(
+    result = writes.run_convert(
         src,
         dst,
-        to=to and to.value,
+        to=to.value if to else None,
         packed=packed,
         subtree=subtree,
         dtype=dtype,
-        compression=compression and compression.value,
+        compression=compression.value if compression else None,
         max_shard_size=max_shard_size,
         trust_pickle=trust_pickle,
         overwrite=overwrite,
@@ -189,7 +196,7 @@ def copy(src: Src, dst: Dst, overwrite: Overwrite = False, as_json: Json = False
     """Copy a checkpoint and verify it; resume if interrupted."""
     from zckpt.cli import writes
 
-    return show(writes.copy(src, dst, overwrite=overwrite), as_json=as_json)
+    return show(writes.run_copy(src, dst, overwrite=overwrite), as_json=as_json)
 
 
 @app.command()

@@ -1,22 +1,78 @@
-"""The tensors that a name on the command line stands for."""
+"""Names on the command line: which tensors a pattern selects, and the order in which names are listed."""
 
-import difflib
 import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from zckpt.engine.chunks.source import Source
+from zckpt.engine.load.selection import Patterns
+from zckpt.engine.reader.display import natural_key, similar_names
 from zckpt.errors import UsageError
 
+_LEVEL_END = re.compile("(?<=[/.])(?=.)")
+_MOST_LEVELS = 32
+_DIGITS = re.compile("[0-9]+")
 
-def select(source: Source, name: str | None) -> list[str]:
-    """That tensor, or else those below it, or else those that it matches as a pattern."""
+
+def select(source: Source, pattern: str | None) -> list[str]:
+    """The tensors that a TENSOR argument stands for, in natural order; all for None. Raises UsageError for none."""
     names = list(source.manifest.tensors)
-    if name is None:
-        return names
-    if name in source.manifest.tensors:
-        return [name]
-    folder = name.removesuffix("/") + "/"
-    if found := [one for one in names if one.startswith(folder)] or fnmatch.filter(names, name):
-        return found
-    near = [one for one in names if name in one][:3] or difflib.get_close_matches(name, names[:20_000])
-    hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else "`zckpt info --all` lists the names."
-    raise UsageError(f"{source.storage.url} has no tensor {name!r}. {hint}")
+    if pattern is None:
+        return in_natural_order(names)
+    found = _named_directly(pattern, names)
+    if not found:
+        # `info` prints a subtree with the separator that follows it, and people paste that.
+        patterns = Patterns("TENSOR", [pattern, pattern.rstrip("/.")])
+        found = [name for name in names if name in patterns]
+    if not found:
+        similar = similar_names(pattern, names)
+        hint = f"Did you mean {' or '.join(map(repr, similar))}?" if similar else "`zckpt info --all` lists the names."
+        raise UsageError(f"{source.storage.url} has no tensor {pattern!r}. {hint}")
+    return in_natural_order(found)
+
+
+def _named_directly(pattern: str, names: list[str]) -> list[str]:
+    """The closest of a pattern's matches: the tensor of that name, the dict of that name, or whole names.
+
+    So `w` shows that one tensor even if there is a `w.scale`, and `*.weight` leaves out `optim/state/fc.weight/step`.
+    """
+    if pattern in names:
+        return [pattern]
+    prefix = pattern.removesuffix("/") + "/"
+    return [name for name in names if name.startswith(prefix)] or fnmatch.filter(names, pattern)
+
+
+def levels_of(name: str) -> list[str]:
+    """Cut a name after each "/" and ".", so that the pieces spell it: "model/", "h.", "0.", "bias"."""
+    return _LEVEL_END.split(name, _MOST_LEVELS)
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Gather the names of each subtree, and sort the siblings that differ only in numbers: h.2 comes before h.10.
+
+    Such siblings only trade places with one another. So a model that was saved in the order of its layers keeps that
+    order (conv1, bn1, conv2, bn2), where sorting by letters would lose it.
+    """
+    return list(_ordered([levels_of(name) for name in names], depth=0))
+
+
+def _ordered(names: list[list[str]], depth: int) -> Iterator[str]:
+    """`names` are given as their levels, and agree in the first `depth` of those."""
+    if len(names) == 1:
+        yield "".join(names[0])
+        return
+    subtrees: defaultdict[str, list[list[str]]] = defaultdict(list)
+    for levels in names:
+        if len(levels) == depth:
+            yield "".join(levels)
+        else:
+            subtrees[levels[depth]].append(levels)
+
+    # For each label with its numbers blanked out, the labels of that form; the least comes last, to be popped first.
+    queues: defaultdict[str, list[str]] = defaultdict(list)
+    for label in sorted(subtrees, key=natural_key, reverse=True):
+        queues[_DIGITS.sub("0", label)].append(label)
+    for label in subtrees:
+        next_label = queues[_DIGITS.sub("0", label)].pop()
+        yield from _ordered(subtrees[next_label], depth + 1)

@@ -1,45 +1,55 @@
-"""Turn Ctrl-C and its kin into an exception, so that whatever is being written is given up in good order."""
+"""Turn Ctrl-C, SIGTERM and SIGHUP into KeyboardInterrupt, so that whatever is being written is cleaned up."""
 
 import contextlib
 import os
 import signal
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
-# `timeout` and job schedulers send one signal twice, and a repeat must not cut the clean-up short.
-_PATIENCE_SECONDS = 3.0
+# A second signal ends the process at once, but only after this long: `timeout` and job schedulers send one twice.
+_GRACE_SECONDS = 3.0
 
 
-_first: list[tuple[int, float]] = []
+class _Arrival(NamedTuple):
+    number: int
+    time: float
+
+
+_first: _Arrival | None = None
 
 
 def _on_signal(number: int, _frame: object) -> None:
-    if not _first:
-        _first.append((number, time.monotonic()))
+    global _first
+    if _first is None:
+        _first = _Arrival(number, time.monotonic())
         raise KeyboardInterrupt
-    if time.monotonic() - _first[0][1] > _PATIENCE_SECONDS:
+    if time.monotonic() - _first.time > _GRACE_SECONDS:
         die(number)
 
 
 def listen() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+    """Install the handler, except for a signal that the parent process has us ignore, as nohup does."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)  # Windows has no SIGHUP
+        if number is not None and signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _on_signal)
 
 
 def received() -> int | None:
-    return _first[0][0] if _first else None
+    """The number of the first signal that came, if any did."""
+    return None if _first is None else _first.number
 
 
 def check() -> None:
-    """Python raises in the main thread only. The others call this, or they would finish their files first."""
+    """Raise KeyboardInterrupt if a signal came. For worker threads, since Python raises it only in the main one."""
     if received() is not None:
         raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
 def leaving(what: str) -> Iterator[None]:
-    """Say what an interruption of this block leaves behind."""
+    """If this block is interrupted, tell the user `what` it leaves behind."""
     try:
         yield
     except KeyboardInterrupt as interrupt:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TextIO
 
 from zckpt.cli import signals
-from zckpt.cli.text import Line, Page, paragraph, spans
+from zckpt.cli.text import Line, Page, paragraph, plain, spans
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
@@ -27,6 +27,7 @@ class Result:
 
 
 def show(result: Result, *, as_json: bool) -> int:
+    """Print a result in the form that was asked for, and return its exit status."""
     if as_json:
         write_json(result.data())
     else:
@@ -35,17 +36,21 @@ def show(result: Result, *, as_json: bool) -> int:
 
 
 def write_json(data: dict[str, Any]) -> None:
-    # ASCII, so that no name can carry an escape code here either.
-    _write(sys.stdout, json.dumps(data, allow_nan=False, indent=2 if _is_terminal(sys.stdout) else None) + "\n")
+    """Print one object. It is ASCII, so that no name can carry an escape code here either."""
+    indent = 2 if _is_terminal(sys.stdout) else None
+    _write(sys.stdout, json.dumps(data, allow_nan=False, indent=indent) + "\n")
 
 
 def complain(label: str, message: str, style: str = "red") -> None:
-    """Further lines are indented, so that a name with a line break cannot pass for a message of its own."""
+    """Print "label: message" to standard error.
+
+    Further lines are indented, so that a name with a line break cannot pass for a message of its own.
+    """
 
     def lines(page: Page) -> Iterator[Line]:
         first, *others = message.split("\n")
         head, *rest = paragraph(first, page, first=f"{label}: ", rest="  ")
-        yield [(f"{label}:", f"bold {style}"), spans(head)[0][0][len(label) + 1 :]]
+        yield [(f"{label}:", f"bold {style}"), plain(head).removeprefix(f"{label}:")]
         yield from rest
         for other in others:
             yield from paragraph(other, page, first="  ", rest="  ")
@@ -62,10 +67,15 @@ def _write_lines(stream: TextIO | None, lines: Callable[[Page], Iterable[Line]])
     if stream is None:
         return
     is_unicode = (stream.encoding or "").lower().startswith("utf")
-    if not (stream.isatty() or os.environ.get("FORCE_COLOR")):
-        plain = ("".join(text for text, _ in spans(line)).rstrip(" ") for line in lines(Page(None, is_unicode)))
-        _write(stream, "".join(f"{line}\n" for line in plain))
-        return
+    if stream.isatty() or os.environ.get("FORCE_COLOR"):
+        _write(stream, _in_colour(stream, lines, is_unicode))
+    else:
+        page = Page(width=None, is_unicode=is_unicode)
+        _write(stream, "".join(plain(line).rstrip(" ") + "\n" for line in lines(page)))
+
+
+def _in_colour(stream: TextIO, lines: Callable[[Page], Iterable[Line]], is_unicode: bool) -> str:
+    """The lines with escape codes, fitted to the terminal. rich is slow to import, so pipes do without it."""
     from rich.console import Console
     from rich.text import Text
 
@@ -75,7 +85,7 @@ def _write_lines(stream: TextIO | None, lines: Callable[[Page], Iterable[Line]])
         line.rstrip()
     with console.capture() as captured:
         console.print(Text("\n").join(styled), soft_wrap=True)
-    _write(stream, captured.get())
+    return captured.get()
 
 
 def _write(stream: TextIO | None, text: str) -> None:
@@ -92,18 +102,21 @@ def _write(stream: TextIO | None, text: str) -> None:
 
 
 def silence(stream: TextIO) -> None:
-    """Python flushes once more at exit, and would report the same failure there."""
+    """Send a stream that has failed to nowhere. Python flushes once more at exit, and would report it again."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextlib.contextmanager
 def progress(title: str) -> Iterator["Progress"]:
-    """A bar on a terminal, gone once the work is done. Terminal or not, each report is a point to stop at."""
+    """Gives a callback for the engine's progress. It raises KeyboardInterrupt once a signal has come.
+
+    On a terminal it also moves a bar, which is gone when the block ends.
+    """
     if not _is_terminal(sys.stderr):
         yield lambda done, total: signals.check()
         return
-    bar = _bar()
+    bar = _new_bar()
     task = bar.add_task(title, total=None)
 
     def report(done: int, total: int) -> None:
@@ -118,7 +131,7 @@ def progress(title: str) -> Iterator["Progress"]:
             bar.stop()
 
 
-def _bar() -> "Bar":
+def _new_bar() -> "Bar":
     from rich import progress as columns
     from rich.console import Console
 

@@ -12,17 +12,25 @@ from zckpt.errors import UsageError
 from zckpt.plan.resplit import Target
 from zckpt.storage import locate
 
-_WHOLE = "Nothing half-written is left at {}."
+_NOTHING_LEFT = "Nothing half-written is left at {}."
 
 
 def parse_target(world_size: int, mesh: str | None, axis: str | None) -> Target:
+    """The ranks that --world-size, --mesh and --axis describe. Raises UsageError if they make no sense."""
     if mesh is not None and not re.fullmatch("[0-9]{1,9}(,[0-9]{1,9})*", mesh):
         raise UsageError(f"--mesh is {mesh!r}. Give sizes with commas between them, such as 2,4.")
     if axis is not None and not re.fullmatch("(none|-?[0-9]{1,9})(,(none|-?[0-9]{1,9}))*", axis):
         raise UsageError(f"--axis is {axis!r}. Give an axis, or one for each dimension of the mesh, such as none,0.")
-    sizes = None if mesh is None else [int(one) for one in mesh.split(",")]
-    axes = None if axis is None else [None if one == "none" else int(one) for one in axis.split(",")]
-    return Target.parse(world_size, sizes, axes[0] if axes and len(axes) == 1 and axes[0] is not None else axes)
+    sizes = None if mesh is None else [int(length) for length in mesh.split(",")]
+    return Target.parse(world_size, sizes, _parse_axes(axis))
+
+
+def _parse_axes(text: str | None) -> int | list[int | None] | None:
+    if text is None:
+        return None
+    if "," not in text and text != "none":
+        return int(text)  # unlike a list, a lone axis suits a mesh of any number of dimensions
+    return [None if axis == "none" else int(axis) for axis in text.split(",")]
 
 
 def _done(text: str, **data: Any) -> Result:
@@ -33,29 +41,33 @@ def _contents(source: Source) -> str:
     return f"{count(len(source.manifest.tensors), 'tensor')} ({size(source.manifest.tensor_bytes())})"
 
 
-def reshard(src: str, dst: str, target: Target, *, rechunk: bool, overwrite: bool) -> Result:
-    source, destination = Source.open(locate(src)), locate(dst)
-    with signals.leaving(_WHOLE.format(destination.url)), progress("Resharding") as report:
+def run_reshard(src: str, dst: str, target: Target, *, rechunk: bool, overwrite: bool) -> Result:
+    """Write the checkpoint at `src` to `dst`, for the ranks of `target`."""
+    source = Source.open(locate(src))
+    destination = locate(dst)
+    with signals.leaving(_NOTHING_LEFT.format(destination.url)), progress("Resharding") as report:
         rewrite.reshard(source, destination, target, rechunk=rechunk, overwrite=overwrite, progress=report)
     ranks = f"from {count(source.manifest.world_size, 'rank')} to {target.world_size:,}"
-    text = (
-        f"Resharded {_contents(source)} {ranks}, {'in new' if rechunk else 'over the same'} chunks: {destination.url}"
-    )
+    chunks = "in new chunks" if rechunk else "over the same chunks"
+    text = f"Resharded {_contents(source)} {ranks}, {chunks}: {destination.url}"
     return _done(text, src=source.storage.url, dst=destination.url, world_size=target.world_size)
 
 
-def copy(src: str, dst: str, *, overwrite: bool) -> Result:
-    source, destination = Source.open(locate(src)), locate(dst)
+def run_copy(src: str, dst: str, *, overwrite: bool) -> Result:
+    """Copy a checkpoint, or go on with a copy that was interrupted."""
+    source = Source.open(locate(src))
+    destination = locate(dst)
     left = "Any files copied so far are kept, hidden; run the same command again to resume."
-    with signals.leaving(f"{_WHOLE.format(destination.url)} {left}"), progress("Copying") as report:
+    with signals.leaving(f"{_NOTHING_LEFT.format(destination.url)} {left}"), progress("Copying") as report:
         rewrite.copy(source, destination, overwrite=overwrite, progress=report)
     text = f"Copied and verified {_contents(source)}: {destination.url}"
     return _done(text, src=source.storage.url, dst=destination.url)
 
 
-def convert(src: str, dst: str, **options: Any) -> Result:
+def run_convert(src: str, dst: str, **options: Any) -> Result:
+    """Convert between formats. `options` are those of `zckpt.convert`."""
     from zckpt.convert import run_conversion
 
-    with signals.leaving(_WHOLE.format(dst)), progress("Converting") as report:
+    with signals.leaving(_NOTHING_LEFT.format(dst)), progress("Converting") as report:
         run_conversion(src, dst, progress=report, **options)
     return _done(f"Converted {src} to {dst}", src=src, dst=dst)

@@ -1,0 +1,1 @@
+"""The commands that read a checkpoint's chunks and write nothing: `verify`, `stats` and `diff`."""

@@ -1,0 +1,57 @@
+"""`zckpt stats`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from zckpt.cli.names import select
+from zckpt.cli.terminal import Result, progress
+from zckpt.cli.text import Line, Page, count, number, table
+from zckpt.cli.values import json_number
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.tools.stats import Stats, stats
+from zckpt.storage import locate
+
+# The closing lines name at most this many of the tensors that hold a NaN or an infinity.
+_MOST_NAMED = 10
+
+
+def run_stats(path: str, pattern: str | None) -> Result:
+    """Measure the tensors that `pattern` selects; without one, all of them."""
+    source = Source.open(locate(path))
+    names = select(source, pattern)
+    with progress("Reading") as report_progress:
+        found = stats(source, names, report_progress)
+
+    def data() -> dict[str, Any]:
+        tensors = {
+            name: {"min": json_number(one.min), "max": json_number(one.max), "nan": one.nan, "inf": one.inf}
+            for name, one in found.items()
+        }
+        return {"path": source.storage.url, "tensors": tensors}
+
+    return Result(data, lambda page: _lines(found, page))
+
+
+def _lines(found: dict[str, Stats], page: Page) -> Iterator[Line]:
+    if found:
+        rows = [_row(name, one) for name, one in found.items()]
+        yield from table(("tensor", "min", "max", "NaN", "inf"), rows, "<>>>>", page)
+        yield ""
+    not_finite = [name for name, one in found.items() if one.nan or one.inf]
+    if not not_finite:
+        yield f"No NaN or inf in {count(len(found), 'tensor')}.", "green"
+        return
+    yield f"NaN or inf in {len(not_finite):,} of {count(len(found), 'tensor')}:", "red"
+    for name in not_finite[:_MOST_NAMED]:
+        yield f"  {name}"
+    if len(not_finite) > _MOST_NAMED:
+        yield f"  {page.ellipsis} {len(not_finite) - _MOST_NAMED:,} more"
+
+
+def _row(name: str, found: Stats) -> list[Line]:
+    row: list[Line] = [(name, "red" if found.nan or found.inf else "")]
+    for extreme in (found.min, found.max):
+        row.append("-" if extreme is None else number(extreme))
+    for amount in (found.nan, found.inf):
+        row.append((f"{amount:,}", "red" if amount else "dim"))
+    return row

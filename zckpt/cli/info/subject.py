@@ -1,0 +1,36 @@
+"""What `zckpt info` was asked about."""
+
+from dataclasses import dataclass
+
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.tools.forecast import RankReads
+from zckpt.format.layouts import Layout
+
+
+@dataclass(frozen=True)
+class Resharding:
+    """The selected tensors on the ranks of --world-size."""
+
+    layouts: dict[str, Layout]
+    ranks: list[RankReads]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A checkpoint, the tensors that the command line selects in it, and what its flags add."""
+
+    source: Source
+    #: The selected tensors, in the order in which to list them.
+    names: list[str]
+    #: Whether there was no TENSOR argument.
+    is_whole: bool
+    #: --all
+    everything: bool
+    resharding: Resharding | None
+
+    @property
+    def only_tensor(self) -> str | None:
+        """The tensor to show in detail, if the TENSOR argument selects just one."""
+        if self.is_whole or len(self.names) != 1:
+            return None
+        return self.names[0]
