@@ -1,14 +1,16 @@
 import os
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import zckpt
+from tests.engine.samples import Forgery
 from zckpt.cli.info.ownership_map import ownership_map
-from zckpt.cli.text import Page, spans, width_of
 from zckpt.cli.info.tensor_table import tensor_lines
+from zckpt.cli.text import Page, spans, width_of
 from zckpt.engine.chunks.source import Source
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.ownership import infer_layout
@@ -178,3 +180,66 @@ def test_info_needs_only_the_manifest(cli, small):
     shutil.rmtree("small/arrays")
     shutil.rmtree("small/index")
     assert "On 3 ranks" in cli("info", "small", "--world-size", 3).out
+
+
+def save_flat(names):
+    zckpt.save("flat", {name: np.zeros(2, np.float32) for name in names}, packed=True)
+
+
+@pytest.mark.parametrize("command", ["info", "stats"])
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("layer1", ["layer1.0.bn1.bias", "layer1.0.conv1.weight"]),
+        ("layer1.", ["layer1.0.bn1.bias", "layer1.0.conv1.weight"]),
+        ("layer1?", ["layer10.weight"]),
+        ("*.bn1", ["layer1.0.bn1.bias"]),
+        ("optim/fc", ["optim/fc.weight/step"]),
+        ("a[0]", ["a[0].x"]),
+        ("fc.weight", ["fc.weight"]),
+        ("*c.weight", ["fc.weight"]),
+    ],
+)
+def test_a_pattern_selects_as_in_a_load_unless_it_names_tensors_directly(cli, command, pattern, expected):
+    layers = ["layer1.0.bn1.bias", "layer1.0.conv1.weight", "layer10.weight"]
+    save_flat([*layers, "fc.weight", "fc.weight.scale", "optim/fc.weight/step", "a[0].x"])
+    assert list(cli(command, "flat", pattern, "--json").json["tensors"]) == expected
+
+
+def test_layers_are_listed_by_number_and_all_else_as_it_was_saved(cli):
+    parts = ["conv1", "bn1", "conv2", "bn2"]
+    saved = ["wte", *(f"h.{at}.{part}" for part in parts for at in (3, 10, 2)), "final"]
+    expected = ["wte", *(f"h.{at}.{part}" for at in (2, 3, 10) for part in parts), "final"]
+    save_flat(saved)
+    zckpt.save("ones", {name: np.ones(2, np.float32) for name in saved}, packed=True)
+    for line, status in (("info flat --all", 0), ("stats flat", 0), ("diff flat ones", 1)):
+        assert [row[0] for row in cli(*line.split(), status=status).rows if row and row[0] in saved] == expected
+    assert list(zckpt.open("flat")) == saved
+
+
+def test_layers_fold_in_whatever_order_their_tensors_were_saved(cli):
+    names = [f"h.{at}.{part}" for at in range(12) for part in ("attn.weight", "attn.bias", "mlp.weight", "norm")]
+    save_flat(np.random.default_rng(0).permutation(names).tolist())
+    assert ["h.{0..11}.", "48", "384", "B"] in cli("info", "flat").rows
+
+
+def test_memory_order_and_an_optimizers_class_are_shown_and_are_no_difference(cli):
+    weight = np.arange(24.0).reshape(2, 3, 4)
+    zckpt.save("old", {"w": weight, "optims": [{"state": {}, "lr": 0.1}]})
+    forgery = Forgery(shutil.copytree(Path("old"), Path("new")))
+    [optim] = forgery.manifest["state"]["optims"]
+    forgery.manifest["state"]["optims"] = [{"$": "dict", "class": "torch.optim.SGD", "value": list(optim.items())}]
+    forgery.manifest["tensors"]["w"] |= {"order": [0, 2, 1], "placements": [0]}
+    forgery.manifest["format_version"] = "1.9"
+    forgery.write()
+
+    data = cli("info", "new", "--json").json
+    assert (data["classes"], data["tensors"]["w"]["order"]) == ({"optims/0": "torch.optim.SGD"}, [0, 2, 1])
+    rows = cli("info", "new").rows
+    assert ["optimizer", "optims/0:", "torch.optim.SGD"] in rows
+    assert ["w", "float64[2,", "3,", "4]", "192", "B", "0,2,1"] in rows
+    assert "axes 0, 2, 1 in memory" in cli("info", "new", "w").out
+    assert cli("diff", "old", "new", "--json").json["equal_by_digest"] == 1
+    for array in (np.asarray(zckpt.open("new")["w"]), zckpt.open("new").read_rank(0)["w"]):
+        assert array.flags.c_contiguous
+        assert np.array_equal(array, weight)

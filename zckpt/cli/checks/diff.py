@@ -23,6 +23,8 @@ _MOST_SENTENCES = 10
 # The characters for a value that one side has, and for each of two values that differ.
 _ROOM_FOR_ONE = 50
 _ROOM_FOR_EACH = 34
+# The kinds of difference between two tensors that both sides have.
+_TENSOR_KINDS = ("shape", "dtype", "elements")
 
 
 def run_diff(path_a: str, path_b: str) -> Result:
@@ -109,7 +111,7 @@ class _Report:
         yield from self._sentence(f"largest: {farthest}", changed[farthest], page)
 
     def _conclusion(self) -> str:
-        tensors = sum(one.kind in ("shape", "dtype", "elements") for one in self.differences)
+        tensors = sum(one.kind in _TENSOR_KINDS for one in self.differences)
         others = len(self.differences) - tensors
         if not tensors:
             return f"Different: {count(others, 'item')}."
@@ -156,7 +158,7 @@ class _Report:
         texts = [full_text(a, self._a.manifest), full_text(b, self._b.manifest)]
         if texts[0] == texts[1]:  # as for two kinds of NaN
             texts = [json.dumps(a), json.dumps(b)]
-        common = len(os.path.commonprefix(texts))
+        common = len(os.path.commonprefix(texts))  # noqa: RUF071 (characters are what is wanted)
         if max(map(len, texts)) > _ROOM_FOR_EACH and common > 20:
             texts = [page.ellipsis + text[common - 10 :] for text in texts]
         return " vs ".join(cut(text, _ROOM_FOR_EACH, page) for text in texts)
@@ -169,7 +171,7 @@ def _in_order(differences: list[Difference]) -> list[Difference]:
     """The step, the metadata, the state's values and then its tensors, each in natural order."""
     groups: dict[tuple[str, bool], dict[str, list[Difference]]] = {}
     for difference in differences:
-        is_of_tensors = difference.kind in ("shape", "dtype", "elements")
+        is_of_tensors = difference.kind in _TENSOR_KINDS
         by_name = groups.setdefault((difference.section, is_of_tensors), {})
         by_name.setdefault(difference.name, []).append(difference)
     ordered = []

@@ -28,7 +28,7 @@ def run_info(path: str, pattern: str | None, world_size: int | None, everything:
         resharding = Resharding(layouts, forecast(source, layouts, world_size))
     subject = Subject(source, names, is_whole=pattern is None, everything=everything, resharding=resharding)
     if subject.only_tensor is not None:
-        claims.check_before_listing(source, subject.only_tensor)
+        claims.check_before_listing_chunks(source, subject.only_tensor)
     return Result(lambda: info_data(subject), lambda page: _lines(subject, page))
 
 

@@ -75,7 +75,7 @@ def _cut_axis(number: int, info: TensorInfo, regions: list[Region]) -> _Axis:
 class _Columns:
     """The columns of a sheet that are drawn, where None stands for those that are left out."""
 
-    cells: list[_Cell | None]
+    cells: Sequence[_Cell | None]
     width: int
     #: The owners in each row and column; none where either is left out.
     owners: list[list[list[int]]]
@@ -180,7 +180,7 @@ class _Drawing:
         width = max(len(str(across.cells[-1].start)), self._widest_label())
         while True:
             fitting = max(4, self._cells_that_fit(margin, width))
-            cells = list(across.cells) if self._everything else first_and_last(across.cells, fitting - 3, 2)
+            cells = across.cells if self._everything else first_and_last(across.cells, fitting - 3, 2)
             owners = [[_owners_of(cell, across, regions) for cell in cells] for regions in regions_by_row]
             needed = max(len(self._label(ranks)) for row in owners for ranks in row)
             if needed <= width:

@@ -147,7 +147,7 @@ class Checkpoint(Mapping[str, LazyArray]):
         """
         if name not in self:
             raise KeyError(_NoSuchTensor(name, self))
-        claims.check_before_listing(self._source, name)
+        claims.check_before_listing_regions(self._source, name)
         return regions_of(self._manifest.layouts[self._manifest.tensors[name].layout])
 
     def read_rank(self, rank: int, *, world_size: int | None = None) -> dict[str, Any]:
@@ -185,7 +185,7 @@ class Checkpoint(Mapping[str, LazyArray]):
         return shares
 
     def _read_share(self, name: str, layout: Layout, rank: int) -> list[Array]:
-        claims.check_before_listing(self._source, name)
+        claims.check_before_listing_regions(self._source, name)
         tensor = self[name]
         if not isinstance(layout, FlatLayout):
             return [tensor[slices(box)] for box in boxes_of(layout, rank)]

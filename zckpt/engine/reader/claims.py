@@ -38,14 +38,24 @@ def check_before_allocating(source: Source, name: str) -> None:
         _require_files(source, name)
 
 
-def check_before_listing(source: Source, name: str) -> None:
-    """For a caller that goes through the tensor's chunks, blocks or regions. Raises CorruptCheckpointError."""
-    manifest = source.manifest
-    info = manifest.tensors[name]
-    items = max(math.prod(info.grid), count_owners(manifest.layouts[info.layout]))
-    blocks = info.nbytes // manifest.block_size
-    if items > _CHEAP_TO_LIST_ITEMS or blocks > _CHEAP_TO_LIST_BLOCKS:
+def check_before_listing_regions(source: Source, name: str) -> None:
+    """For a caller that goes through the tensor's regions and owners. Raises CorruptCheckpointError."""
+    if _has_many_owners(source, name):
         _require_files(source, name)
+
+
+def check_before_listing_chunks(source: Source, name: str) -> None:
+    """For a caller that goes through its chunks or blocks too. Raises CorruptCheckpointError."""
+    info = source.manifest.tensors[name]
+    has_many_chunks = math.prod(info.grid) > _CHEAP_TO_LIST_ITEMS
+    has_many_blocks = info.nbytes // source.manifest.block_size > _CHEAP_TO_LIST_BLOCKS
+    if has_many_chunks or has_many_blocks or _has_many_owners(source, name):
+        _require_files(source, name)
+
+
+def _has_many_owners(source: Source, name: str) -> bool:
+    layout = source.manifest.layouts[source.manifest.tensors[name].layout]
+    return count_owners(layout) > _CHEAP_TO_LIST_ITEMS
 
 
 def _require_files(source: Source, name: str) -> None:

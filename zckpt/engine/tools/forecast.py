@@ -38,7 +38,7 @@ def forecast(source: Source, layouts: Mapping[str, Layout], world_size: int) -> 
     # A model has thousands of tensors but few geometries, and each is worked out once.
     groups: defaultdict[_Geometry, dict[str, str]] = defaultdict(dict)
     for name, layout in layouts.items():
-        claims.check_before_listing(source, name)
+        claims.check_before_listing_chunks(source, name)
         info = source.manifest.tensors[name]
         groups[_Geometry(layout, info.chunks, info.itemsize)][info.path] = name  # tied tensors count once
 
