@@ -1,4 +1,4 @@
-"""A reader of the zckpt format, version 1.0. It needs only numpy, so you can copy this file into your own project.
+"""A reader of the zckpt format, version 1.x. It needs only numpy, so you can copy this file into your own project.
 
     weight = read("step_00001000", "model/wte.weight")
 

@@ -39,6 +39,13 @@ class Each:
 
 
 @dataclass
+class Differing:
+    """A buffer under one name, with each rank's value of it."""
+
+    arrays: list
+
+
+@dataclass
 class Custom:
     """An object of an application's own type."""
 
@@ -62,6 +69,8 @@ class Case:
     reshard: tuple[Callable[[], dict], int] | None = None
     overwrites_object_store: bool = False
     newer_minor: bool = False
+    #: The format version of the package that wrote it. No other may write it again.
+    version: str = "1.0"
 
 
 def ramp(*shape, dtype="float32", start=1):
@@ -210,6 +219,50 @@ def training(objects=None):
     return {"model": weights, "optim": {"state": state, "param_groups": [options | {"params": list(named)}]}}
 
 
+def orders():
+    """The elements are the same ramps in every order, so a reader that takes `order` for the chunks' gets others."""
+    channels_last = ramp(2, 3, 2, 2).transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
+    return {"fortran": np.asfortranarray(ramp(2, 3, dtype="int16")), "channels_last": channels_last, "c": ramp(2, 3)}
+
+
+def placements():
+    return {
+        "grid": Split(ramp(4, 2), [[s[:2, :1]], [s[:2, 1:]], [s[2:, :1]], [s[2:, 1:]]]),
+        "columns": Split(ramp(1, 4), [[s[:, :2]], [s[:, 2:]]] * 2),
+        "replicated": ramp(2),
+        "plain": ramp(3),
+    }
+
+
+def placed_tensors():
+    import torch
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2, 2))
+    return {
+        "grid": distribute_tensor(torch.from_numpy(ramp(4, 2)), mesh, [Shard(0), Shard(1)]),
+        "columns": distribute_tensor(torch.from_numpy(ramp(1, 4)), mesh, [Replicate(), Shard(1)]),
+        "replicated": distribute_tensor(torch.from_numpy(ramp(2)), mesh, [Replicate(), Replicate()]),
+        "plain": torch.from_numpy(ramp(3)),
+    }
+
+
+def rank_copies():
+    """Ranks 0 and 2 agree, and rank 3 has another shape."""
+    buffers = collections.OrderedDict(scale=Differing([ramp(2), ramp(2, start=5), ramp(2), ramp(3)]), same=ramp(1))
+    buffers._metadata = collections.OrderedDict({"": {"version": 1}})
+    return {"model": buffers}
+
+
+def module_with_rank_copies():
+    import torch
+
+    module, buffers = torch.nn.Module(), rank_copies()["model"]
+    module.register_buffer("scale", torch.from_numpy(buffers["scale"].arrays[torch.distributed.get_rank()]))
+    module.register_buffer("same", torch.from_numpy(buffers["same"]))
+    return {"model": module}
+
+
 def seed_generators():
     import torch
 
@@ -236,4 +289,7 @@ CASES = {
     "newer-minor": Case(2, small, {"packed": True}, newer_minor=True),
     "training": Case(2, training, {"packed": True, "step": 2}, live=training_objects),
     "rng": Case(1, lambda: {"rng": GlobalGenerators()}, {"packed": True}),
+    "order": Case(1, orders, version="1.1"),
+    "placements": Case(4, placements, {"packed": True}, live=placed_tensors, version="1.1"),
+    "class": Case(1, training, {"packed": True}, live=training_objects, version="1.1"),
 }

@@ -14,16 +14,17 @@ from unittest import mock
 import numpy as np
 
 import zckpt
-from spec.conformance.cases import CASES, Custom, Each, GlobalGenerators, Split, seed_generators
+from spec.conformance.cases import CASES, Custom, Differing, Each, GlobalGenerators, Split, seed_generators
 from spec.conformance.neutral import owned_form, tensor_form, value_form
 from spec.conformance.run import GOLDEN, reseal
 from tests.support.ranks import on_ranks
 from zckpt.engine.chunks.writer import Encoding
+from zckpt.format.manifest import FORMAT_VERSION
 
 
 def expectations(case):
     make_state, world_size = case.reshard or (case.state, case.world_size)
-    state, tensors, owners = make_state(), {}, {}
+    state, tensors, owners, held = make_state(), {}, {}, {}
 
     def describe(value, keys, ranks=range(world_size)):
         if isinstance(value, Each):
@@ -36,11 +37,20 @@ def expectations(case):
             ]
         if isinstance(value, Custom):
             return ["object", value.type, value_form(value.value, describe, keys)]
+        if isinstance(value, Differing):
+            return describe_copies(value.arrays, "/".join(keys))
         if isinstance(value, np.ndarray):
             value = Split(value, [[...] if rank in ranks else [] for rank in range(world_size)])
         name = "/".join(map(str, keys))
         tensors[name] = tensor_form(value.whole)
         owners[name] = [_owned(value, regions) for regions in value.by_rank]
+        return ["tensor", name]
+
+    def describe_copies(arrays, name):
+        forms = [tensor_form(array) for array in arrays]
+        lowest_ranks = [forms.index(form) for form in forms]
+        held[name] = [f"zckpt.rank_copies/{name}/{lowest}" if lowest else name for lowest in lowest_ranks]
+        tensors.update(zip(held[name], forms, strict=True))
         return ["tensor", name]
 
     if any(isinstance(value, GlobalGenerators) for value in state.values()):
@@ -52,7 +62,8 @@ def expectations(case):
         "state": value_form(state, describe),
     }
     features = ["compression"] if case.options.get("compression") else []
-    return {"features": features, "tensors": tensors, "owners": owners, "values": values}
+    expected = {"features": features, "tensors": tensors, "owners": owners, "values": values}
+    return expected | {"held": held} if held else expected
 
 
 def _owned(split, regions):
@@ -141,6 +152,8 @@ def generate(name, folder=GOLDEN):
     checkpoint, expected = folder / name, folder / f"{name}.json"
     if checkpoint.exists() or expected.exists():
         raise SystemExit(f"The golden case {name!r} exists, and is never replaced. Add a case under a new name.")
+    if (version := CASES[name].version) != FORMAT_VERSION:
+        raise SystemExit(f"{name!r} is of format {version}, and the package writes {FORMAT_VERSION}. Get it from git.")
     # On a rank as well: torch's sums depend on its number of threads.
     (text,) = on_ranks(1, lambda rank: _as_lines(expectations(CASES[name])))
     with tempfile.TemporaryDirectory() as scratch:

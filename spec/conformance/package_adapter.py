@@ -3,11 +3,14 @@
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 import zckpt
 from spec.conformance.neutral import owned_form, tensor_form, value_form
+from zckpt.format.manifest import decode_manifest
+from zckpt.format.rank_copies import choose
 
 KINDS = {
     zckpt.UnsupportedVersionError: "unsupported",
@@ -34,15 +37,24 @@ def owners(checkpoint, name):
     return [owned_form(own) for own in owned]
 
 
+def held(path, name):
+    """A load makes this choice on each of its ranks."""
+    manifest = decode_manifest(Path(path, "manifest.json").read_bytes(), "manifest.json")
+    size = manifest.world_size
+    return [choose(manifest.rank_copies, name, rank, size).tensor for rank in range(size)]
+
+
 def answer(op, path=None, name=None):
     if op == "features":
-        return {"unsupported": []}
+        return {"unsupported": [], "version": "1.1"}
     if op == "verify":
         report = zckpt.verify(path)
         return {"ok": True} if report.ok else {"error": "corrupt", "message": report.problems[0]}
     checkpoint = zckpt.open(path)
     if op == "tensor":
         return tensor_form(np.asarray(checkpoint[name]))
+    if op == "held":
+        return {"held": held(path, name)}
     if op == "owners":
         return {"owners": owners(checkpoint, name)}
     return {

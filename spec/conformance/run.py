@@ -17,6 +17,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 GOLDEN = HERE / "golden"
 FEATURES = {"compression", "values", "owners", "verify"}
+#: Checks that need this are only for an implementation that says it knows the members of version 1.1.
+NEWER = "1.1"
 
 
 @dataclass
@@ -77,6 +79,8 @@ def valid_checks(label, path, expected):
     asked += [({"op": "values"}, expected["values"])] if "values" in expected else []
     for request, answer in [*asked, ({"op": "verify"}, {"ok": True})]:
         yield Check(label, request | {"path": str(path)}, [answer], {request["op"], *expected["features"]})
+    for name, held in expected.get("held", {}).items():
+        yield Check(label, {"op": "held", "name": name, "path": str(path)}, [{"held": held}], {NEWER})
 
 
 def all_checks(scratch):
@@ -89,9 +93,10 @@ def all_checks(scratch):
     for name, case in read_json(HERE / "invalid.json").items():
         path = derive(case, scratch / "invalid" / name)
         answers = [{"error": kind} for kind in case["errors"]]
+        features = {*goldens[case["base"]]["features"], *case.get("needs", [])}
         for op in dict.fromkeys([case["op"], "verify"]):
-            request = {"op": op, "path": str(path)} | ({"name": case["name"]} if op in ("tensor", "owners") else {})
-            yield Check(f"invalid/{name}", request, answers, {op, *goldens[case["base"]]["features"]})
+            request = {"op": op, "path": str(path)} | ({} if op in ("values", "verify") else {"name": case["name"]})
+            yield Check(f"invalid/{name}", request, answers, {op, *features})
 
 
 def converse(command, requests, timeout):
@@ -150,6 +155,8 @@ def main(arguments=None):
     unsupported = hello.get("unsupported")
     if not isinstance(unsupported, list) or not set(map(str, unsupported)) <= FEATURES:
         parser.error(f'the answer to "features" must list some of {sorted(FEATURES)} as "unsupported", and is {hello}')
+    if hello.get("version", "1.0") == "1.0":
+        unsupported.append(NEWER)
     with tempfile.TemporaryDirectory() as scratch:
         chosen = [one for one in all_checks((options.keep or Path(scratch)).resolve()) if options.only in one.label]
         checks = [one for one in chosen if one.features.isdisjoint(unsupported)]

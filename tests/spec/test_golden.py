@@ -1,5 +1,6 @@
-"""Checkpoints of format 1.0 stay readable. If one of these fails, mend the package, never the golden checkpoint."""
+"""Checkpoints of every format stay readable. If one of these fails, mend the package, never the golden checkpoint."""
 
+import hashlib
 import random
 from collections.abc import Sequence
 
@@ -50,7 +51,7 @@ def test_it_opens_and_verifies(name):
 
 
 @pytest.mark.parametrize("verify", ["full", "fast"])
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("training", "rng")])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("training", "class", "rng")])
 def test_it_loads_whole(name, verify, monkeypatch):
     if name == "values":
         pytest.importorskip("torch")
@@ -62,16 +63,24 @@ def test_it_loads_whole(name, verify, monkeypatch):
     assert_holds(state, EXPECTED[name])
 
 
-def test_a_fresh_module_and_optimizer_load():
+@pytest.mark.parametrize("name", ["training", "class"])
+def test_a_fresh_module_and_optimizer_load(name):
     pytest.importorskip("torch")
     objects = training_objects(seed=1, steps=0)
     objects["optim"].param_groups[0]["lr"] = 5.0
-    zckpt.load(run.GOLDEN / "training", objects, reshard=True)
+    zckpt.load(run.GOLDEN / name, objects, reshard=True)
     state = training(objects)
     # A later torch may have more options.
-    (saved,) = zckpt.open(run.GOLDEN / "training").state["optim"]["param_groups"]
+    (saved,) = zckpt.open(run.GOLDEN / name).state["optim"]["param_groups"]
     state["optim"]["param_groups"] = [{key: state["optim"]["param_groups"][0][key] for key in saved}]
-    assert_holds(state, EXPECTED["training"])
+    assert_holds(state, EXPECTED[name])
+
+
+def test_new_arrays_get_the_saved_order_in_memory():
+    zckpt.load(run.GOLDEN / "order", state := {})
+    assert {name: array.strides for name, array in state.items()} == {
+        name: array.strides for name, array in CASES["order"].state().items()
+    }
 
 
 def test_the_generators_resume():
@@ -94,3 +103,20 @@ def test_the_generator_never_replaces_a_case(leftover, tmp_path):
     with pytest.raises(SystemExit, match="never replaced"):
         generate("example", tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["kept"]
+
+
+def test_the_generator_does_not_write_a_lost_case_in_a_newer_format(tmp_path):
+    from spec.conformance.generate import generate
+
+    with pytest.raises(SystemExit, match=r"is of format 1\.0"):
+        generate("example", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_goldens_of_format_1_0_keep_every_byte():
+    names = {name for name, case in CASES.items() if case.version == "1.0"}
+    digest = hashlib.sha256()
+    for file in sorted(one.relative_to(run.GOLDEN).as_posix() for one in run.GOLDEN.rglob("*") if one.is_file()):
+        if file.partition("/")[0].removesuffix(".json") in names:
+            digest.update(file.encode() + hashlib.sha256((run.GOLDEN / file).read_bytes()).digest())
+    assert digest.hexdigest() == "8f70ffdfdee00350666721e58b0e6695970d3c8a9cf546d758c97c2a3d7e68f6"

@@ -9,7 +9,7 @@ import pytest
 from spec.conformance.cases import CASES
 from spec.conformance.run import GOLDEN
 from tests.spec.schemas import SPEC, definition, validator
-from zckpt.format import index, layouts, limits, manifest, registry
+from zckpt.format import index, layouts, limits, manifest, rank_copies, registry
 from zckpt.format.compression import zarr_codec
 from zckpt.format.dtypes import ITEMSIZE
 from zckpt.format.names import array_paths
@@ -28,6 +28,8 @@ STRUCTS = {
     "manifest#/$defs/box": layouts.OwnedBox,
     "manifest#/$defs/flat": layouts.FlatLayout,
     "manifest#/$defs/range": layouts.OwnedSpan,
+    "manifest#/$defs/copies": rank_copies.RankCopies,
+    "manifest#/$defs/held": rank_copies.Held,
     "part": index.Part,
     "part#/$defs/entry": index.Entry,
 }

@@ -49,6 +49,11 @@ def test_the_wrong_kind_of_error_fails_and_unsupported_features_are_skipped(caps
     assert "0 passed, 1 failed, 1 skipped" in capsys.readouterr().out
 
 
+def test_only_an_implementation_of_1_1_must_notice_faults_in_its_members(capsys):
+    assert run.main(["--only", "invalid/order-repeats", *fake({"ok": True})]) == 1
+    assert "0 passed, 0 failed, 1 skipped" in capsys.readouterr().out
+
+
 def test_running_no_check_is_a_failure():
     assert run.main(["--only", "golden/zstd", *fake({}, ["compression"])]) == 1
 

@@ -1,11 +1,12 @@
 import json
+import re
 
 import pytest
 from jsonschema import Draft202012Validator, ValidationError
 
 import zckpt
 from spec.conformance import package_adapter, run
-from spec.conformance.cases import CASES
+from spec.conformance.cases import CASES, training
 from tests.spec.schemas import SCHEMAS, validate_checkpoint, validator
 
 INVALID = run.read_json(run.HERE / "invalid.json")
@@ -42,6 +43,9 @@ def test_a_closed_schema_notices_unknown_members():
         "layout-kind-unknown",
         "tag-unknown",
         "tag-value-malformed",
+        "order-repeats-an-axis",
+        "order-not-an-array",
+        "placement-negative",
     ],
 )
 def test_the_schemas_refuse_malformed_members(name, tmp_path):
@@ -52,6 +56,12 @@ def test_the_schemas_refuse_malformed_members(name, tmp_path):
 @pytest.mark.parametrize("node", [[], 1, {"$": "tuple", "value": []}, {"a": [{"$": "tuple"}]}])
 def test_the_state_must_be_a_mapping_of_nodes(node):
     assert not validator("common#/$defs/mapping").is_valid(node)
+
+
+def newer_members(manifest):
+    """All that version 1.1 added."""
+    hints = {name: (record.get("order"), record.get("placements")) for name, record in manifest["tensors"].items()}
+    return hints, re.findall('"class": "(.*?)"', json.dumps(manifest["state"])), manifest.get("rank_copies")
 
 
 @pytest.mark.parametrize("world_size", sorted({case.world_size for case in CASES.values()}))
@@ -65,14 +75,16 @@ def test_the_writer_still_emits_what_schemas_and_goldens_describe(world_size, tm
     for name, case in cases.items():
         path = tmp_path / name
         manifest = validate_checkpoint(path)
+        golden = run.read_json(run.GOLDEN / name / "manifest.json")
+        if case.version == manifest["format_version"]:
+            assert newer_members(manifest) == newer_members(golden)
         # A later torch may give an optimizer more options.
         if not (case.newer_minor or case.live):
-            golden = run.read_json(run.GOLDEN / name / "manifest.json")
             assert json.dumps(manifest["state"]) == json.dumps(golden["state"])
         if case.reshard:
             zckpt.reshard(path, path := tmp_path / "new", world_size=case.reshard[1])
             validate_checkpoint(path)
         for check in run.valid_checks(name, path, run.read_json(run.GOLDEN / f"{name}.json")):
             # Trained weights also depend on the processor.
-            if not case.live or check.request["op"] in ("owners", "verify"):
+            if case.state is not training or check.request["op"] in ("owners", "verify"):
                 assert run.fault(check, package_adapter.answer(**check.request)) is None, name

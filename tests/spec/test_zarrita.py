@@ -5,7 +5,7 @@ import pytest
 
 from spec.conformance.run import GOLDEN, HERE, read_json
 
-CASES = ["example", "plain", "zstd", "irregular", "flat", "resharded", "tied", "names", "root"]
+CASES = ["example", "plain", "zstd", "irregular", "flat", "resharded", "tied", "names", "root", "order"]
 
 
 @pytest.mark.skipif(not os.environ.get("ZCKPT_ZARRITA"), reason="ZCKPT_ZARRITA does not name a folder with zarrita")
