@@ -8,10 +8,12 @@ from zckpt.format.digests import Bytes
 LEVELS = {"zstd": 1, "lz4": 5}
 # Blosc's automatic blocks are too small for shuffled weights: they lose about half of the saving.
 BLOSC_BLOCK_BYTES = 512 << 10
+# Of a frame's header, the size of the data and the size of the frame.
 HEADER = struct.Struct("<4xI4xI")
 
 
 def compress(data: Bytes, codec: str, itemsize: int) -> bytes:
+    """A chunk as one Blosc frame, with its elements' bytes shuffled."""
     from numcodecs import blosc
 
     return bytes(blosc.compress(data, codec.encode(), LEVELS[codec], blosc.SHUFFLE, BLOSC_BLOCK_BYTES, itemsize))
@@ -33,6 +35,7 @@ def decompress(frame: Bytes, size: int) -> bytes:
 
 
 def zarr_codec(codec: str, itemsize: int) -> dict[str, Any]:
+    """How a Zarr document describes what `compress` does."""
     return {
         "name": "blosc",
         "configuration": {

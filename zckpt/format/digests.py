@@ -13,14 +13,17 @@ BlockHash: TypeAlias = Callable[[memoryview, int], list[str]]
 
 
 def sha256(data: Bytes) -> str:
+    """The digest in hexadecimal, as the format writes it."""
     return hashlib.sha256(data).hexdigest()
 
 
 def xxh3_blocks(data: memoryview, block: int) -> list[str]:
+    """The XXH3 of each `block` bytes, and of the rest."""
     return [xxhash.xxh3_64_hexdigest(data[at : at + block]) for at in range(0, len(data), block)]
 
 
 def sha256_singly(data: memoryview, block: int) -> list[str]:
+    """The SHA-256 of each `block` bytes, and of the rest, by hashlib."""
     return [sha256(data[at : at + block]) for at in range(0, len(data), block)]
 
 
@@ -61,6 +64,7 @@ class BlockDigests:
         self.xxh3: list[str] = []
 
     def add(self, data: memoryview) -> None:
+        """Hash the next bytes of the chunk."""
         block = self._block_size or len(data)
         self.sha256 += sha256_blocks(data, block)
         self.xxh3 += xxh3_blocks(data, block)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+# The bytes of an element, for the types of the Zarr specification and for those of its extensions.
 CORE = {
     "bool": 1,
     "int8": 1,
@@ -41,6 +42,7 @@ _CARRIERS: dict[int, np.dtype[Any]] = {
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The numpy dtype of this name. Those that numpy lacks come from ml_dtypes, which is imported only for them."""
     if name in CORE:
         return np.dtype(name)
     import ml_dtypes
@@ -55,6 +57,7 @@ def carrier(name: str) -> np.dtype[Any]:
 
 
 def is_float(name: str) -> bool:
+    """Whether this is a real floating-point type, of any width."""
     return "float" in name
 
 

@@ -19,21 +19,28 @@ class MeshLayout(Struct, frozen=True, tag_field="kind", tag="mesh"):
 
     @property
     def cells(self) -> tuple[int, ...]:
+        """The number of cells along each axis."""
         return tuple(sum(count for _, count in axis) for axis in self.cuts)
 
 
 class OwnedBox(Struct, frozen=True):
+    """A box of a tensor, and the ranks that hold it."""
+
     offset: Shape
     shape: Shape
     ranks: Runs
 
 
 class BoxLayout(Struct, frozen=True, tag_field="kind", tag="boxes"):
+    """Any boxes that cover the tensor without overlap."""
+
     shape: Shape
     regions: tuple[OwnedBox, ...]
 
 
 class OwnedSpan(Struct, frozen=True):
+    """A range of elements, and the ranks that hold it."""
+
     start: Size
     length: Size
     ranks: Runs
@@ -52,16 +59,9 @@ Layout: TypeAlias = MeshLayout | BoxLayout | FlatLayout
 def check_layout(layout: Layout, world_size: int) -> None:
     """Raise ValueError unless the layout stays inside its tensor and its world."""
     if isinstance(layout, MeshLayout):
-        if tuple(sum(length * count for length, count in axis) for axis in layout.cuts) != layout.shape:
-            raise ValueError("its cuts do not add up to its shape")
-        if not all(layout.cuts) or RankList(layout.ranks).length != layout.replicas * math.prod(layout.cells):
-            raise ValueError("it does not have one rank for each replica of each cell")
+        _check_mesh(layout)
     else:
-        if not all(_lies_inside(region, layout.shape) for region in layout.regions):
-            raise ValueError("a region lies outside its shape")
-        sizes = (one.length if isinstance(one, OwnedSpan) else math.prod(one.shape) for one in layout.regions)
-        if sum(sizes) != math.prod(layout.shape):
-            raise ValueError("its regions do not add up to its shape")
+        _check_regions(layout)
     if count_owners(layout) > MAX_OWNERS:
         raise ValueError(f"it has more owners than the limit of {MAX_OWNERS}")
     if not all(ranks.length and ranks.all_below(world_size) for ranks in _owners(layout)):
@@ -74,12 +74,34 @@ def count_owners(layout: Layout) -> int:
 
 
 def _owners(layout: Layout) -> list[RankList]:
-    return [RankList(one.ranks) for one in ([layout] if isinstance(layout, MeshLayout) else layout.regions)]
+    if isinstance(layout, MeshLayout):
+        return [RankList(layout.ranks)]
+    return [RankList(region.ranks) for region in layout.regions]
 
 
-def _lies_inside(region: OwnedBox | OwnedSpan, shape: tuple[int, ...]) -> bool:
-    if isinstance(region, OwnedSpan):
-        return region.start + region.length <= math.prod(shape)
-    return len(region.offset) == len(region.shape) == len(shape) and all(
-        start + length <= size for start, length, size in zip(region.offset, region.shape, shape, strict=True)
-    )
+def _check_mesh(layout: MeshLayout) -> None:
+    lengths = tuple(sum(length * count for length, count in axis) for axis in layout.cuts)
+    if lengths != layout.shape:
+        raise ValueError("its cuts do not add up to its shape")
+    if not all(layout.cuts) or RankList(layout.ranks).length != layout.replicas * math.prod(layout.cells):
+        raise ValueError("it does not have one rank for each replica of each cell")
+
+
+def _check_regions(layout: BoxLayout | FlatLayout) -> None:
+    size = math.prod(layout.shape)
+    if isinstance(layout, FlatLayout):
+        are_inside = all(span.start + span.length <= size for span in layout.regions)
+        covered = sum(span.length for span in layout.regions)
+    else:
+        are_inside = all(_lies_inside(box, layout.shape) for box in layout.regions)
+        covered = sum(math.prod(box.shape) for box in layout.regions)
+    if not are_inside:
+        raise ValueError("a region lies outside its shape")
+    if covered != size:
+        raise ValueError("its regions do not add up to its shape")
+
+
+def _lies_inside(box: OwnedBox, shape: tuple[int, ...]) -> bool:
+    if not len(box.offset) == len(box.shape) == len(shape):
+        return False
+    return all(start + length <= size for start, length, size in zip(box.offset, box.shape, shape, strict=True))

@@ -34,11 +34,15 @@ _KEY = re.compile(r"(?:[A-Za-z0-9_.-]*[A-Za-z0-9_-]/)*[A-Za-z0-9_.-]*[A-Za-z0-9_
 
 
 def name_of(keys: Iterable[Hashable]) -> str:
+    """The name of the entry that these keys lead to, such as "optim/state/0"."""
     return "/".join(map(str, keys))
 
 
 def escape(key: str, *, twin: bool = False) -> str:
-    """One key as a file name. A twin has a sibling that differs only in case."""
+    """One key as a file name, with each forbidden character's bytes as "-XX".
+
+    A `twin` has a sibling that differs only in case, which some file systems ignore, so its capitals are escaped too.
+    """
     pattern = _FORBIDDEN_OR_UPPER if twin else _FORBIDDEN
     segment = pattern.sub(lambda match: "".join(f"-{byte:02X}" for byte in match[0].encode()), key)
     if len(segment) > _MAX_SEGMENT:
@@ -48,25 +52,33 @@ def escape(key: str, *, twin: bool = False) -> str:
 
 def array_paths(tensors: Sequence[tuple[str, ...]]) -> list[str]:
     """The path below the checkpoint's root of each tensor's array, given the text of its keys."""
-    children: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
+    children = _children(tensors)
     for keys in tensors:
-        for depth in range(len(keys) - 1, -1, -1):
-            known = keys[:depth] in children
-            children[keys[:depth]].add(keys[depth])
-            if known:
-                break
+        if keys in children:
+            raise UnsupportedValueError(f"{name_of(keys)!r} is both a tensor and a dict of tensors. Rename one.")
     paths: dict[tuple[str, ...], str] = {(): ARRAYS}
     for parent in sorted(children, key=len):
         spellings = Counter(key.lower() for key in children[parent])
         for key in children[parent]:
-            paths[(*parent, key)] = f"{paths[parent]}/{escape(key, twin=spellings[key.lower()] > 1)}"
+            segment = escape(key, twin=spellings[key.lower()] > 1)
+            paths[(*parent, key)] = f"{paths[parent]}/{segment}"
+    return [_shortened(paths[keys]) for keys in tensors]
+
+
+def _children(tensors: Sequence[tuple[str, ...]]) -> dict[tuple[str, ...], set[str]]:
+    """The keys directly below each dict that leads to a tensor."""
+    children: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
     for keys in tensors:
-        if keys in children:
-            raise UnsupportedValueError(f"{name_of(keys)!r} is both a tensor and a dict of tensors. Rename one.")
-    return [
-        paths[keys] if len(paths[keys]) <= _MAX_PATH else f"{ARRAYS}/-deep-{sha256(paths[keys].encode())[:32]}"
-        for keys in tensors
-    ]
+        for depth in reversed(range(len(keys))):
+            is_known = keys[:depth] in children
+            children[keys[:depth]].add(keys[depth])
+            if is_known:  # and so are all dicts above it
+                break
+    return children
+
+
+def _shortened(path: str) -> str:
+    return path if len(path) <= _MAX_PATH else f"{ARRAYS}/-deep-{sha256(path.encode())[:32]}"
 
 
 def parents(path: str) -> list[str]:
@@ -75,14 +87,17 @@ def parents(path: str) -> list[str]:
 
 
 def chunk_key(path: str, index: Sequence[int]) -> str:
+    """The file of one chunk of the array at `path`, such as "arrays/w/c.0.1"."""
     return ".".join([f"{path}/c", *map(str, index)])
 
 
 def part_key(rank: int) -> str:
+    """The file of a writer's index part."""
     return f"{INDEX}/{rank:05d}.json"
 
 
 def pack_key(rank: int, number: int) -> str:
+    """One of a writer's packs."""
     return f"{PACKS}/{rank:05d}.{number}.bin"
 
 

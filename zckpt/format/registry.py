@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Registration:
+    """How the instances of one type are stored."""
+
     name: str
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
@@ -49,6 +51,12 @@ def register_type(cls: type[T], name: str, *, encode: Callable[[T], Any], decode
 
     `encode` turns an instance into values that zckpt already stores, tensors included; `decode` turns them back.
     A checkpoint holds only the name, so the loading process must register it too.
+
+    Raises:
+        UsageError: `cls` is no class, or `name` is empty, reserved, or taken by another class.
+
+    Example:
+        zckpt.register_type(Config, "myproject.Config", encode=vars, decode=lambda fields: Config(**fields))
     """
     if not (isinstance(cls, type) and callable(encode) and callable(decode)):
         raise UsageError(f"Cannot register {cls!r:.80}. Pass a class, and functions as encode and decode.")
@@ -70,10 +78,12 @@ def rebuild(name: str, value: Any, place: str) -> Any:
 
 
 def is_built_in(name: str) -> bool:
+    """Whether a type's name is in one of the namespaces that zckpt keeps for itself."""
     return name.partition(".")[0] in ("python", "numpy", "torch")
 
 
 def add_type(cls: type, name: str, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> None:
+    """Register a type without the checks of `register_type`, as the built-in ones are."""
     BY_TYPE[cls] = BY_NAME[name] = Registration(name, encode, decode)
 
 
@@ -90,13 +100,17 @@ def _dtype_named(name: str) -> np.dtype[Any]:
 
 
 def registration_of(value: object) -> Registration | None:
+    """The registration of exactly this value's type, if it has one."""
     if isinstance(value, np.dtype):  # each dtype has a class of its own
         return BY_TYPE[np.dtype]
     return BY_TYPE.get(type(value))
 
 
-def _from(cls: type[T], build: Callable[[T], Any]) -> Callable[[Any], Any]:
-    """Constructors take more than was saved, and some of it, such as a long range, makes them allocate or spin."""
+def _only_from(cls: type[T], build: Callable[[T], Any]) -> Callable[[Any], Any]:
+    """A decoder that calls `build` only with a `cls`.
+
+    Constructors accept more than zckpt ever saves, and a forged value, such as a long range, could make them hang.
+    """
 
     def decode(value: Any) -> Any:
         if type(value) is not cls:
@@ -106,26 +120,26 @@ def _from(cls: type[T], build: Callable[[T], Any]) -> Callable[[Any], Any]:
     return decode
 
 
-add_type(np.dtype, "numpy.dtype", _dtype_name, _from(str, _dtype_named))
-add_type(np.str_, "numpy.str", str, _from(str, np.str_))
+add_type(np.dtype, "numpy.dtype", _dtype_name, _only_from(str, _dtype_named))
+add_type(np.str_, "numpy.str", str, _only_from(str, np.str_))
 add_type(type(pathlib.Path()), "python.Path", str, pathlib.Path)
 add_type(pathlib.PurePosixPath, "python.PurePosixPath", str, pathlib.PurePosixPath)
 add_type(argparse.Namespace, "python.Namespace", vars, lambda fields: argparse.Namespace(**fields))
 add_type(types.SimpleNamespace, "python.SimpleNamespace", vars, lambda fields: types.SimpleNamespace(**fields))
-add_type(range, "python.range", lambda r: [r.start, r.stop, r.step], _from(list, lambda parts: range(*parts)))
-add_type(slice, "python.slice", lambda s: [s.start, s.stop, s.step], _from(list, lambda parts: slice(*parts)))
-add_type(decimal.Decimal, "python.Decimal", str, _from(str, decimal.Decimal))
+add_type(range, "python.range", lambda r: [r.start, r.stop, r.step], _only_from(list, lambda parts: range(*parts)))
+add_type(slice, "python.slice", lambda s: [s.start, s.stop, s.step], _only_from(list, lambda parts: slice(*parts)))
+add_type(decimal.Decimal, "python.Decimal", str, _only_from(str, decimal.Decimal))
 add_type(datetime.date, "python.date", datetime.date.isoformat, datetime.date.fromisoformat)
 add_type(datetime.datetime, "python.datetime", datetime.datetime.isoformat, datetime.datetime.fromisoformat)
 add_type(
     datetime.timedelta,
     "python.timedelta",
     lambda delta: [delta.days, delta.seconds, delta.microseconds],
-    _from(list, lambda parts: datetime.timedelta(*parts)),
+    _only_from(list, lambda parts: datetime.timedelta(*parts)),
 )
 add_type(
     collections.deque,
     "python.deque",
     lambda queue: [list(queue), queue.maxlen],
-    _from(list, lambda parts: collections.deque(list.copy(parts[0]), parts[1])),
+    _only_from(list, lambda parts: collections.deque(list.copy(parts[0]), parts[1])),
 )

@@ -14,6 +14,7 @@ GROUP = msgspec.json.encode({"zarr_format": 3, "node_type": "group", "attributes
 
 
 def array_document(info: TensorInfo, compression: str | None) -> bytes:
+    """The document of a tensor's array."""
     codecs: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
     if compression:
         codecs.append(zarr_codec(compression, info.itemsize))
@@ -36,13 +37,15 @@ def hierarchy(arrays: Iterable[TensorInfo]) -> dict[str, TensorInfo | None]:
     """The key of every document in a plain checkpoint, with its array; None for a group."""
     found: dict[str, TensorInfo | None] = {ZARR_JSON: None, f"{ARRAYS}/{ZARR_JSON}": None}
     for info in arrays:
-        if f"{info.path.rpartition('/')[0]}/{ZARR_JSON}" not in found:
+        parent = info.path.rpartition("/")[0]
+        if f"{parent}/{ZARR_JSON}" not in found:
             found.update({f"{folder}/{ZARR_JSON}": None for folder in parents(info.path)})
         found[f"{info.path}/{ZARR_JSON}"] = info
     return found
 
 
 def document(info: TensorInfo | None, compression: str | None) -> bytes:
+    """The document for one value of `hierarchy`."""
     return GROUP if info is None else array_document(info, compression)
 
 

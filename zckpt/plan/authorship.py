@@ -125,6 +125,7 @@ class _Grid:
 
     @property
     def replica_set(self) -> _ReplicaSet:
+        """Whose turns this grid shares."""
         return _ReplicaSet(self.candidates[0][0], self.replicas)
 
 

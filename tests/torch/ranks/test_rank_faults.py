@@ -13,8 +13,10 @@ import torch.distributed as dist
 import zckpt
 from tests.support.disk import SYNCS, WRITES, Disk, skip_fsync
 from tests.support.ranks import Died, on_ranks, outcomes
+from zckpt.engine.ranks.team import Team
 from zckpt.storage.local import storage as local
 from zckpt.torch.ranks import gloo
+from zckpt.torch.runtime import TorchRuntime
 
 # Long enough for a loaded machine to do a healthy phase in, and waited for in full where a rank stalls.
 TIMEOUT = 3
@@ -167,6 +169,18 @@ def test_a_rank_that_stalls_is_named_by_all_and_the_group_recovers(tmp_path, cul
     assert [blamed(error) for error in on_ranks(4, job)] == [f"rank {culprit}"] * 4
     assert_holds(path, 3)
     assert os.listdir(path.parent) == ["ckpt"]
+
+
+def test_rank_0_may_work_past_the_timeout_but_is_named_if_it_is_stopped():
+    def job(rank):
+        leader = Team(TorchRuntime().communicator(None, None)).lead("connect", os.getpid, decision=int)
+        team = Team(TorchRuntime().communicator(None, 2))
+        assert team.lead("work", lambda: time.sleep(2.5) or "done", decision=str) == "done"
+        error = error_of(team.lead, "stop", lambda: os.kill(leader, signal.SIGSTOP))
+        os.kill(leader, signal.SIGCONT)
+        return error
+
+    assert [blamed(error) for error in on_ranks(4, job)] == ["rank 0"] * 4
 
 
 @pytest.mark.parametrize(("culprit", "moment"), [(1, "write"), (0, "write"), (1, "slivers")])

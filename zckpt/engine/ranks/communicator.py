@@ -48,16 +48,20 @@ class Solo(Communicator):
     timeout = math.inf
 
     def gather(self, data: bytes, phase: str) -> list[bytes]:
+        """Just these bytes."""
         return [data]
 
     def broadcast(self, data: bytes, phase: str) -> bytes:
+        """The same bytes."""
         return data
 
     def send(self, data: memoryview, peer: int) -> InFlight:
+        """Always an error."""
         raise CheckpointError(f"There is no rank {peer} to send to.")
 
     def receive(self, into: memoryview, peer: int) -> InFlight:
+        """Always an error."""
         raise CheckpointError(f"There is no rank {peer} to receive from.")
 
     def abandon(self) -> None:
-        pass
+        """There is nobody to tell."""

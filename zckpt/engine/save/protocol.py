@@ -36,6 +36,7 @@ from zckpt.format.rank_copies import RankCopies
 from zckpt.format.values import Node
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Sink, Storage
+from zckpt.threads import thread_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +123,7 @@ class _Options:
     """The arguments of a save, checked."""
 
     storage: Storage
+    threads: int
     step: int | None
     metadata: Node
     encoding: Encoding
@@ -136,8 +138,10 @@ def _check_options(request: SaveRequest) -> _Options:
     if not isinstance(request.metadata, Mapping | None):
         raise UsageError(f"metadata is a {type(request.metadata).__name__}. Pass a dict of plain values.")
     path = request.path
+    storage = path if isinstance(path, Storage) else locate(path, request.storage_options)
     return _Options(
-        storage=path if isinstance(path, Storage) else locate(path, request.storage_options),
+        storage=storage,
+        threads=thread_count(remote=storage.remote),
         step=None if request.step is None else check_step(request.step),
         metadata=values.encode(dict(request.metadata or {}), ("metadata",)),
         encoding=Encoding(request.compression, bool(request.packed)),
@@ -285,7 +289,7 @@ def _write_and_commit(
     options = agreed.options
 
     def write() -> Written:
-        return write_share(team.communicator, sink, plan, agreed.captured, options.encoding, options.storage.remote)
+        return write_share(team.communicator, sink, plan, agreed.captured, options.encoding, options.threads)
 
     def commit(shares: list[Written]) -> _Totals:
         checkpoint.commit(tuple(share.part for share in shares if share.part))

@@ -9,7 +9,6 @@ from zckpt.engine.save.slivers import SliverExchange, Task
 from zckpt.engine.state.capture import Captured
 from zckpt.format.manifest import PartInfo
 from zckpt.storage.base import Sink
-from zckpt.threads import thread_count
 
 
 class Written(Struct, array_like=True):
@@ -23,7 +22,7 @@ class Written(Struct, array_like=True):
 
 
 def write_share(
-    communicator: Communicator, sink: Sink, plan: RankPlan, captured: Captured, encoding: Encoding, is_remote: bool
+    communicator: Communicator, sink: Sink, plan: RankPlan, captured: Captured, encoding: Encoding, threads: int
 ) -> Written:
     """Chunks that need other ranks' slivers come first, so that no rank waits while another writes its own."""
     tasks = [
@@ -32,9 +31,8 @@ def write_share(
         for duty in duties
     ]
     exchange = SliverExchange(communicator, [task for task in tasks if task.duty.slivers])
+    writer = ChunkWriter(sink, communicator.rank, encoding, threads)
     try:
-        threads = thread_count(remote=is_remote)
-        writer = ChunkWriter(sink, communicator.rank, encoding, threads)
         writer.write_stream(exchange)
     except Exception:  # but not Ctrl-C, after which this rank leaves at once
         exchange.finish()

@@ -42,10 +42,12 @@ from zckpt.format.index import Entry
 from zckpt.format.layouts import Layout
 from zckpt.format.manifest import Manifest, PartInfo
 from zckpt.format.names import chunk_key, pack_key, part_key
+from zckpt.format.ranks import RankList
 from zckpt.format.sealing import FORMAT_VERSION, rerooted
 from zckpt.format.values import Node
 from zckpt.plan.authorship import Placed, Tables, build_tables
 from zckpt.plan.boxes import whole
+from zckpt.plan.ownership import whole_layout
 from zckpt.plan.resplit import Target, resplit_all
 from zckpt.storage.base import Sink, Storage
 from zckpt.threads import run_all
@@ -138,7 +140,7 @@ def reshard(
 ) -> None:
     """The same state, owned by the target's ranks. With `rechunk`, as those ranks would have written it."""
     old = source.manifest
-    layouts = resplit_all(old, target)
+    layouts = resplit_all(old, target) | _layouts_of_copies(old, target.world_size)
     if rechunk:
         _rechunk(source, destination, layouts, target.world_size, overwrite, progress)
         return
@@ -149,6 +151,16 @@ def reshard(
         return old.parts
 
     write_checkpoint(destination, Draft.checked(new), fill, overwrite=overwrite)
+
+
+def _layouts_of_copies(manifest: Manifest, world_size: int) -> dict[str, Layout]:
+    """A rank's copy is not a piece of anything, and stays whole."""
+    by_path: dict[str, Layout] = {}
+    for entry in manifest.rank_copies.values():
+        for held in entry.held[1:]:
+            info = manifest.tensors[held.tensor]
+            by_path[info.path] = whole_layout(info.shape, [RankList(held.ranks)[0] % world_size])
+    return {name: by_path[info.path] for name, info in manifest.tensors.items() if info.path in by_path}
 
 
 def _with_layouts(manifest: Manifest, layouts: dict[str, Layout]) -> Tables:

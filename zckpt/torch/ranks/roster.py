@@ -2,44 +2,64 @@
 
 torchrun keeps its store across restarts, so any key may be left from an earlier life of the job. Each set of
 connections therefore has a session, a prefix that has never been used, which the ranks learn from a live rank 0.
+
+| Key | Holds |
+|---|---|
+| `tickets` | A counter. Each rank draws a ticket from it when it wants a session |
+| `welcome` | From rank 0: its own ticket, which numbers the session, and how many tickets it has seen drawn |
+| `session/N/joined` | How many ranks are in the session |
+| `session/N/arrived/RANK` | How many exchanges the rank has reached |
+| `session/N/accused/RANK` | Whom the rank was waiting for when it gave up, and whether its time had run out |
+| `session/N/verdict` | Why the session ended |
 """
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 import torch.distributed as dist
 
 
 class Verdict(msgspec.Struct, frozen=True):
+    """Why a session ended: the text of the error that all ranks raise."""
+
     text: str
     is_death: bool = False
 
 
+class Culprit(NamedTuple):
+    """The rank that the others were waiting for. If it is not dead, it is late."""
+
+    rank: int
+    is_dead: bool
+
+
 class Roster:
-    """Never blocks inside the store, since the job's other threads share its one connection."""
+    """One rank's view of these keys. It never blocks inside the store, whose one connection other threads share."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._session: dist.Store | None = None
         self._exchanges = 0
 
-    def convene(self, deadline: float) -> dist.Store | None:
+    def start_session(self, deadline: float) -> dist.Store | None:
         """Start a session with all ranks. None if some did not come in time."""
         self._session, self._exchanges = None, 0
         store = self._store
         ticket = store.add("tickets", 1)
 
-        def is_welcome() -> bool:
-            # A welcome that counts this ticket was written after the ticket was drawn, and so is not stale.
-            number, tickets = map(int, store.compare_set("welcome", "", "0 0").split())
-            if tickets >= ticket:
-                self._session = dist.PrefixStore(f"session/{number}", store)
-            return tickets >= ticket
-
         def welcome() -> None:
             if self._rank == 0:
                 store.set("welcome", f"{ticket} {store.add('tickets', 0)}")
+
+        def is_welcome() -> bool:
+            # Unlike `get`, `compare_set` does not wait for a key that is absent.
+            number, tickets_seen = map(int, store.compare_set("welcome", "", "0 0").split())
+            if tickets_seen < ticket:  # written before this ticket was drawn, perhaps in an earlier life of the job
+                return False
+            self._session = dist.PrefixStore(f"session/{number}", store)
+            return True
 
         welcome()
         if not _poll(is_welcome, deadline):
@@ -49,13 +69,15 @@ class Roster:
         self.arrive()
         session.add("joined", 1)
 
-        def is_settled() -> bool:
+        def is_full_or_ended() -> bool:
             if self.verdict() or session.add("joined", 0) == self._size:
                 return True
-            welcome()
+            welcome()  # again, for the tickets that were drawn since
             return False
 
-        return session if _poll(is_settled, deadline) and not self.verdict() else None
+        if _poll(is_full_or_ended, deadline) and not self.verdict():
+            return session
+        return None
 
     def arrive(self) -> None:
         """Note that this rank has reached the next exchange."""
@@ -65,10 +87,11 @@ class Roster:
 
     def verdict(self) -> Verdict | None:
         """Why the session ended, if it has."""
-        return msgspec.json.decode(text, type=Verdict) if (text := self._read("verdict")) else None
+        text = self._read("verdict")
+        return msgspec.json.decode(text, type=Verdict) if text else None
 
     def end(self, verdict: Verdict) -> Verdict:
-        """The first verdict stands, so that all ranks give the same."""
+        """End the session, and return its verdict. The first one stands, so that all ranks give the same."""
         if self._session:
             self._session.compare_set("verdict", "", msgspec.json.encode(verdict).decode())
         return self.verdict() or verdict
@@ -88,30 +111,38 @@ class Roster:
             if int(self._read(f"arrived/{rank}") or 0) < self._exchanges and not self._read(f"accused/{rank}")
         ]
 
-    def culprit(self, grace: float) -> tuple[int, bool]:
+    def culprit(self, grace: float) -> Culprit:
         """Follow the accusations to a rank that makes none. A live one has `grace` seconds to make its own.
 
-        Also says whether that rank died: on the way to it, connections closed but nobody's time ran out.
+        That rank is dead if, on the way to it, connections closed but nobody's time ran out.
         """
         _poll(lambda: self.verdict() is not None, time.monotonic() + grace)
-        rank, late = self._rank, None
+        rank = self._rank
+        last_late: int | None = None
         visited = set()
         while rank not in visited:
             visited.add(rank)
-            if (accusation := self._read(f"accused/{rank}")) is None:
-                return rank, late is None
+            accusation = self._read(f"accused/{rank}")
+            if accusation is None:
+                return Culprit(rank, is_dead=last_late is None)
             rank, is_late = map(int, accusation.split())
-            late = rank if is_late else late
-        return rank if late is None else late, False  # a circle: one gave up on another, who then found it gone
+            if is_late:
+                last_late = rank
+        # A circle: one rank gave up on another, which then found it gone.
+        return Culprit(rank if last_late is None else last_late, is_dead=False)
 
     def _read(self, key: str) -> str | None:
-        return self._session.get(key).decode() if self._session and self._session.check([key]) else None
+        if self._session and self._session.check([key]):
+            return self._session.get(key).decode()
+        return None
 
 
 def _poll(is_done: Callable[[], bool], deadline: float) -> bool:
+    """Whether `is_done` came true in time."""
     delay = 0.001
     while not is_done():
-        if (left := deadline - time.monotonic()) <= 0:
+        left = deadline - time.monotonic()
+        if left <= 0:
             return False
         time.sleep(min(delay, left))
         delay = min(1.5 * delay, 0.1)
