@@ -9,6 +9,7 @@ from zckpt.engine.chunks.source import Source
 from zckpt.engine.load.selection import Patterns
 from zckpt.engine.reader.display import natural_key, similar_names
 from zckpt.errors import UsageError
+from zckpt.format.manifest import Manifest
 
 _LEVEL_END = re.compile("(?<=[/.])(?=.)")
 _MOST_LEVELS = 32
@@ -16,10 +17,15 @@ _DIGITS = re.compile("[0-9]+")
 
 
 def select(source: Source, pattern: str | None) -> list[str]:
-    """The tensors that a TENSOR argument stands for, in natural order; all for None. Raises UsageError for none."""
-    names = list(source.manifest.tensors)
+    """The tensors that a TENSOR argument stands for, in natural order; without one, all.
+
+    A rank copy is selected only by its exact name. Raises UsageError if a pattern selects nothing.
+    """
+    names = list(source.manifest.state_tensors())
     if pattern is None:
         return in_natural_order(names)
+    if pattern in source.manifest.tensors:
+        return [pattern]
     found = _named_directly(pattern, names)
     if not found:
         # `info` prints a subtree with the separator that follows it, and people paste that.
@@ -33,14 +39,23 @@ def select(source: Source, pattern: str | None) -> list[str]:
 
 
 def _named_directly(pattern: str, names: list[str]) -> list[str]:
-    """The closest of a pattern's matches: the tensor of that name, the dict of that name, or whole names.
+    """The closest of a pattern's matches: all that is in the dict of that name, or else the names that it spells out.
 
-    So `w` shows that one tensor even if there is a `w.scale`, and `*.weight` leaves out `optim/state/fc.weight/step`.
+    So `*.weight` leaves out `optim/state/fc.weight/step`, which lies only below a match.
     """
-    if pattern in names:
-        return [pattern]
     prefix = pattern.removesuffix("/") + "/"
     return [name for name in names if name.startswith(prefix)] or fnmatch.filter(names, pattern)
+
+
+def with_rank_copies(manifest: Manifest, names: list[str]) -> list[str]:
+    """These tensors, each followed by the copies that hold other ranks' values of it."""
+    found = []
+    for name in names:
+        if name in manifest.rank_copies:
+            found += [held.tensor for held in manifest.rank_copies[name].held]  # the first is `name`
+        else:
+            found.append(name)
+    return found
 
 
 def levels_of(name: str) -> list[str]:

@@ -38,7 +38,7 @@ def _done(text: str, **data: Any) -> Result:
 
 
 def _contents(source: Source) -> str:
-    return f"{count(len(source.manifest.tensors), 'tensor')} ({size(source.manifest.tensor_bytes())})"
+    return f"{count(len(source.manifest.state_tensors()), 'tensor')} ({size(source.manifest.tensor_bytes())})"
 
 
 def run_reshard(src: str, dst: str, target: Target, *, rechunk: bool, overwrite: bool) -> Result:

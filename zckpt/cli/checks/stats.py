@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from zckpt.cli.names import select
+from zckpt.cli.names import select, with_rank_copies
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, number, table
 from zckpt.cli.values import json_number
@@ -16,9 +16,9 @@ _MOST_NAMED = 10
 
 
 def run_stats(path: str, pattern: str | None) -> Result:
-    """Measure the tensors that `pattern` selects; without one, all of them."""
+    """Measure the tensors that `pattern` selects; without one, all of them. Their rank copies get rows too."""
     source = Source.open(locate(path))
-    names = select(source, pattern)
+    names = with_rank_copies(source.manifest, select(source, pattern))
     with progress("Reading") as report_progress:
         found = stats(source, names, report_progress)
 

@@ -8,6 +8,7 @@ from zckpt.cli.info.subject import Subject
 from zckpt.engine.reader.checkpoint import regions_of
 from zckpt.format.layouts import Layout
 from zckpt.format.manifest import Manifest
+from zckpt.format.rank_copies import RankCopies
 from zckpt.format.ranks import RankList
 from zckpt.plan.ownership import most_replicas, split_axes
 
@@ -62,11 +63,18 @@ def _tensor_records(subject: Subject) -> dict[str, dict[str, Any]]:
         }
         if info.order:
             record["order"] = info.order
+        if name in manifest.rank_copies:
+            record["rank_copies"] = _rank_copies_record(manifest.rank_copies[name])
         if name == subject.only_tensor:
             record["regions"] = _region_records(manifest.layouts[info.layout])
             record["writers"] = list(RankList(manifest.writers[info.writers]))
         records[name] = record
     return records
+
+
+def _rank_copies_record(copies: RankCopies) -> dict[str, Any]:
+    held = [{"tensor": one.tensor, "ranks": list(RankList(one.ranks))} for one in copies.held]
+    return {"world_size": copies.world_size, "held": held}
 
 
 def _region_records(layout: Layout) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from zckpt.cli.info.tensor_table import tensor_lines
 from zckpt.cli.text import Line, Page, count, fields, size, table
 from zckpt.cli.values import assignments, cut, full_text
 from zckpt.format.manifest import stored
+from zckpt.format.rank_copies import copy_names
 
 # Without --all.
 _MOST_SUMMARY_ITEMS = 8
@@ -36,7 +37,7 @@ def _summary(subject: Subject, page: Page) -> list[Line]:
     if len(arrays) < len(subject.names):
         tensors += f" ({len(subject.names) - len(arrays):,} tied)"
     if not subject.is_whole:
-        tensors += f" of {len(manifest.tensors):,}"
+        tensors += f" of {len(manifest.state_tensors()):,}"
     elements = count(sum(math.prod(info.shape) for info in arrays), "element")
     nbytes = size(sum(info.nbytes for info in arrays))
     chunks = count(sum(math.prod(info.grid) for info in arrays), "chunk")
@@ -47,12 +48,24 @@ def _summary(subject: Subject, page: Page) -> list[Line]:
         ("step", "none" if manifest.step is None else str(manifest.step)),
         ("world size", str(manifest.world_size)),
         ("tensors", f"{tensors}: {elements}, {nbytes}"),
+        *_rank_copies(subject),
         ("storage", f"{chunks}, {packing}, {manifest.compression or 'uncompressed'}"),
         ("created", f"{manifest.created} by {manifest.software}, format {manifest.format_version}"),
         *_listed_under("optimizer", optimizers, subject.everything, page),
         *_listed_under("metadata", assignments(manifest.metadata, manifest), subject.everything, page),
     ]
     return [(subject.source.storage.url, "bold"), *fields(pairs, page)]
+
+
+def _rank_copies(subject: Subject) -> list[tuple[str, str]]:
+    """A field for what the sums of the other fields leave out, if there is any."""
+    manifest = subject.source.manifest
+    differing = {name: manifest.rank_copies[name] for name in subject.names if name in manifest.rank_copies}
+    if not differing:
+        return []
+    copies = stored({name: manifest.tensors[name] for name in copy_names(differing)})
+    nbytes = size(sum(info.nbytes for info in copies.values()))
+    return [("by rank", f"{count(len(differing), 'tensor')}, with {nbytes} more for the other ranks' values")]
 
 
 def _listed_under(label: str, items: list[str], everything: bool, page: Page) -> list[tuple[str, str]]:

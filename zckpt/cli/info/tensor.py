@@ -9,13 +9,14 @@ from zckpt.cli.info.subject import Subject
 from zckpt.cli.text import Line, Page, count, fields, first_and_last, numbers, size, table, typed
 from zckpt.engine.reader.checkpoint import Region, regions_of
 from zckpt.format.manifest import Manifest
+from zckpt.format.rank_copies import Held
 from zckpt.format.ranks import RankList
 
 T = TypeVar("T")
 
 
 def tensor_sections(subject: Subject, name: str, page: Page) -> list[list[Line]]:
-    """The tensor's properties, a map of its owners, and a table of its regions."""
+    """The tensor's properties, a map of its owners, and tables of its regions and of its rank copies."""
     manifest = subject.source.manifest
     info = manifest.tensors[name]
     layout = manifest.layouts[info.layout]
@@ -29,7 +30,21 @@ def tensor_sections(subject: Subject, name: str, page: Page) -> list[list[Line]]
         [(name, "bold"), *fields(_properties(manifest, name, regions, page), page)],
         ownership_map(info, layout, page, everything=subject.everything),
         excerpt_table(("ranks", "region", "size"), regions, row, "<<>", page, everything=subject.everything),
+        _rank_copies(subject, name, page),
     ]
+
+
+def _rank_copies(subject: Subject, name: str, page: Page) -> list[Line]:
+    manifest = subject.source.manifest
+    if name not in manifest.rank_copies:
+        return []
+
+    def row(held: Held) -> list[Line]:
+        info = manifest.tensors[held.tensor]
+        return [numbers(RankList(held.ranks), page, room=30), held.tensor, typed(info.dtype, info.shape)]
+
+    header = ("ranks", "their own value", "type")
+    return excerpt_table(header, manifest.rank_copies[name].held, row, "<<<", page, everything=subject.everything)
 
 
 def excerpt_table(

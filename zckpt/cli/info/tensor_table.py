@@ -43,6 +43,8 @@ def _as_branches(manifest: Manifest, names: Sequence[str]) -> list[Branch]:
     for name in names:
         info = manifest.tensors[name]
         columns = Columns(typed(info.dtype, info.shape), splits[info.layout], ",".join(map(str, info.order)))
+        if name in manifest.rank_copies:
+            columns = columns._replace(split="by rank")
         if info.path in seen_paths:
             branches.append(Branch(name, tensors=1, nbytes=0, columns=columns._replace(split=_TIED)))
         else:

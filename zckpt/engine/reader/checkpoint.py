@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from zckpt.engine.reader.lazy_values import ReadingDecoder, metadata_of
 from zckpt.errors import UsageError
 from zckpt.format.dtypes import Array
 from zckpt.format.layouts import FlatLayout, Layout
+from zckpt.format.rank_copies import choose
 from zckpt.format.ranks import RankList
 from zckpt.plan.boxes import shape_of, slices, span_boxes
 from zckpt.plan.ownership import boxes_of, owned_boxes
@@ -54,9 +56,11 @@ def regions_of(layout: Layout) -> list[Region]:
 class Checkpoint(Mapping[str, LazyArray]):
     """A mapping from the names of a checkpoint's tensors to lazy arrays, in saved order. Get one from `zckpt.open`.
 
-    A name is a tensor's keys in the saved state, joined by "/". A checkpoint holds no file open, so it needs no
-    closing, though `with` is allowed. It can be shared between threads, and pickles as its location. It equals only
-    itself; `zckpt diff` compares contents.
+    A name is a tensor's keys in the saved state, joined by "/". Where a module's buffer differed between ranks, its
+    name gives the lowest rank's value, and `read_rank` gives any rank's.
+
+    A checkpoint holds no file open, so it needs no closing, though `with` is allowed. It can be shared between threads,
+    and pickles as its location. It equals only itself; `zckpt diff` compares contents.
 
     Attributes:
         path: Its folder or URL.
@@ -77,6 +81,7 @@ class Checkpoint(Mapping[str, LazyArray]):
     def __init__(self, source: Source) -> None:
         self._source = source
         self._manifest = source.manifest
+        self._tensors = source.manifest.state_tensors()
         self.path = source.storage.url
         self.world_size = source.manifest.world_size
         self.step = source.manifest.step
@@ -108,18 +113,18 @@ class Checkpoint(Mapping[str, LazyArray]):
 
     def __getitem__(self, name: str) -> LazyArray:
         """The tensor of that name, unread. Raises KeyError, which suggests similar names, if there is none."""
-        if name not in self._manifest.tensors:
+        if name not in self._tensors:
             raise KeyError(_NoSuchTensor(name, self))
         return LazyArray(self._source, name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._manifest.tensors
+        return name in self._tensors
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._manifest.tensors)
+        return iter(self._tensors)
 
     def __len__(self) -> int:
-        return len(self._manifest.tensors)
+        return len(self._tensors)
 
     # A Mapping would compare by contents.
     __eq__ = object.__eq__
@@ -148,7 +153,7 @@ class Checkpoint(Mapping[str, LazyArray]):
         if name not in self:
             raise KeyError(_NoSuchTensor(name, self))
         claims.check_before_listing_regions(self._source, name)
-        return regions_of(self._manifest.layouts[self._manifest.tensors[name].layout])
+        return regions_of(self._manifest.layouts[self._tensors[name].layout])
 
     def read_rank(self, rank: int, *, world_size: int | None = None) -> dict[str, Any]:
         """Read one rank's share of each tensor that it has a share in.
@@ -159,7 +164,8 @@ class Checkpoint(Mapping[str, LazyArray]):
 
         Returns:
             New arrays in C order, by name. A flat range comes as an array with one axis, and several regions of one
-            tensor as a list of arrays. Where there are fewer rows than ranks, a share may be empty.
+            tensor as a list of arrays. Where there are fewer rows than ranks, a share may be empty. Of a buffer that
+            differed between ranks, this rank's own value; at another world size the lowest rank's, with a warning.
 
         Raises:
             ValueError: If the rank or the world size is out of range. It is a CheckpointError too.
@@ -175,14 +181,35 @@ class Checkpoint(Mapping[str, LazyArray]):
         if not 0 <= rank < world_size:
             raise UsageError(f"There is no rank {rank} among {world_size}. Pass a rank from 0 to {world_size - 1}.")
 
+        layouts = layouts_at(self._manifest, world_size)
         shares: dict[str, Array | list[Array]] = {}
-        for name, layout in layouts_at(self._manifest, world_size).items():
-            arrays = self._read_share(name, layout, rank)
+        substituted = []
+        for name in self:
+            copies = self._manifest.rank_copies.get(name)
+            if copies is not None and copies.world_size == world_size:
+                arrays = self._read_own_copy(name, rank, world_size)
+            else:
+                arrays = self._read_share(name, layouts[name], rank)
+                if copies is not None and arrays:
+                    substituted.append(name)
             if len(arrays) == 1:
                 shares[name] = arrays[0]
             elif arrays:
                 shares[name] = arrays
+        if substituted:
+            warnings.warn(
+                f"{len(substituted)} of the tensors in {self.path} differed between the ranks that saved them, such as "
+                f"{substituted[:3]}. At a world size of {world_size}, they have the lowest of those ranks' values.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return shares
+
+    def _read_own_copy(self, name: str, rank: int, world_size: int) -> list[Array]:
+        choice = choose(self._manifest.rank_copies, name, rank, world_size)
+        if choice.has_unusable_copies:  # this rank did not hold the name, as in another stage of a pipeline
+            return []
+        return [LazyArray(self._source, choice.tensor)[...]]
 
     def _read_share(self, name: str, layout: Layout, rank: int) -> list[Array]:
         claims.check_before_listing_regions(self._source, name)

@@ -37,7 +37,8 @@ class ZarrTree:
     """Gives each tensor a path in the hierarchy, and tells what a Zarr key stands for.
 
     A tensor's path is its name wherever Zarr allows that. The others get an escaped name, with a number if that is
-    taken. Last, the paths that the arrays have on disk are added where they are free, but are not listed.
+    taken. Last, the paths that the arrays have on disk are added where they are free, but are not listed. Only
+    those lead to rank copies.
     """
 
     def __init__(self, manifest: Manifest) -> None:
@@ -45,7 +46,7 @@ class ZarrTree:
         self._nodes: dict[str, str | None] = {"": None}
         # Names that Zarr allows go first, so that a name never leads to another tensor than its own.
         unplaced = []
-        for name in sorted(manifest.tensors, key=len):
+        for name in sorted(manifest.state_tensors(), key=len):
             if not self._try_to_place(name, at=name):
                 unplaced.append(name)
         for name in unplaced:

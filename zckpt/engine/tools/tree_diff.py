@@ -2,7 +2,7 @@
 
 | Both nodes are | What happens |
 |---|---|
-| Tensors | They are paired, for `diff.py` to compare |
+| Tensors | They are paired, for `diff.py` to compare. If they have rank copies, so are those of each rank |
 | Per-rank values | Each rank's values are compared |
 | Objects of one type | What they hold is compared |
 | Mappings | Entries are compared by key. The mappings' types, order and `class` labels do not count |
@@ -16,7 +16,9 @@ from typing import Literal, NamedTuple
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader.display import key_text
 from zckpt.engine.tools.distance import Distance
+from zckpt.format.manifest import Manifest
 from zckpt.format.names import parents
+from zckpt.format.ranks import RankList
 from zckpt.format.values import MAPPINGS, TAG, Decoder, Node, canonical, elements, entries, tag_of
 
 Section = Literal["step", "metadata", "state"]
@@ -109,6 +111,24 @@ class _Walk:
     def _pair(self, name_a: str, name_b: str) -> None:
         name = name_a if name_a == name_b else f"{name_a} vs {name_b}"
         self._found.tensor_pairs[name] = TensorPair(name_a, name_b)
+        if name_a in self._a.manifest.rank_copies or name_b in self._b.manifest.rank_copies:
+            self._pair_rank_copies(name, TensorPair(name_a, name_b))
+
+    def _pair_rank_copies(self, name: str, ordinary: TensorPair) -> None:
+        """Pair what each rank held, once for ranks that held the same. A rank without a copy has the ordinary one."""
+        copies_a = self._a.manifest.rank_copies.get(ordinary.a)
+        copies_b = self._b.manifest.rank_copies.get(ordinary.b)
+        if copies_a and copies_b and copies_a.world_size != copies_b.world_size:
+            self._note(name, "ranks", {"world_size": copies_a.world_size}, {"world_size": copies_b.world_size})
+        common_ranks = min(copies.world_size for copies in (copies_a, copies_b) if copies)
+        held_a = _tensor_by_rank(self._a.manifest, ordinary.a)
+        held_b = _tensor_by_rank(self._b.manifest, ordinary.b)
+        seen = {ordinary}
+        for rank in sorted(held_a.keys() | held_b.keys()):
+            pair = TensorPair(held_a.get(rank, ordinary.a), held_b.get(rank, ordinary.b))
+            if rank < common_ranks and pair not in seen:
+                seen.add(pair)
+                self._found.tensor_pairs[f"{name} on rank {rank}"] = pair
 
     def _compare_per_rank(self, name: str | None, a: Node, b: Node) -> None:
         if a["world_size"] != b["world_size"]:
@@ -136,8 +156,8 @@ class _Walk:
 
     def add_unreached_tensors(self) -> None:
         """Account for the tensors that the walk did not pair: those inside values that differ, and any in no tree."""
-        tensors_a = self._a.manifest.tensors
-        tensors_b = self._b.manifest.tensors
+        tensors_a = self._a.manifest.state_tensors()
+        tensors_b = self._b.manifest.state_tensors()
         paired = {name for pair in self._found.tensor_pairs.values() for name in pair}
         reported = {one.name for one in self._found.differences if one.section == self._section}
         for name in tensors_a | tensors_b:
@@ -151,6 +171,16 @@ class _Walk:
                 self._note(name, "only_in_a", tensor_node(name), None)
             else:
                 self._note(name, "only_in_b", None, tensor_node(name))
+
+
+def _tensor_by_rank(manifest: Manifest, name: str) -> dict[int, str]:
+    """The saved tensor that each rank held under a name; nothing if the name has no rank copies."""
+    found: dict[int, str] = {}
+    if name in manifest.rank_copies:
+        for held in manifest.rank_copies[name].held:
+            for rank in RankList(held.ranks):
+                found.setdefault(rank, held.tensor)
+    return found
 
 
 class _Entry(NamedTuple):
