@@ -9,21 +9,20 @@ import pytest
 
 import zckpt
 from tests.engine.samples import save_on_threads
-from zckpt.engine.state.adapter import Adapter
+from zckpt.engine.state.tensors import describe_array
 
 COPY = "zckpt.rank_copies/scale/1"
 
 
 def save_scales(path, *scales):
     """Each rank has a buffer `scale` with its own elements, or none."""
-    describe = Adapter.describe
 
     def as_buffer(*args):
-        tensor = describe(*args)
+        tensor = describe_array(*args)
         return tensor and dataclasses.replace(tensor, keeps_rank_copies=True)
 
     states = [{"w": np.ones(2)} | ({} if scale is None else {"scale": np.array(scale, float)}) for scale in scales]
-    with mock.patch.object(Adapter, "describe", as_buffer):
+    with mock.patch("zckpt.engine.state.adapter.describe_array", as_buffer):
         return save_on_threads(path, states)
 
 
@@ -45,7 +44,8 @@ def test_info_shows_the_copies_with_their_tensor(cli):
     tensors = cli("info", "c", "--json").json["tensors"]
     assert list(tensors) == ["w", "scale"]
     held = [{"tensor": "scale", "ranks": [0, 2]}, {"tensor": COPY, "ranks": [1]}]
-    assert tensors["scale"]["rank_copies"] == {"world_size": 3, "held": held}
+    assert tensors["scale"]["rank_copies"] == [COPY]
+    assert cli("info", "c", "scale", "--json").json["tensors"]["scale"]["held"] == held
     assert ["scale", "float64[1]", "8", "B", "by", "rank"] in cli("info", "c").rows
     assert ["1", COPY, "float64[1]"] in cli("info", "c", "scale").rows
     assert cli("info", "c", COPY).rows[0] == [COPY]

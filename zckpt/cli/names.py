@@ -3,13 +3,16 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.load.selection import Patterns
 from zckpt.engine.reader.display import natural_key, similar_names
 from zckpt.errors import UsageError
 from zckpt.format.manifest import Manifest
+
+T = TypeVar("T")
 
 _LEVEL_END = re.compile("(?<=[/.])(?=.)")
 _MOST_LEVELS = 32
@@ -70,6 +73,12 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
     order (conv1, bn1, conv2, bn2), where sorting by letters would lose it.
     """
     return list(_ordered([levels_of(name) for name in names], depth=0))
+
+
+def ordered_by_name(items: Sequence[T], name_of: Callable[[T], str]) -> list[T]:
+    """The items, with their names in natural order."""
+    positions = {name: position for position, name in enumerate(in_natural_order(map(name_of, items)))}
+    return sorted(items, key=lambda item: positions[name_of(item)])
 
 
 def _ordered(names: list[list[str]], depth: int) -> Iterator[str]:

@@ -95,6 +95,7 @@ def _in_terms_of_flags(message: str) -> str:
 
 class _WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        """Print a record of zckpt's log as a warning."""
         complain("warning", record.getMessage(), "yellow")
 
 

@@ -30,12 +30,15 @@ class _Placeholders(Decoder):
         self._tensors = manifest.tensors
 
     def tensor(self, name: str) -> _Unquoted:
+        """Its dtype and shape."""
         return _Unquoted(typed(self._tensors[name].dtype, self._tensors[name].shape))
 
     def per_rank(self, name: str, world_size: int) -> _Unquoted:
+        """The number of ranks."""
         return _Unquoted(f"per-rank values of {count(world_size, 'rank')}")
 
     def object(self, name: str, value: object) -> _Unquoted:
+        """Its type's name around its saved value."""
         return _Unquoted(f"{name}({value!r})")
 
 

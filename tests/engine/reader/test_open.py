@@ -105,7 +105,7 @@ def test_opening_reads_the_manifest_and_a_slice_only_its_own_part_and_chunk(path
 
 
 def test_a_checkpoint_is_a_mapping_of_lazy_arrays(ckpt, path):
-    assert (ckpt.world_size, ckpt.step, ckpt.metadata, ckpt.format_version) == (3, 7, {"loss": 0.5}, "1.0")
+    assert (ckpt.world_size, ckpt.step, ckpt.metadata, ckpt.format_version) == (3, 7, {"loss": 0.5}, "1.1")
     assert sorted(ckpt) == sorted(TENSORS)
     assert len(ckpt) == len(TENSORS)
     assert ("flat" in ckpt, "values" in ckpt, ckpt.get("values")) == (True, False, None)

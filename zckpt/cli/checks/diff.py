@@ -3,10 +3,11 @@
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from zckpt.cli.names import in_natural_order
+from zckpt.cli.names import ordered_by_name
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, number, paragraph, table, typed
 from zckpt.cli.values import cut, full_text, json_number, tensors_in
@@ -169,15 +170,12 @@ class _Report:
 
 def _in_order(differences: list[Difference]) -> list[Difference]:
     """The step, the metadata, the state's values and then its tensors, each in natural order."""
-    groups: dict[tuple[str, bool], dict[str, list[Difference]]] = {}
+    groups: defaultdict[tuple[str, bool], list[Difference]] = defaultdict(list)
     for difference in differences:
-        is_of_tensors = difference.kind in _TENSOR_KINDS
-        by_name = groups.setdefault((difference.section, is_of_tensors), {})
-        by_name.setdefault(difference.name, []).append(difference)
+        groups[difference.section, difference.kind in _TENSOR_KINDS].append(difference)
     ordered = []
-    for by_name in groups.values():
-        for name in in_natural_order(by_name):
-            ordered += by_name[name]
+    for group in groups.values():
+        ordered += ordered_by_name(group, lambda difference: difference.name)
     return ordered
 
 

@@ -8,7 +8,6 @@ from zckpt.cli.info.subject import Subject
 from zckpt.engine.reader.checkpoint import regions_of
 from zckpt.format.layouts import Layout
 from zckpt.format.manifest import Manifest
-from zckpt.format.rank_copies import RankCopies
 from zckpt.format.ranks import RankList
 from zckpt.plan.ownership import most_replicas, split_axes
 
@@ -64,17 +63,24 @@ def _tensor_records(subject: Subject) -> dict[str, dict[str, Any]]:
         if info.order:
             record["order"] = info.order
         if name in manifest.rank_copies:
-            record["rank_copies"] = _rank_copies_record(manifest.rank_copies[name])
+            record["rank_copies"] = [held.tensor for held in manifest.rank_copies[name].held[1:]]
         if name == subject.only_tensor:
-            record["regions"] = _region_records(manifest.layouts[info.layout])
-            record["writers"] = list(RankList(manifest.writers[info.writers]))
+            record |= _details(manifest, name)
         records[name] = record
     return records
 
 
-def _rank_copies_record(copies: RankCopies) -> dict[str, Any]:
-    held = [{"tensor": one.tensor, "ranks": list(RankList(one.ranks))} for one in copies.held]
-    return {"world_size": copies.world_size, "held": held}
+def _details(manifest: Manifest, name: str) -> dict[str, Any]:
+    """What grows with the number of ranks, and so is given for one tensor only."""
+    info = manifest.tensors[name]
+    details: dict[str, Any] = {
+        "regions": _region_records(manifest.layouts[info.layout]),
+        "writers": list(RankList(manifest.writers[info.writers])),
+    }
+    if name in manifest.rank_copies:
+        held = manifest.rank_copies[name].held
+        details["held"] = [{"tensor": one.tensor, "ranks": list(RankList(one.ranks))} for one in held]
+    return details
 
 
 def _region_records(layout: Layout) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from zckpt.cli.info.state import class_labels, plain_values
 from zckpt.cli.info.subject import Subject
 from zckpt.cli.info.tensor_table import tensor_lines
+from zckpt.cli.names import ordered_by_name
 from zckpt.cli.text import Line, Page, count, fields, size, table
 from zckpt.cli.values import assignments, cut, full_text
 from zckpt.format.manifest import stored
@@ -80,7 +81,7 @@ def _listed_under(label: str, items: list[str], everything: bool, page: Page) ->
 
 def _values(subject: Subject, page: Page) -> list[Line]:
     manifest = subject.source.manifest
-    values = list(plain_values(manifest.state))
+    values = ordered_by_name(list(plain_values(manifest.state)), lambda value: value.name)
     if subject.everything:
         rows = [[name, full_text(node, manifest)] for name, node in values]
         return table(("value", ""), rows, "<<", replace(page, width=None))

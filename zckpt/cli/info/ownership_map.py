@@ -27,11 +27,14 @@ class _Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class _Axis:
+    """One axis of the tensor, cut into cells."""
+
     number: int
     cells: list[_Cell]
     chunk_length: int
 
     def is_chunk_border(self, at: int) -> bool:
+        """Whether a chunk begins or ends at this index."""
         return at % self.chunk_length == 0 or at == self.cells[-1].stop
 
     def regions_over(self, cell: _Cell, regions: Sequence[Region]) -> list[Region]:
@@ -92,6 +95,8 @@ class _Columns:
 
 
 class _Drawing:
+    """Draws the owners of one tensor's regions on a page."""
+
     def __init__(self, regions: list[Region], page: Page, everything: bool) -> None:
         self._regions = regions
         self._page = page

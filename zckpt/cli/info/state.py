@@ -1,20 +1,28 @@
 """What `zckpt info` reports of the saved tree besides its tensors: the plain values, and the optimizers' classes."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from zckpt.cli.values import tensors_in
 from zckpt.engine.reader.display import key_text
 from zckpt.format.values import Node, elements, entries, tag_of
 
 
-def plain_values(node: Node, prefix: str = "") -> Iterator[tuple[str, Node]]:
+class PlainValue(NamedTuple):
+    """An entry of the state that holds no tensor."""
+
+    name: str
+    node: Node
+
+
+def plain_values(node: Node, prefix: str = "") -> Iterator[PlainValue]:
     """The entries of a mapping, at any depth, that hold no tensor. A mapping without any tensor is one entry."""
     for key, child in (entries(node) or {}).items():
         name = prefix + key_text(key)
         if tensors_in(child):
             yield from plain_values(child, f"{name}/")
         else:
-            yield name, child
+            yield PlainValue(name, child)
 
 
 def class_labels(node: Node, name: str = "") -> dict[str, str]:

@@ -66,7 +66,7 @@ class Checkpoint(Mapping[str, LazyArray]):
         path: Its folder or URL.
         world_size: The number of ranks that it belongs to.
         step: The step that the save was given, or None.
-        format_version: The version of the format that it was written in, such as "1.0".
+        format_version: The version of the format that it was written in, such as "1.1".
 
     Raises:
         CorruptCheckpointError: From whatever reads, if a file that it needs is missing or damaged.

@@ -57,9 +57,11 @@ class _PickingBuffer(Buffer):
         self._out = out
 
     def read(self, box: Box, out: Array) -> None:
+        """Not possible; a fetch only writes."""
         raise NotImplementedError("this buffer does not hold all of its box")
 
     def write(self, box: Box, values: Array) -> None:
+        """Narrow `values` to the picked positions, one axis after another, and store what is left."""
         place = []
         for axis, picks in enumerate(self._patch.picks):
             # `box` is measured from the patch's first pick, and `picks` from the tensor's first element.
