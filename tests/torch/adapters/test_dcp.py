@@ -510,3 +510,14 @@ def test_what_is_not_loaded_is_named_once(tmp_path, load):
     assert "app/2.weight" in str(failure(load, {"app": Lenient(3)}, tmp_path / "c"))
     (text,) = warned({"app": {"0.weight": torch.zeros(3)}}, strict=False)
     assert "app/0.weight" in text
+
+
+@both_loads
+def test_moments_that_a_load_makes_have_their_order_in_memory(tmp_path, load):
+    model = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+    optim, fresh = (torch.optim.AdamW(model.parameters(), fused=True) for _ in range(2))
+    model(torch.ones(1, 2, 3, 3)).sum().backward()
+    optim.step()
+    blocking({"optim": optim.state_dict()}, tmp_path / "c")
+    load(state := {"optim": fresh.state_dict()}, tmp_path / "c")
+    torch.testing.assert_close(state["optim"]["state"], optim.state_dict()["state"], check_stride=True)

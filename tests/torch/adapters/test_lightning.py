@@ -174,3 +174,46 @@ def test_damage_is_refused(tmp_path):
     (tmp_path / "c/arrays/w/c.0").write_bytes(bytes(16))
     with pytest.raises(zckpt.CorruptCheckpointError):
         CheckpointIO().load_checkpoint(tmp_path / "c")
+
+
+def test_channels_last_with_fused_adamw_resumes_bit_identically(tmp_path):
+    class Convolution(lightning.LightningModule):
+        def __init__(self, seed):
+            super().__init__()
+            torch.manual_seed(seed)
+            self.net = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+
+        def training_step(self, batch):
+            return self.net(batch).sin().mean()
+
+        def configure_optimizers(self):
+            # The fused step goes through a parameter and its moments in memory order, whatever their strides.
+            return torch.optim.AdamW(self.parameters(), lr=0.1, fused=True)
+
+    def run(seed, epochs, resume=None):
+        quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+        trainer = lightning.Trainer(plugins=[CheckpointIO()], max_epochs=epochs, accelerator="cpu", **quiet)
+        trainer.fit(Convolution(seed), DataLoader(data, 2), ckpt_path=resume)
+        return trainer
+
+    data = torch.randn(4, 3, 5, 5)
+    run(0, 1).save_checkpoint(tmp_path / "c")
+    assert outcome(run(1, 3, tmp_path / "c")) == outcome(run(0, 3))
+
+
+@pytest.mark.parametrize("device", [None, "cpu", "meta"])
+def test_map_location_ends_as_in_torch_load(tmp_path, device):
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3)).to(memory_format=torch.channels_last)
+    tied = torch.arange(6.0).view(2, 3).t()
+    checkpoint = {"state_dict": model.state_dict(), "tied": [tied, tied], "options": Namespace(scale=torch.ones(1))}
+    CheckpointIO().save_checkpoint(checkpoint, tmp_path / "c")
+    torch.save(checkpoint, tmp_path / "c.pt")
+    ours = CheckpointIO().load_checkpoint(tmp_path / "c", map_location=device)
+    theirs = torch.load(tmp_path / "c.pt", map_location=device, weights_only=False)
+
+    def tensors(loaded):
+        return [*loaded["state_dict"].values(), *loaded["tied"], loaded["options"].scale]
+
+    torch.testing.assert_close(tensors(ours), tensors(theirs), rtol=0, atol=0, check_stride=True)
+    assert ours["state_dict"]._metadata == theirs["state_dict"]._metadata
+    assert ours["tied"][0] is ours["tied"][1]
