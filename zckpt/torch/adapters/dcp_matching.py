@@ -40,7 +40,7 @@ def load(call: Call, request: LoadRequest, timeout: float | None) -> None:
         team = Team(call.communicator(timeout))
         return Load(team, TorchRuntime().adapter(team.size), replace(request, **changes)).run()
 
-    background.settle()
+    background.wait_until_idle()
     unstepped = _unstepped_optimizers(state)
     try:
         report = run()

@@ -125,7 +125,7 @@ class CheckpointIO(plugins.CheckpointIO):
                 "plug-in, run `zckpt convert SRC DST` on it first."
             )
         checkpoint: dict[str, Any] = {}
-        background.settle()
+        background.wait_until_idle()
         request = LoadRequest(path=storage, state=checkpoint, reshard=True, verify=self._verify)
         adapter = _Collecting()
         Load(Team(Solo()), adapter, request).run()
