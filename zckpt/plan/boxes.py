@@ -1,4 +1,7 @@
-"""Boxes and spans, the two kinds of region."""
+"""Boxes and spans, the two kinds of region.
+
+`-(-a // b)`, here and in the rest of the package, is division that rounds up.
+"""
 
 import itertools
 import math
@@ -15,18 +18,22 @@ Span: TypeAlias = tuple[int, int]
 
 
 def whole(shape: Sequence[int]) -> Box:
+    """The box of all elements."""
     return tuple([(0, size) for size in shape])
 
 
 def box_at(offset: Sequence[int], shape: Sequence[int]) -> Box:
+    """The box of a shape whose first corner lies at `offset`."""
     return tuple([(start, start + size) for start, size in zip(offset, shape, strict=True)])
 
 
 def shape_of(box: Box) -> Index:
+    """The length of each side."""
     return tuple([stop - start for start, stop in box])
 
 
 def volume(box: Box) -> int:
+    """The number of elements."""
     return math.prod([stop - start for start, stop in box])
 
 
@@ -65,6 +72,7 @@ def position(index: Iterable[int], shape: Sequence[int]) -> int:
 
 
 def index_at(place: int, shape: Sequence[int]) -> Index:
+    """The reverse of `position`."""
     index = []
     for size in reversed(shape):
         place, at = divmod(place, size)
@@ -80,41 +88,57 @@ def bounding_span(box: Box, shape: Sequence[int]) -> Span:
 def as_span(box: Box, shape: Sequence[int]) -> Span | None:
     """The box as a span, if its elements are consecutive."""
     start, stop = bounding_span(box, shape)
-    return (start, stop) if stop - start == volume(box) else None
+    if stop - start != volume(box):
+        return None
+    return start, stop
 
 
 def span_boxes(span: Span, shape: Sequence[int]) -> list[Box]:
-    """A span as at most `2 * axes - 1` boxes of consecutive elements, in order."""
+    """A span as at most `2 * axes - 1` boxes of consecutive elements, in order.
+
+    They are the end of one row, some whole rows, and the start of another. The partial rows are cut likewise.
+    """
     start, stop = span
     if start >= stop:
         return []
     if not shape:
         return [()]
-    row, rest = math.prod(shape[1:]), shape[1:]
-    first, last = -(-start // row), stop // row
+    row_shape = shape[1:]
+    row_size = math.prod(row_shape)
+    first_whole_row = -(-start // row_size)
+    last_row = stop // row_size
 
-    def inside(at: int, begin: int, end: int) -> list[Box]:
-        return [((at, at + 1), *box) for box in span_boxes((begin - at * row, end - at * row), rest)]
+    def inside(row: int, begin: int, end: int) -> list[Box]:
+        in_row = begin - row * row_size, end - row * row_size
+        return [((row, row + 1), *box) for box in span_boxes(in_row, row_shape)]
 
-    if first > last:
-        return inside(last, start, stop)
-    middle = [((first, last), *whole(rest))] if first < last else []
-    return inside(first - 1, start, first * row) + middle + inside(last, last * row, stop)
+    if first_whole_row > last_row:
+        return inside(last_row, start, stop)
+    boxes = inside(first_whole_row - 1, start, first_whole_row * row_size)
+    if first_whole_row < last_row:
+        boxes.append(((first_whole_row, last_row), *whole(row_shape)))
+    return boxes + inside(last_row, last_row * row_size, stop)
 
 
 def slabs(shape: Sequence[int], elements: int) -> Iterator[Box]:
     """Cut an array into boxes of consecutive elements, in order, none of more than `elements`."""
+    if not all(shape):
+        return
     if math.prod(shape) <= elements:
-        yield from [whole(shape)] if all(shape) else []
-    elif (rows := elements // math.prod(shape[1:])) > 0:
+        yield whole(shape)
+        return
+    rows = elements // math.prod(shape[1:])
+    if rows:
         for start in range(0, shape[0], rows):
             yield ((start, min(start + rows, shape[0])), *whole(shape[1:]))
     else:
-        for at in range(shape[0]):
-            yield from (((at, at + 1), *box) for box in slabs(shape[1:], elements))
+        for row in range(shape[0]):
+            for box in slabs(shape[1:], elements):
+                yield ((row, row + 1), *box)
 
 
 def chunks_touching(box: Box, chunks: Sequence[int]) -> Iterable[Index]:
+    """The indices of the chunks, of the shape `chunks`, that hold some of a box; in C order."""
     if any(start >= stop for start, stop in box):
         return ()
     return itertools.product(
@@ -123,12 +147,24 @@ def chunks_touching(box: Box, chunks: Sequence[int]) -> Iterable[Index]:
 
 
 def padded_chunk_box(index: Index, chunks: Sequence[int]) -> Box:
+    """A chunk as it is stored: an edge chunk reaches past its tensor."""
     return tuple([(at * edge, (at + 1) * edge) for at, edge in zip(index, chunks, strict=True)])
 
 
 def chunk_box(index: Index, chunks: Sequence[int], shape: Sequence[int]) -> Box:
     """The elements of a tensor that a chunk holds; an edge chunk's padding is left out."""
     return tuple([(at * edge, min((at + 1) * edge, size)) for at, edge, size in zip(index, chunks, shape, strict=True)])
+
+
+def cut_by_chunks(box: Box, chunks: Sequence[int], shape: Sequence[int]) -> Iterator[tuple[Index, Box]]:
+    """Each chunk that holds some of a box, and the elements that it holds. What lies past the shape is left out."""
+    inside = intersect(box, whole(shape))
+    if inside is None:
+        return
+    for index in chunks_touching(inside, chunks):
+        common = intersect(inside, padded_chunk_box(index, chunks))
+        assert common is not None
+        yield index, common
 
 
 def cover_fault(boxes: Sequence[Box], shape: Sequence[int]) -> tuple[Index, int] | None:
@@ -138,15 +174,22 @@ def cover_fault(boxes: Sequence[Box], shape: Sequence[int]) -> tuple[Index, int]
     cancel to the shape's own, which takes linear time instead of a comparison of all pairs.
     """
     boxes = [box for box in boxes if volume(box)]
-    axes = [axis for axis, size in enumerate(shape) if any(box[axis] != (0, size) for box in boxes)]
-    signs = [(-1) ** sum(ends) for ends in itertools.product((0, 1), repeat=len(axes))]
+    cut_axes = [axis for axis, size in enumerate(shape) if any(box[axis] != (0, size) for box in boxes)]
+    # A corner's sign flips with each axis along which it is the box's stop, and not its start.
+    signs = [(-1) ** sum(stops) for stops in itertools.product((0, 1), repeat=len(cut_axes))]
     corners: Counter[Index] = Counter()
-    for weight, group in ((1, boxes), (-1, [whole(shape)] if all(shape) else [])):
-        for box in group:
-            for corner, sign in zip(itertools.product(*[box[axis] for axis in axes]), signs, strict=True):
-                corners[corner] += weight * sign
-    faults = [corner for corner, count in corners.items() if count]
-    if not faults:
+
+    def add(box: Box, weight: int) -> None:
+        for corner, sign in zip(itertools.product(*[box[axis] for axis in cut_axes]), signs, strict=True):
+            corners[corner] += weight * sign
+
+    for box in boxes:
+        add(box, 1)
+    if all(shape):
+        add(whole(shape), -1)
+    first = min((corner for corner, excess in corners.items() if excess), default=None)
+    if first is None:
         return None
-    first = dict(zip(axes, min(faults), strict=True))
-    return tuple(first.get(axis, 0) for axis in range(len(shape))), corners[min(faults)] + 1
+    coordinates = dict(zip(cut_axes, first, strict=True))
+    element = tuple(coordinates.get(axis, 0) for axis in range(len(shape)))
+    return element, corners[first] + 1

@@ -1,5 +1,6 @@
 """From what ranks hold to a layout, and back."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,83 +12,127 @@ from zckpt.plan.boxes import Box, Index, Span, box_at, cover_fault, index_at, sh
 
 Interval: TypeAlias = tuple[int, int]
 
+# Stands for every empty interval along an axis, wherever its rank says that it lies.
+_EMPTY: Interval = (-1, -1)
+
 
 def infer_layout(shape: Index, boxes: Mapping[Box, list[int]], spans: Mapping[Span, list[int]]) -> Layout:
     """The shortest layout for regions with these owners, each list ascending.
 
+    That is a flat layout if all regions are spans, a mesh if they are the cells of one, and else a list of boxes.
     Raises ValueError unless the regions cover the shape exactly.
     """
-    size = math.prod(shape)
-    if not size:
-        owners = sorted({rank for ranks in (*boxes.values(), *spans.values()) for rank in ranks})
-        return (None if spans else _as_mesh(shape, boxes)) or whole_layout(shape, owners)
-    spans = {span: ranks for span, ranks in spans.items() if span[0] < span[1]}
+    if not math.prod(shape):
+        return _empty_layout(shape, boxes, spans)
+    spans = {(start, stop): ranks for (start, stop), ranks in spans.items() if start < stop}
     if spans and not boxes:
-        fault = cover_fault([(span,) for span in spans], (size,))
-        _refuse(fault and (index_at(fault[0][0], shape), fault[1]))
-        regions = (OwnedSpan(start, stop - start, encode_ranks(spans[start, stop])) for start, stop in sorted(spans))
-        return FlatLayout(shape, tuple(regions))
-    if spans:
-        boxes = dict(boxes)
-        for span, ranks in spans.items():
-            for box in span_boxes(span, shape):
-                boxes[box] = sorted({*ranks, *boxes.get(box, ())})
-    if mesh := _as_mesh(shape, boxes):
-        return mesh
+        return _flat_layout(shape, spans)
+    boxes = dict(boxes)
+    for span, ranks in spans.items():
+        for box in span_boxes(span, shape):
+            boxes[box] = sorted({*ranks, *boxes.get(box, ())})
+    return _as_mesh(shape, boxes) or _without_empty_boxes(shape, boxes)
+
+
+def _empty_layout(shape: Index, boxes: Mapping[Box, list[int]], spans: Mapping[Span, list[int]]) -> MeshLayout:
+    """A tensor without elements keeps its mesh if it has one, and is otherwise replicated on all that name it."""
+    if not spans:
+        mesh = _as_mesh(shape, boxes)
+        if mesh is not None:
+            return mesh
+    owners = {rank for ranks in (*boxes.values(), *spans.values()) for rank in ranks}
+    return whole_layout(shape, sorted(owners))
+
+
+def _flat_layout(shape: Index, spans: Mapping[Span, list[int]]) -> FlatLayout:
+    fault = cover_fault([(span,) for span in spans], (math.prod(shape),))
+    if fault is not None:
+        (place,), count = fault
+        raise _cover_error(index_at(place, shape), count)
+    regions = (OwnedSpan(start, stop - start, encode_ranks(spans[start, stop])) for start, stop in sorted(spans))
+    return FlatLayout(shape, tuple(regions))
+
+
+def _without_empty_boxes(shape: Index, boxes: Mapping[Box, list[int]]) -> Layout:
+    """The layout of the boxes that hold elements, which may be a mesh after all."""
     boxes = {box: ranks for box, ranks in boxes.items() if volume(box)}
-    _refuse(cover_fault(list(boxes), shape))
-    return _as_mesh(shape, boxes) or BoxLayout(
-        shape,
-        tuple(
-            OwnedBox(tuple(start for start, _ in box), shape_of(box), encode_ranks(boxes[box])) for box in sorted(boxes)
-        ),
-    )
+    fault = cover_fault(list(boxes), shape)
+    if fault is not None:
+        raise _cover_error(*fault)
+    mesh = _as_mesh(shape, boxes)
+    if mesh is not None:
+        return mesh
+    regions = []
+    for box in sorted(boxes):
+        offset = tuple(start for start, _ in box)
+        regions.append(OwnedBox(offset, shape_of(box), encode_ranks(boxes[box])))
+    return BoxLayout(shape, tuple(regions))
 
 
-def _refuse(fault: tuple[Index, int] | None) -> None:
-    if fault:
-        element, count = fault
-        what = f"lies in {count} regions that overlap" if count else "lies in a gap that no rank holds"
-        raise ValueError(f"element {list(element)} {what}")
+def _cover_error(element: Index, count: int) -> ValueError:
+    if count:
+        return ValueError(f"element {list(element)} lies in {count} regions that overlap")
+    return ValueError(f"element {list(element)} lies in a gap that no rank holds")
 
 
 def _as_mesh(shape: Index, boxes: Mapping[Box, list[int]]) -> MeshLayout | None:
-    """The boxes as the cells of a mesh, if they are. Ranks without rows become trailing cells of length zero."""
-    nothing = (-1, -1)
+    """The boxes as the cells of a mesh, if they are.
+
+    Along each axis, the boxes' intervals must lie end to end. Each combination of intervals is then a cell, and all
+    cells must have equally many owners. Ranks without rows become trailing cells of length zero.
+    """
+    owners = _merge_empty_boxes(shape, boxes)
+    axes = [sorted({box[axis] for box in owners} - {_EMPTY}) for axis in range(len(shape))]
+    if not all(map(_lie_end_to_end, axes, shape)):
+        return None
+    first_cell = tuple(intervals[0] for intervals in axes)
+    replicas = len(owners.get(first_cell, ()))
+    if not replicas:
+        return None
+    for axis, intervals in enumerate(axes):
+        empty_neighbour = (*first_cell[:axis], _EMPTY, *first_cell[axis + 1 :])
+        intervals += [_EMPTY] * (len(owners.get(empty_neighbour, ())) // replicas)
+    if math.prod(map(len, axes)) * replicas != sum(map(len, owners.values())):
+        return None
+    # Each replica takes the next owner of each cell. Empty cells are the same box, and so draw on the same owners.
+    unplaced = {box: iter(ranks) for box, ranks in owners.items()}
+    cells = [unplaced.get(cell, iter(())) for cell in itertools.product(*axes)]
+    ranks = [next(cell, -1) for _ in range(replicas) for cell in cells]
+    if -1 in ranks:
+        return None
+    lengths = [[stop - start for start, stop in intervals] for intervals in axes]
+    return mesh_layout(shape, lengths, replicas, ranks)
+
+
+def _merge_empty_boxes(shape: Index, boxes: Mapping[Box, list[int]]) -> dict[Box, list[int]]:
+    """The same owners, with `_EMPTY` for each empty interval along an axis that has elements."""
     owners: dict[Box, list[int]] = {}
     for box, ranks in boxes.items():
         if not volume(box):
-            box = tuple(
-                nothing if size and start == stop else (start, stop)
-                for (start, stop), size in zip(box, shape, strict=True)
-            )
-            ranks = sorted(owners.get(box, []) + ranks)
-        owners[box] = ranks
-    axes = [sorted({box[axis] for box in owners} - {nothing}) for axis in range(len(shape))]
-    for intervals, size in zip(axes, shape, strict=True):
-        if [0, *(stop for _, stop in intervals)] != [*(start for start, _ in intervals), size] or not intervals:
-            return None
-    first = tuple(intervals[0] for intervals in axes)
-    if not (replicas := len(owners.get(first, ()))):
-        return None
-    for axis, intervals in enumerate(axes):
-        intervals += [nothing] * (len(owners.get((*first[:axis], nothing, *first[axis + 1 :]), ())) // replicas)
-    if math.prod(map(len, axes)) * replicas != sum(map(len, owners.values())):
-        return None
-    queues = {box: iter(ranks) for box, ranks in owners.items()}
-    cells = [queues.get(cell, iter(())) for cell in itertools.product(*axes)]
-    order = [next(cell, -1) for _ in range(replicas) for cell in cells]
-    if -1 in order:
-        return None
-    return mesh_layout(shape, [[stop - start for start, stop in axis] for axis in axes], replicas, order)
+            sides = zip(box, shape, strict=True)
+            box = tuple(_EMPTY if size and start == stop else (start, stop) for (start, stop), size in sides)
+        owners.setdefault(box, []).extend(ranks)
+    for ranks in owners.values():
+        ranks.sort()
+    return owners
+
+
+def _lie_end_to_end(intervals: list[Interval], size: int) -> bool:
+    starts = [start for start, _ in intervals]
+    stops = [stop for _, stop in intervals]
+    return bool(intervals) and [0, *stops] == [*starts, size]
 
 
 def mesh_layout(shape: Index, lengths: Iterable[Iterable[int]], replicas: int, ranks: Iterable[int]) -> MeshLayout:
-    cuts = tuple(tuple((length, len(list(same))) for length, same in itertools.groupby(axis)) for axis in lengths)
-    return MeshLayout(shape, cuts, replicas, encode_ranks(ranks))
+    """A mesh from the lengths of its cells along each axis, and its ranks in C order of (replica, *cell)."""
+    cuts = []
+    for axis in lengths:
+        cuts.append(tuple((length, len(list(same))) for length, same in itertools.groupby(axis)))
+    return MeshLayout(shape, tuple(cuts), replicas, encode_ranks(ranks))
 
 
 def whole_layout(shape: Index, ranks: Sequence[int]) -> MeshLayout:
+    """The layout in which each of these ranks owns all of the tensor."""
     return mesh_layout(shape, [[size] for size in shape], len(ranks), ranks)
 
 
@@ -97,22 +142,29 @@ def intervals_of(layout: MeshLayout) -> list[list[Interval]]:
     return [list(itertools.pairwise(itertools.accumulate(axis, initial=0))) for axis in lengths]
 
 
-def _interval(cuts: Sequence[tuple[int, int]], cell: int) -> Interval:
-    start = 0
-    for length, count in cuts:
-        if cell < count:
-            break
-        start, cell = start + length * count, cell - count
-    return start + cell * length, start + (cell + 1) * length
+class _Cuts:
+    """Random access to the cells along one axis of a mesh, without expanding their (length, count) runs."""
+
+    def __init__(self, runs: Sequence[tuple[int, int]]) -> None:
+        self._lengths = [length for length, _ in runs]
+        self._first_cells = list(itertools.accumulate((count for _, count in runs), initial=0))
+        self._starts = list(itertools.accumulate((length * count for length, count in runs), initial=0))
+
+    def __getitem__(self, cell: int) -> Interval:
+        run = bisect.bisect_right(self._first_cells, cell) - 1
+        start = self._starts[run] + (cell - self._first_cells[run]) * self._lengths[run]
+        return start, start + self._lengths[run]
 
 
 def boxes_of(layout: Layout, rank: int) -> list[Box]:
     """What one rank owns, as boxes. Those of a mesh may be empty."""
-    if isinstance(layout, MeshLayout):
-        cells = layout.cells
-        places = dict.fromkeys(place % math.prod(cells) for place in RankList(layout.ranks).positions(rank))
-        return [tuple(map(_interval, layout.cuts, index_at(place, cells))) for place in places]
-    return [box for region in layout.regions if rank in RankList(region.ranks) for box in _boxes(region, layout)]
+    if not isinstance(layout, MeshLayout):
+        own = [region for region in layout.regions if rank in RankList(region.ranks)]
+        return [box for region in own for box in _boxes(region, layout)]
+    cells = layout.cells
+    axes = [_Cuts(runs) for runs in layout.cuts]
+    places = dict.fromkeys(place % math.prod(cells) for place in RankList(layout.ranks).positions(rank))
+    return [tuple(cuts[cell] for cuts, cell in zip(axes, index_at(place, cells), strict=True)) for place in places]
 
 
 def _boxes(region: OwnedBox | OwnedSpan, layout: Layout) -> list[Box]:
@@ -124,7 +176,8 @@ def _boxes(region: OwnedBox | OwnedSpan, layout: Layout) -> list[Box]:
 def owned_boxes(layout: Layout) -> Iterator[tuple[Box, tuple[int, ...]]]:
     """Every box that is not empty, with its owners."""
     if isinstance(layout, MeshLayout):
-        ranks, cells = tuple(RankList(layout.ranks)), math.prod(layout.cells)
+        ranks = tuple(RankList(layout.ranks))
+        cells = math.prod(layout.cells)
         for place, box in enumerate(itertools.product(*intervals_of(layout))):
             if volume(box):
                 yield box, ranks[place::cells]
@@ -151,6 +204,7 @@ def is_replicated(layout: Layout, world_size: int) -> bool:
 
 
 def most_replicas(layout: Layout) -> int:
+    """The most owners that any one region has."""
     if isinstance(layout, MeshLayout):
         return layout.replicas
     return max((RankList(region.ranks).length for region in layout.regions), default=1)

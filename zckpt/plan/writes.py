@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple, TypeAlias
 
 from zckpt.format.layouts import Layout
 from zckpt.format.manifest import TensorInfo, stored
 from zckpt.format.ranks import RankList
 from zckpt.plan.authorship import Tables
-from zckpt.plan.boxes import Box, Index, chunk_box, chunks_touching, intersect, position
+from zckpt.plan.boxes import Box, Index, chunk_box, cut_by_chunks, position
 from zckpt.plan.ownership import boxes_of, owned_boxes
 
 
@@ -30,50 +31,61 @@ class Duty:
     slivers: tuple[Sliver, ...] = ()
 
 
+class _Share(NamedTuple):
+    """The elements that one region holds of a chunk, and that region's owners."""
+
+    box: Box
+    owners: tuple[int, ...]
+
+
+_SharesByChunk: TypeAlias = dict[Index, list[_Share]]
+
+
 def plan_duties(tables: Tables, rank: int) -> dict[str, list[Duty]]:
     """The duties for each stored tensor. Tensors, chunks and slivers come in an order that all ranks share."""
-    writers = [RankList(runs) for runs in tables.writers]
-    mine = cache(lambda layout: boxes_of(tables.layouts[layout], rank))
-    shared = cache(lambda layout, chunks: _shared_chunks(tables.layouts[layout], chunks))
+    # Many tensors are cut alike, so each of these is worked out once.
+    own_boxes = cache(lambda layout: boxes_of(tables.layouts[layout], rank))
+    shares = cache(lambda layout, chunks: _shared_chunks(tables.layouts[layout], chunks))
     known: dict[tuple[int, int, Index], list[Duty]] = {}
     duties = {}
     for name, info in stored(tables.tensors).items():
         key = info.layout, info.writers, info.chunks
         if key not in known:
-            known[key] = _duties(info, mine(info.layout), writers[info.writers], rank, shared)
+            known[key] = _duties(info, own_boxes(info.layout), RankList(tables.writers[info.writers]), rank, shares)
         if known[key]:
             duties[name] = known[key]
     return duties
 
 
-_Shares = dict[Index, list[tuple[Box, tuple[int, ...]]]]
-
-
 def _duties(
-    info: TensorInfo, boxes: list[Box], writers: RankList, rank: int, shared: Callable[[int, Index], _Shares]
+    info: TensorInfo, boxes: list[Box], writers: RankList, rank: int, shares_of: Callable[[int, Index], _SharesByChunk]
 ) -> list[Duty]:
-    grid = info.grid
-    duties = {}
-    for box in boxes:
-        for index in chunks_touching(box, info.chunks):
-            writer = writers[position(index, grid)]
-            extent = chunk_box(index, info.chunks, info.shape)
-            # The writer owns some of its chunk, so a chunk inside one region needs no look at other ranks.
-            shares = [] if intersect(box, extent) == extent else shared(info.layout, info.chunks)[index]
-            foreign = [(part, owners[0]) for part, owners in shares if writer not in owners]
-            if writer == rank:
-                duties[index] = Duty(index, True, tuple(Sliver(part, sender) for part, sender in foreign))
-            elif sends := tuple(Sliver(part, writer) for part, sender in foreign if sender == rank):
-                duties[index] = Duty(index, False, sends)
-    return [duties[index] for index in sorted(duties)]
+    """The duties of a rank that owns these boxes of a tensor."""
+    # One of the rank's parts of each chunk that it touches. If it has several, none is the whole chunk.
+    own_parts = {index: part for box in boxes for index, part in cut_by_chunks(box, info.chunks, info.shape)}
+    duties = []
+    for index in sorted(own_parts):
+        writer = writers[position(index, info.grid)]
+        # The writer owns some of its chunk, so a chunk inside one region needs no look at other ranks.
+        foreign = []
+        if own_parts[index] != chunk_box(index, info.chunks, info.shape):
+            foreign = [share for share in shares_of(info.layout, info.chunks)[index] if writer not in share.owners]
+        # Of a sliver's owners, the first sends it.
+        if writer == rank:
+            receives = tuple(Sliver(share.box, share.owners[0]) for share in foreign)
+            duties.append(Duty(index, writes=True, slivers=receives))
+        else:
+            sends = tuple(Sliver(share.box, writer) for share in foreign if share.owners[0] == rank)
+            if sends:
+                duties.append(Duty(index, writes=False, slivers=sends))
+    return duties
 
 
-def _shared_chunks(layout: Layout, chunks: Index) -> _Shares:
-    """For each chunk that several regions touch, each region's part of it and that region's owners."""
-    shares: _Shares = defaultdict(list)
+def _shared_chunks(layout: Layout, chunks: Index) -> _SharesByChunk:
+    """The shares of each chunk that several regions touch."""
+    shares: _SharesByChunk = defaultdict(list)
     for box, owners in owned_boxes(layout):
-        for index in chunks_touching(box, chunks):
-            extent = chunk_box(index, chunks, layout.shape)
-            if (part := intersect(box, extent)) is not None and part != extent:
-                shares[index].append((part, owners))
+        for index, part in cut_by_chunks(box, chunks, layout.shape):
+            if part != chunk_box(index, chunks, layout.shape):
+                shares[index].append(_Share(part, owners))
     return shares

@@ -1,13 +1,18 @@
-"""Read the blocks that some boxes need, check each one, and put the elements where they belong."""
+"""Read the blocks that some boxes need, check each one, and put the elements where they belong.
+
+`plan_reads` turns boxes into reads, and `fetch` carries them out on several threads. A verified load fetches twice:
+once to check SHA-256 and change nothing, and once to copy, checking the much cheaper XXH3.
+"""
 
 import functools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from zckpt.engine.chunks.source import Source
+from zckpt.engine.chunks.source import BATCH_CHUNKS, Source
 from zckpt.engine.state.buffers import (
     COMPRESSION_MEMORY,
     WINDOW,
@@ -22,8 +27,8 @@ from zckpt.format import compression, digests
 from zckpt.format.dtypes import Array
 from zckpt.format.index import Entry
 from zckpt.format.manifest import TensorInfo
-from zckpt.plan.boxes import Box, Span, intersect, slices, span_boxes, within
-from zckpt.plan.reads import Overlap, plan_stretches
+from zckpt.plan.boxes import Box, Span, intersect, slices, span_boxes, whole, within
+from zckpt.plan.reads import Overlap, Stretch, plan_stretches
 from zckpt.storage.base import ReadInto
 from zckpt.threads import run_all
 
@@ -31,62 +36,113 @@ Digest = Literal["sha256", "xxh3"]
 
 # Read and then hashed in steps of this size, so that the hash finds them in the processor's cache.
 _STEP_BYTES = 1 << 20
+# What one thread takes at a time, and the most that one read covers.
 _BATCH_BYTES = 8 << 20
 _HASHES: dict[Digest, digests.BlockHash] = {"sha256": digests.sha256_blocks, "xxh3": digests.xxh3_blocks}
+_DIGEST_NAMES: dict[Digest, str] = {"sha256": "SHA-256", "xxh3": "XXH3"}
 
 
 @dataclass(slots=True)
 class Read:
     """A range of whole blocks of one chunk's stored bytes."""
 
+    #: The tensor's name, for errors.
     name: str
     info: TensorInfo
     entry: Entry
+    #: Bytes, measured in the chunk.
     start: int
     stop: int
-    #: Where its elements go.
+    #: Where its elements go. Each overlap has the number of its piece.
     overlaps: Sequence[Overlap] = ()
     pieces: Sequence[Piece] = ()
 
+    @property
+    def file_range(self) -> Span:
+        """The same bytes, measured in the chunk's file."""
+        return self.entry.offset + self.start, self.entry.offset + self.stop
+
+
+class _Need(NamedTuple):
+    """A read whose entry has not been looked up yet."""
+
+    name: str
+    info: TensorInfo
+    pieces: Sequence[Piece]
+    stretch: Stretch
+    writer: int
+
 
 def plan_reads(source: Source, wanted: Iterable[tuple[str, Sequence[Piece]]]) -> list[Read]:
-    """Reads the index parts that list the needed chunks, and no others."""
+    """The reads that fill these pieces of the named tensors. Only the index parts that list their chunks are read.
+
+    Planning never runs far ahead of the index, so chunks that the manifest merely claims cost little.
+    """
     manifest = source.manifest
     # A model has thousands of tensors but few geometries, and each is worked out once.
     stretches_of = functools.cache(plan_stretches)
-    needed = []
+    reads: list[Read] = []
+    needs: list[_Need] = []
     for name, pieces in wanted:
-        info, boxes = manifest.tensors[name], tuple([box for box, _ in pieces])
-        stretches = stretches_of(boxes, info.shape, info.chunks, info.itemsize, manifest.block_of(info), _BATCH_BYTES)
-        needed += [(name, info, pieces, one, source.writer(info, one.chunk)) for one in stretches]
-    source.load_parts({writer: name for name, _, _, _, writer in reversed(needed)})
+        info = manifest.tensors[name]
+        boxes = tuple([piece.box for piece in pieces])
+        block = manifest.block_of(info)
+        if math.prod(info.grid) * -(-info.chunk_bytes // block) > BATCH_CHUNKS:
+            _require_listed(source, name, boxes)
+        for stretch in stretches_of(boxes, info.shape, info.chunks, info.itemsize, block, _BATCH_BYTES):
+            needs.append(_Need(name, info, pieces, stretch, source.writer(info, stretch.chunk)))
+        if len(needs) >= BATCH_CHUNKS:
+            reads += _look_up(source, needs)
+            needs = []
+    return reads + _look_up(source, needs)
+
+
+def _require_listed(source: Source, name: str, boxes: Iterable[Box]) -> None:
+    """Raise at the first chunk that the index lacks. A padded target's boxes may reach past the tensor."""
+    extent = whole(source.manifest.tensors[name].shape)
+    inside = (intersect(box, extent) for box in boxes)
+    for _ in source.entries(name, (box for box in inside if box is not None)):
+        pass
+
+
+def _look_up(source: Source, needs: list[_Need]) -> list[Read]:
+    source.load_parts({need.writer: need.name for need in reversed(needs)})  # an error names the first tensor
     reads = []
-    for name, info, pieces, (index, start, stop, overlaps), writer in needed:
-        entry = source.entry(name, index, writer)
-        reads.append(Read(name, info, entry, start, entry.length if manifest.compression else stop, overlaps, pieces))
+    for name, info, pieces, stretch, writer in needs:
+        entry = source.entry(name, stretch.chunk, writer)
+        stop = entry.length if source.manifest.compression else stretch.stop
+        reads.append(Read(name, info, entry, stretch.start, stop, stretch.overlaps, pieces))
     return reads
 
 
 def whole_chunk(source: Source, name: str, entry: Entry) -> list[Read]:
     """Reads for all of a chunk's stored bytes, bound for no buffer."""
     manifest = source.manifest
-    step = entry.length if manifest.compression else WINDOW // manifest.block_size * manifest.block_size
     info = manifest.tensors[name]
-    return [Read(name, info, entry, at, min(at + step, entry.length)) for at in range(0, entry.length, step)]
+    if manifest.compression:
+        return [Read(name, info, entry, 0, entry.length)]
+    return [Read(name, info, entry, *step) for step in _steps(0, entry.length, WINDOW, manifest.block_size)]
+
+
+def _steps(start: int, stop: int, size: int, block: int) -> list[Span]:
+    """Cut a range of bytes into steps of whole blocks, of at most `size` bytes unless one block is larger."""
+    step = max(block, size // block * block)
+    return [(at, min(at + step, stop)) for at in range(start, stop, step)]
 
 
 def read_stored(source: Source, read: Read, checks: Sequence[Digest] = ("sha256",)) -> memoryview:
     """The checked bytes of one read, as they are stored."""
-    span = read.entry.offset + read.start, read.entry.offset + read.stop
-    with source.reading(read.entry.file, read.name) as key, source.storage.open(key, [span]) as read_into:
-        data = np.empty(read.stop - read.start, np.uint8).data
-        read_into(span[0], data)
+    start, stop = read.file_range
+    with source.reading(read.entry.file, read.name) as key, source.storage.open(key, [(start, stop)]) as read_into:
+        data = np.empty(stop - start, np.uint8).data
+        read_into(start, data)
     for digest in checks:
         _check(source, read, read.start, data, digest)
     return data
 
 
 def inflate(source: Source, read: Read, frame: memoryview) -> bytes:
+    """The bytes of a compressed chunk, from its checked frame."""
     try:
         return compression.decompress(frame, read.info.chunk_bytes)
     except ValueError as error:
@@ -95,37 +151,47 @@ def inflate(source: Source, read: Read, frame: memoryview) -> bytes:
 
 def require_files(source: Source, reads: Iterable[Read]) -> None:
     """Find missing and truncated files without reading them."""
-    last = {read.entry.file: read for read in sorted(reads, key=lambda read: read.entry.offset + read.stop)}
-    for file, read in last.items():
+    last_reads = {read.entry.file: read for read in sorted(reads, key=lambda read: read.entry.offset + read.stop)}
+    for file, read in last_reads.items():
         source.require_length(file, read.entry.offset + read.stop, read.name)
 
 
 def fetch(source: Source, reads: Iterable[Read], digest: Digest, *, copy: bool) -> None:
     """Check every block against one digest. With `copy`, also fill the buffers."""
-    batches: list[list[Read]] = []
-    room = largest = 0
-    for read in sorted(reads, key=lambda read: (read.entry.file, read.entry.offset + read.start)):
-        room -= read.stop - read.start
-        if not batches or room < 0 or read.entry.file != batches[-1][0].entry.file:
-            batches.append([])
-            room = _BATCH_BYTES - (read.stop - read.start)
-        batches[-1].append(read)
-        largest = max(largest, read.info.chunk_bytes if source.manifest.compression else 1)
-    threads = max(1, min(source.threads, COMPRESSION_MEMORY // (2 * largest or 1)))
-    run_all(lambda batch: _fetch_batch(source, batch, digest, copy), batches, threads)
+    ordered = sorted(reads, key=lambda read: (read.entry.file, read.entry.offset + read.start))
+    threads = source.threads
+    if source.manifest.compression and ordered:
+        # Each thread holds a frame and its chunk.
+        per_thread = 2 * max(read.info.chunk_bytes for read in ordered)
+        threads = max(1, min(threads, COMPRESSION_MEMORY // per_thread))
+    run_all(lambda batch: _fetch_batch(source, batch, digest, copy), list(_batches(ordered)), threads)
+
+
+def _batches(reads: list[Read]) -> Iterator[list[Read]]:
+    """Group neighbouring reads of one file, so that it is opened once for them and a store can merge their requests."""
+    batch: list[Read] = []
+    size = 0
+    for read in reads:
+        length = read.stop - read.start
+        if batch and (size + length > _BATCH_BYTES or read.entry.file != batch[0].entry.file):
+            yield batch
+            batch, size = [], 0
+        batch.append(read)
+        size += length
+    if batch:
+        yield batch
 
 
 def _fetch_batch(source: Source, batch: list[Read], digest: Digest, copy: bool) -> None:
-    ranges = [(read.entry.offset + read.start, read.entry.offset + read.stop) for read in batch]
     with (
         source.reading(batch[0].entry.file, batch[-1].name) as key,
-        source.storage.open(key, ranges) as read_into,
+        source.storage.open(key, [read.file_range for read in batch]) as read_into,
         scratch() as memory,
     ):
         reader = _Reader(source, read_into, digest, memory)
         for read in batch:
             if source.manifest.compression:
-                reader.compressed(read, copy)
+                reader.read_frame(read, copy)
             elif copy:
                 reader.copy(read)
             else:
@@ -135,76 +201,96 @@ def _fetch_batch(source: Source, batch: list[Read], digest: Digest, copy: bool) 
 class _Reader:
     """One thread's reads from one file."""
 
-    def __init__(self, source: Source, read_into: ReadInto, digest: Digest, memory: memoryview) -> None:
-        self._source, self._read_into, self._digest, self._memory = source, read_into, digest, memory
+    def __init__(self, source: Source, read_into: ReadInto, digest: Digest, scratch: memoryview) -> None:
+        self._source = source
+        self._read_into = read_into
+        self._digest = digest
+        self._scratch = scratch
         self._block = source.manifest.block_size
 
-    def _fill(self, read: Read, start: int, data: memoryview) -> memoryview:
-        self._read_into(read.entry.offset + start, data)
-        _check(self._source, read, start, data, self._digest)
-        return data
-
-    def _steps(self, start: int, stop: int, size: int = _STEP_BYTES) -> list[Span]:
-        step = max(self._block, size // self._block * self._block)
-        return [(at, min(at + step, stop)) for at in range(start, stop, step)]
-
-    def compressed(self, read: Read, copy: bool) -> None:
-        frame = self._fill(read, 0, np.empty(read.entry.length, np.uint8).data)
+    def read_frame(self, read: Read, copy: bool) -> None:
+        """Check a compressed chunk. With `copy`, also fill the buffers."""
+        frame = np.empty(read.entry.length, np.uint8).data
+        self._fill(read, 0, frame)
         if copy:
             _scatter(read, 0, memoryview(inflate(self._source, read, frame)))
 
     def check(self, read: Read) -> None:
-        for start, stop in self._steps(read.start, read.stop):
-            self._fill(read, start, self._memory[: stop - start])
+        """Check the blocks, and keep none."""
+        for start, stop in _steps(read.start, read.stop, _STEP_BYTES, self._block):
+            self._fill(read, start, self._scratch[: stop - start])
 
     def copy(self, read: Read) -> None:
-        """Whole blocks that are one run of the target's memory go straight there."""
-        first, block = read.overlaps[0], self._block
-        view = read.pieces[first.number].buffer.view(first.place)
-        if view is None or len(read.overlaps) > 1 or not (first.is_run and view.flags.c_contiguous):
-            # A device takes few, large transfers best.
-            self._copy_indirectly(read, read.start, read.stop, WINDOW if view is None else _STEP_BYTES)
+        """Check the blocks and fill the buffers. Blocks that are one run of a buffer's memory go straight there."""
+        overlap = read.overlaps[0]
+        view = read.pieces[overlap.number].buffer.view(overlap.place)
+        if view is None:
+            self._copy_through_scratch(read, read.start, read.stop, WINDOW)  # a device likes few, large transfers
             return
-        low = min(read.stop, max(read.start, -(-first.start // block) * block))
-        high = read.stop if first.stop >= read.stop else max(low, first.stop // block * block)
+        if len(read.overlaps) > 1 or not (overlap.is_run and view.flags.c_contiguous):
+            self._copy_through_scratch(read, read.start, read.stop)
+            return
+        low, high = self._whole_blocks(read, overlap)
         target = bytes_of(view)
-        self._copy_indirectly(read, read.start, low)
-        for start, stop in self._steps(low, high):
-            self._fill(read, start, target[start - first.start : stop - first.start])
-        self._copy_indirectly(read, high, read.stop)
+        self._copy_through_scratch(read, read.start, low)
+        for start, stop in _steps(low, high, _STEP_BYTES, self._block):
+            self._fill(read, start, target[start - overlap.start : stop - overlap.start])
+        self._copy_through_scratch(read, high, read.stop)
 
-    def _copy_indirectly(self, read: Read, low: int, high: int, size: int = _STEP_BYTES) -> None:
-        for start, stop in self._steps(low, high, size) if low < high else ():
-            _scatter(read, start, self._fill(read, start, self._memory[: stop - start]))
+    def _whole_blocks(self, read: Read, overlap: Overlap) -> Span:
+        """The blocks of a read that lie wholly inside the overlap. The read's last block may be a short one."""
+        first_boundary = -(-overlap.start // self._block) * self._block
+        low = min(read.stop, max(read.start, first_boundary))
+        if overlap.stop >= read.stop:
+            return low, read.stop
+        last_boundary = overlap.stop // self._block * self._block
+        return low, max(low, last_boundary)
+
+    def _copy_through_scratch(self, read: Read, low: int, high: int, size: int = _STEP_BYTES) -> None:
+        for start, stop in _steps(low, high, size, self._block):
+            data = self._scratch[: stop - start]
+            self._fill(read, start, data)
+            _scatter(read, start, data)
+
+    def _fill(self, read: Read, start: int, data: memoryview) -> None:
+        """Read `data` from `start` bytes into the chunk, and check it."""
+        self._read_into(read.entry.offset + start, data)
+        _check(self._source, read, start, data, self._digest)
 
 
 def _check(source: Source, read: Read, start: int, data: memoryview, digest: Digest) -> None:
+    """Raise unless each block of `data`, which begins `start` bytes into the chunk, has its digest."""
     block = len(data) if source.manifest.compression else source.manifest.block_size
     expected = getattr(read.entry, digest)
     for number, found in enumerate(_HASHES[digest](data, block), start // block):
         if found != expected[number]:
             place = f"chunk {list(read.entry.chunk)}, the block at byte {read.entry.offset + number * block}"
-            kind = "SHA-256" if digest == "sha256" else "XXH3"
-            raise source.damage(read.entry.file, f"is damaged: {place} does not match its {kind}", read.name)
+            what = f"is damaged: {place} does not match its {_DIGEST_NAMES[digest]}"
+            raise source.damage(read.entry.file, what, read.name)
 
 
 def _scatter(read: Read, start: int, data: memoryview) -> None:
-    """Hand out the elements in `data`, which begins `start` bytes into the chunk."""
-    info, size = read.info, read.info.itemsize
-    for slab in span_boxes((start // size, (start + len(data)) // size), info.chunks):
+    """Hand the elements in `data`, which begins `start` bytes into the chunk, to the buffers that want them."""
+    info = read.info
+    span = start // info.itemsize, (start + len(data)) // info.itemsize
+    for slab in span_boxes(span, info.chunks):
         values = array_in(data, slab, info.dtype)
         data = data[values.nbytes :]
-        for one in read.overlaps:
-            if (common := intersect(one.wanted, slab)) is not None:
-                read.pieces[one.number].buffer.write(within(common, one.box), values[slices(within(common, slab))])
+        for overlap in read.overlaps:
+            common = intersect(overlap.wanted, slab)
+            if common is not None:
+                buffer = read.pieces[overlap.number].buffer
+                buffer.write(within(common, overlap.box), values[slices(within(common, slab))])
 
 
 class SavedBuffer(Buffer):
     """A whole tensor of a checkpoint, read and verified on demand."""
 
     def __init__(self, source: Source, name: str) -> None:
-        self._source, self._name = source, name
+        self._source = source
+        self._name = name
 
     def read(self, box: Box, out: Array) -> None:
+        """Fill `out` with a box of the tensor."""
         reads = plan_reads(self._source, [(self._name, [Piece(box, HostBuffer(out))])])
         fetch(self._source, reads, "sha256", copy=True)

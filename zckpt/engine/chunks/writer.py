@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from zckpt.engine.state.buffers import COMPRESSION_MEMORY, WINDOW, Buffer, Piece, array_in, run_in, scratch
+from zckpt.engine.chunks.gather import Chunk as Chunk
+from zckpt.engine.chunks.gather import gather, with_own_pieces
+from zckpt.engine.state.buffers import COMPRESSION_MEMORY, WINDOW, Buffer, Piece, scratch
 from zckpt.errors import UsageError
 from zckpt.format import compression
 from zckpt.format.digests import BlockDigests, sha256
@@ -20,32 +22,25 @@ from zckpt.format.ranks import RankList
 from zckpt.format.values import Node
 from zckpt.plan import grid
 from zckpt.plan.authorship import Tables
-from zckpt.plan.boxes import (
-    Index,
-    index_at,
-    intersect,
-    padded_chunk_box,
-    shifted,
-    slices,
-    span_boxes,
-    volume,
-    whole,
-    within,
-)
+from zckpt.plan.boxes import index_at, shape_of, whole
 from zckpt.storage.base import Sink
 from zckpt.threads import run_all
 from zckpt.version import __version__
 
 BLOCK_SIZE = 256 << 10
-# Hashed and then written in pieces of this size, so that the kernel copies them from the processor's cache.
-_PIECE_BYTES = 1 << 20
+# Host memory is copied, hashed and written in steps of this size, which stay in the processor's cache.
+_STEP_BYTES = 1 << 20
+# A rank splits its chunks over several packs for speed only where each gets this much, and into few at most.
 _SMALL_PACK_BYTES = 64 << 20
+_MOST_SMALL_PACKS = 4
 # One request can still copy an object of this size inside S3.
 _LARGE_PACK_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """How a checkpoint's chunks are stored."""
+
     compression: str | None = None
     packed: bool = False
     block_size: int = BLOCK_SIZE
@@ -56,50 +51,25 @@ class Encoding:
 
     @property
     def chunk_sizes(self) -> grid.ChunkSizes:
+        """The sizes that the planner aims for."""
         return grid.COMPRESSED if self.compression else grid.PLAIN
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """A chunk to write, with pieces that cover it."""
-
-    info: TensorInfo
-    index: Index
-    pieces: Sequence[Piece]
-
-
-def chunk_bytes(chunk: Chunk, step: int, memory: memoryview) -> Iterator[memoryview]:
-    """A chunk's bytes, `step` at a time: the owner's own memory where it has them in order, else a copy in `memory`."""
-    info, size = chunk.info, chunk.info.itemsize
-    extent = padded_chunk_box(chunk.index, info.chunks)
-    parts = [(common, piece) for piece in chunk.pieces if (common := intersect(piece.box, extent)) is not None]
-    runs = [run_in(within(box, extent), info.chunks, piece.buffer.view(within(box, piece.box))) for box, piece in parts]
-    is_padded = sum(volume(box) for box, _ in parts) < volume(extent)
-    for start in range(0, info.chunk_bytes, step):
-        stop = min(start + step, info.chunk_bytes)
-        if run := next((run for run in runs if run and run[0] <= start and stop <= run[0] + len(run[1])), None):
-            yield run[1][start - run[0] : stop - run[0]]
-            continue
-        if is_padded:
-            np.frombuffer(memory, np.uint8, stop - start).fill(0)
-        at = 0
-        for slab in span_boxes((start // size, stop // size), info.chunks):
-            out = array_in(memory[at:], slab, info.dtype)
-            placed = shifted(slab, extent)
-            for box, piece in parts:
-                if (common := intersect(box, placed)) is not None:
-                    piece.buffer.read(within(common, piece.box), out[slices(within(common, placed))])
-            at += out.nbytes
-        yield memory[:at]
-
-
 def pack_batches(sizes: Sequence[int], threads: int) -> list[range]:
-    """Share chunks out, in order, over enough packs to keep the threads busy."""
+    """Share chunks of these sizes out, in order, over enough packs to keep the threads busy.
+
+    The bytes are cut into equal shares, and each chunk goes to the share in which it begins.
+    """
     total = sum(sizes)
-    count = max(min(threads, 4, total // _SMALL_PACK_BYTES), -(-total // _LARGE_PACK_BYTES), 1)
-    numbers = [start * count // total for start in itertools.accumulate(sizes[:-1], initial=0)] if sizes else []
-    bounds = itertools.accumulate((len(list(same)) for _, same in itertools.groupby(numbers)), initial=0)
-    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+    wanted = min(threads, _MOST_SMALL_PACKS, total // _SMALL_PACK_BYTES)
+    needed = -(-total // _LARGE_PACK_BYTES)
+    packs = max(wanted, needed, 1)
+    first_chunks: dict[int, int] = {}
+    offset = 0
+    for number, size in enumerate(sizes):
+        first_chunks.setdefault(offset * packs // total, number)
+        offset += size
+    return [range(start, stop) for start, stop in itertools.pairwise([*first_chunks.values(), len(sizes)])]
 
 
 def write_part(sink: Sink, rank: int, entries: Iterable[tuple[str, Entry]], values: dict[str, Node]) -> PartInfo | None:
@@ -115,6 +85,7 @@ def write_part(sink: Sink, rank: int, entries: Iterable[tuple[str, Entry]], valu
 
 
 def new_manifest(tables: Tables, encoding: Encoding, **fields: Any) -> Manifest:
+    """A manifest that is written now, by this version. `fields` are the members that the other arguments leave."""
     return Manifest(
         format_version=FORMAT_VERSION,
         required_features=(),
@@ -131,6 +102,7 @@ def new_manifest(tables: Tables, encoding: Encoding, **fields: Any) -> Manifest:
 
 
 def write_documents(sink: Sink, documents: Mapping[str, bytes], threads: int) -> None:
+    """Write small files, given by their keys."""
     run_all(lambda key: sink.write(key, [documents[key]]), list(documents), threads)
 
 
@@ -138,15 +110,22 @@ class ChunkWriter:
     """Writes one rank's chunks, and remembers their entries."""
 
     def __init__(self, sink: Sink, rank: int, encoding: Encoding, threads: int) -> None:
-        self._sink, self._rank, self._encoding, self._threads = sink, rank, encoding, threads
-        self._packs = itertools.count()
+        self._sink = sink
+        self._rank = rank
+        self._encoding = encoding
+        self._threads = threads
+        self._pack_numbers = itertools.count()
+        #: Each written chunk's entry, with its array's path.
         self.entries: list[tuple[str, Entry]] = []
 
     def write_all(self, chunks: Sequence[Chunk]) -> None:
         """Write on several threads."""
+        chunks = with_own_pieces(chunks)
         threads = self._threads
         if self._encoding.compression and chunks:
-            threads = max(1, min(threads, COMPRESSION_MEMORY // (3 * max(one.info.chunk_bytes for one in chunks))))
+            # Each thread holds a chunk, Blosc's frame, and a copy of the frame.
+            per_thread = 3 * max(chunk.info.chunk_bytes for chunk in chunks)
+            threads = max(1, min(threads, COMPRESSION_MEMORY // per_thread))
         if self._encoding.packed:
             sizes = [chunk.info.chunk_bytes for chunk in chunks]
             batches = [chunks[batch.start : batch.stop] for batch in pack_batches(sizes, threads)]
@@ -161,16 +140,18 @@ class ChunkWriter:
         with scratch() as memory:
             for first in queue:
                 if self._encoding.packed:
-                    key = pack_key(self._rank, next(self._packs))
-                    self._sink.write(key, self._file(key, itertools.chain([first], queue), memory))
+                    key = pack_key(self._rank, next(self._pack_numbers))
+                    self._sink.write(key, self._file_bytes(key, itertools.chain([first], queue), memory))
                 else:
                     key = chunk_key(first.info.path, first.index)
-                    self._sink.write(key, self._file(key, [first], memory))
+                    self._sink.write(key, self._file_bytes(key, [first], memory))
 
-    def _file(self, key: str, chunks: Iterable[Chunk], memory: memoryview) -> Iterator[memoryview]:
+    def _file_bytes(self, key: str, chunks: Iterable[Chunk], memory: memoryview) -> Iterator[memoryview]:
+        """The bytes of one file, hashed as they pass. A pack that is full leaves the remaining chunks untaken."""
+        is_compressed = self._encoding.compression is not None
         offset = 0
         for chunk in chunks:
-            digests = BlockDigests(None if self._encoding.compression else self._encoding.block_size)
+            digests = BlockDigests(None if is_compressed else self._encoding.block_size)
             for data in self._stored_bytes(chunk, memory):
                 digests.add(data)
                 yield data
@@ -180,16 +161,22 @@ class ChunkWriter:
             if offset >= _LARGE_PACK_BYTES:
                 return
 
-    def _stored_bytes(self, chunk: Chunk, memory: memoryview) -> Iterator[memoryview]:
-        block, codec = self._encoding.block_size, self._encoding.compression
+    def _stored_bytes(self, chunk: Chunk, memory: memoryview) -> Iterable[memoryview]:
+        """A chunk as it is stored, in memory that no other thread can change."""
+        codec = self._encoding.compression
         if codec is None:
-            is_host = all(piece.buffer.view(within(piece.box, piece.box)) is not None for piece in chunk.pieces[:1])
-            yield from chunk_bytes(chunk, max(block, (_PIECE_BYTES if is_host else WINDOW) // block * block), memory)
-            return
+            block = self._encoding.block_size
+            step = _STEP_BYTES if _is_on_host(chunk.pieces[0]) else WINDOW  # a device likes few, large transfers
+            return gather(chunk, max(block, step // block * block), memory)
         size = chunk.info.chunk_bytes
-        room = memory if size <= len(memory) else np.empty(size, np.uint8).data
-        (data,) = chunk_bytes(chunk, size, room)
-        yield memoryview(compression.compress(data, codec, chunk.info.itemsize))
+        if size > len(memory):
+            memory = np.empty(size, np.uint8).data
+        (data,) = gather(chunk, size, memory)
+        return [memoryview(compression.compress(data, codec, chunk.info.itemsize))]
+
+
+def _is_on_host(piece: Piece) -> bool:
+    return piece.buffer.view(whole(shape_of(piece.box))) is not None
 
 
 def write_for_all_ranks(
@@ -210,6 +197,8 @@ def write_for_all_ranks(
     for rank in sorted({*by_writer, *values}):
         writer = ChunkWriter(sink, rank, encoding, threads)
         writer.write_all(by_writer[rank])
-        parts.append(write_part(sink, rank, writer.entries, values.get(rank, {})))
+        part = write_part(sink, rank, writer.entries, values.get(rank, {}))
+        if part is not None:
+            parts.append(part)
         on_written(sum(chunk.info.chunk_bytes for chunk in by_writer[rank]))
-    return tuple(filter(None, parts))
+    return tuple(parts)

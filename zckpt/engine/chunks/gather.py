@@ -1,0 +1,138 @@
+"""Copy a chunk's bytes out of the pieces of a tensor that cover it.
+
+The bytes are always copied, even where a piece holds them in order already. Another thread may change the tensor at
+any moment, and the digests and the stored bytes must come from one and the same copy. The copy costs next to nothing,
+because it stays in the processor's cache for the hashes and for the write.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from zckpt.engine.state.buffers import Piece, array_in, run_in
+from zckpt.format.dtypes import Array
+from zckpt.format.manifest import TensorInfo
+from zckpt.plan.boxes import (
+    Box,
+    Index,
+    bounding_span,
+    chunks_touching,
+    intersect,
+    padded_chunk_box,
+    slices,
+    span_boxes,
+    volume,
+    within,
+)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A chunk to write, with pieces that cover it. There may be other pieces of the tensor among them."""
+
+    info: TensorInfo
+    index: Index
+    pieces: Sequence[Piece]
+
+
+def pieces_by_chunk(pieces: Sequence[Piece], chunks: Index) -> dict[Index, list[Piece]]:
+    """For each chunk of this shape that the pieces touch, those that do."""
+    found: defaultdict[Index, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        for index in chunks_touching(piece.box, chunks):
+            found[index].append(piece)
+    return found
+
+
+def with_own_pieces(chunks: Sequence[Chunk]) -> list[Chunk]:
+    """Leave each chunk only the pieces that touch it. A list of pieces that chunks share is gone through once."""
+    sorted_out: dict[tuple[int, Index], dict[Index, list[Piece]]] = {}
+    narrowed = []
+    for chunk in chunks:
+        if len(chunk.pieces) == 1:
+            narrowed.append(chunk)
+            continue
+        key = id(chunk.pieces), chunk.info.chunks
+        if key not in sorted_out:
+            sorted_out[key] = pieces_by_chunk(chunk.pieces, chunk.info.chunks)
+        narrowed.append(Chunk(chunk.info, chunk.index, sorted_out[key][chunk.index]))
+    return narrowed
+
+
+class _Share(NamedTuple):
+    """What one piece holds of a chunk."""
+
+    piece: Piece
+    #: The elements that they have in common, and the whole piece; both measured in the chunk.
+    common: Box
+    piece_box: Box
+
+
+def gather(chunk: Chunk, step: int, memory: memoryview) -> Iterator[memoryview]:
+    """A chunk's bytes, padding included, `step` at a time. Each step is a copy in `memory`, valid until the next."""
+    info = chunk.info
+    shares = _shares(chunk)
+    is_padded = sum(volume(share.common) for share in shares) * info.itemsize < info.chunk_bytes
+    run = _as_run(shares, info)
+    by_step = _shares_by_step(shares, info, step)
+    window = np.frombuffer(memory, np.uint8)
+    for start in range(0, info.chunk_bytes, step):
+        length = min(step, info.chunk_bytes - start)
+        if run is not None and start + length <= len(run):
+            np.copyto(window[:length], run[start : start + length])
+        else:
+            if is_padded:
+                window[:length].fill(0)
+            _copy_elements(by_step[start // step], info, start, memory[:length])
+        yield memory[:length]
+
+
+def _shares(chunk: Chunk) -> list[_Share]:
+    extent = padded_chunk_box(chunk.index, chunk.info.chunks)
+    shares = []
+    for piece in chunk.pieces:
+        common = intersect(piece.box, extent)
+        if common is not None:
+            shares.append(_Share(piece, within(common, extent), within(piece.box, extent)))
+    return shares
+
+
+def _as_run(shares: list[_Share], info: TensorInfo) -> Array | None:
+    """The usual case, which needs no geometry for each step: one piece has the chunk's bytes, in order, on the host."""
+    if len(shares) != 1:
+        return None
+    (share,) = shares
+    run = run_in(share.common, info.chunks, share.piece.buffer.view(within(share.common, share.piece_box)))
+    if run is None:
+        return None
+    _, data = run  # a chunk's only share begins where the chunk does
+    return np.frombuffer(data, np.uint8)
+
+
+def _shares_by_step(shares: list[_Share], info: TensorInfo, step: int) -> list[list[_Share]]:
+    """For each step, the shares that may reach into it."""
+    steps = -(-info.chunk_bytes // step)
+    if steps == 1 or len(shares) == 1:
+        return [shares] * steps
+    by_step: list[list[_Share]] = [[] for _ in range(steps)]
+    elements = step // info.itemsize
+    for share in shares:
+        start, stop = bounding_span(share.common, info.chunks)
+        for number in range(start // elements, (stop - 1) // elements + 1):
+            by_step[number].append(share)
+    return by_step
+
+
+def _copy_elements(shares: list[_Share], info: TensorInfo, start: int, out: memoryview) -> None:
+    """Fill `out`, which begins `start` bytes into the chunk."""
+    span = start // info.itemsize, (start + len(out)) // info.itemsize
+    for slab in span_boxes(span, info.chunks):
+        values = array_in(out, slab, info.dtype)
+        out = out[values.nbytes :]
+        for share in shares:
+            common = intersect(share.common, slab)
+            if common is not None:
+                share.piece.buffer.read(within(common, share.piece_box), values[slices(within(common, slab))])
