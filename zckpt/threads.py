@@ -8,7 +8,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from zckpt.errors import UsageError
 
@@ -17,68 +17,94 @@ R = TypeVar("R")
 
 
 def local_ranks() -> int:
-    """How many ranks share this machine, by torchrun's word."""
+    """How many ranks share this machine, as torchrun says."""
     setting = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, int(setting)) if setting.isdecimal() else 1
 
 
 def thread_count(*, remote: bool = False) -> int:
     """How many threads one rank uses: `ZCKPT_THREADS`, or its share of the cores."""
-    if setting := os.environ.get("ZCKPT_THREADS"):
+    setting = os.environ.get("ZCKPT_THREADS")
+    if setting:
         if not setting.isdecimal() or int(setting) < 1:
             raise UsageError(f"ZCKPT_THREADS is {setting!r}. Set it to a positive whole number, or unset it.")
         return int(setting)
     if remote:
         return 8
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Even on one core, some threads hash while others wait for the disk.
-    return min(8, max(4, cores // local_ranks()))
+    return min(8, max(4, _cores() // local_ranks()))
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def run_all(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Return `work(item)` for each item. The first error stops the rest, and is raised once no thread is busy."""
+    """Return `work(item)` for each item, using this thread and up to `threads - 1` more.
+
+    The first error stops the rest, and is raised once no thread is busy. That holds for Ctrl-C too, so no thread
+    touches the caller's memory or files after this has ended.
+    """
     if threads == 1 or len(items) < 2:
         return [work(item) for item in items]
-    results: dict[int, R] = {}
-    errors: list[BaseException] = []
-    queue = enumerate(items)
-    lock = threading.Lock()
-    # Each thread lists itself before it takes work: Ctrl-C may cut `start` short, and makes `join` return early.
-    busy: list[threading.Event] = []
-
-    def drain() -> None:
-        try:
-            while not errors:
-                with lock:
-                    job = next(queue, None)
-                if job is None:
-                    return
-                results[job[0]] = work(job[1])
-        except BaseException as error:
-            errors.append(error)
-
-    def assist() -> None:
-        busy.append(done := threading.Event())
-        drain()
-        done.set()
-
+    queue = _WorkQueue(work, items)
     started = []
     try:
         # Early Python 3.12 starts no thread after the main one has ended; the caller then works alone.
         with contextlib.suppress(RuntimeError):
             for _ in range(min(threads, len(items)) - 1):
-                (thread := threading.Thread(target=assist, name="zckpt-io")).start()
+                thread = threading.Thread(target=queue.assist, name="zckpt-io")
+                thread.start()
                 started.append(thread)
-        drain()
+        queue.drain()
     except BaseException as interrupt:
-        errors.insert(0, interrupt)
-    while waiting := [done for done in busy if not done.is_set()]:
-        try:
-            waiting[0].wait()
-        except BaseException as interrupt:
-            errors.insert(0, interrupt)
+        queue.errors.insert(0, interrupt)
+    queue.wait()
     for thread in started:
         thread.join()
-    if errors:
-        raise errors[0]
-    return [results[position] for position in range(len(items))]
+    if queue.errors:
+        raise queue.errors[0]
+    return [queue.results[position] for position in range(len(items))]
+
+
+class _WorkQueue(Generic[T, R]):
+    """The items of one `run_all`, and what became of them."""
+
+    def __init__(self, work: Callable[[T], R], items: Sequence[T]) -> None:
+        self._work = work
+        self._items = enumerate(items)
+        self._lock = threading.Lock()
+        # Each thread lists an event before it takes work: Ctrl-C may cut `start` short, and makes `join` return early.
+        self._finished: list[threading.Event] = []
+        self.results: dict[int, R] = {}
+        self.errors: list[BaseException] = []
+
+    def drain(self) -> None:
+        """Work until no item is left, or one has failed."""
+        try:
+            while not self.errors:
+                with self._lock:
+                    taken = next(self._items, None)
+                if taken is None:
+                    return
+                position, item = taken
+                self.results[position] = self._work(item)
+        except BaseException as error:
+            self.errors.append(error)
+
+    def assist(self) -> None:
+        """As `drain`, on a thread that `wait` waits for."""
+        finished = threading.Event()
+        self._finished.append(finished)
+        self.drain()
+        finished.set()
+
+    def wait(self) -> None:
+        """Return once no thread is busy. An interrupt meanwhile becomes the first error."""
+        while busy := [finished for finished in self._finished if not finished.is_set()]:
+            try:
+                busy[0].wait()
+            except BaseException as interrupt:
+                self.errors.insert(0, interrupt)

@@ -15,28 +15,50 @@ Path: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _REMOTE_SCHEMES = ("s3", "gs", "az")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 
 
 def locate(path: Path, storage_options: StorageOptions = None) -> Storage:
-    """The storage for a path or URL as a person gives it. Nothing is read or created."""
-    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+    """The storage for a path or URL as a person gives it, of a folder or of the manifest in it.
+
+    Nothing is read or created. Raises UsageError for what cannot name a checkpoint.
+    """
+    text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+    if not text or "\0" in text:
         raise UsageError(f"{path!r:.80} is not a path. Pass the checkpoint's folder or URL.")
-    scheme = match[1].lower() if (match := re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", text)) else None
+    match = _SCHEME.match(text)
+    if match is None:
+        if text.startswith(tuple(f"{known}:/" for known in _REMOTE_SCHEMES)):
+            raise UsageError(
+                f"{text} looks like a URL that went through pathlib and lost a slash. Pass it as a string."
+            )
+        return _local(text)
+    scheme = match[1].lower()
     if scheme in _REMOTE_SCHEMES:
-        try:
-            from zckpt.storage.remote.storage import RemoteStorage
-        except ImportError as error:
-            raise UsageError(f"{text} needs obstore. Install zckpt with its `cloud` extra.") from error
-        return RemoteStorage.at(text.rstrip("/").removesuffix(f"/{MANIFEST}"), storage_options or {})
+        return _remote(text, storage_options)
     if scheme == "file":
-        if urlsplit(text).netloc not in ("", "localhost"):
-            raise UsageError(f"{text} names a host. Write an absolute path as file:///path.")
-        text = unquote("/" + text.partition("://")[2].partition("/")[2], errors="surrogateescape")
-    elif scheme:
-        raise UsageError(f"{text} has an unknown scheme. Use a path, or one of file://, s3://, gs:// and az://.")
-    elif text.startswith(tuple(f"{known}:/" for known in _REMOTE_SCHEMES)):
-        raise UsageError(f"{text} looks like a URL that went through pathlib and lost a slash. Pass it as a string.")
-    text = os.path.expanduser(text)
-    if os.path.basename(text) == MANIFEST and not os.path.isdir(text):
-        text = os.path.dirname(text)
-    return LocalStorage(os.path.realpath(text))
+        return _local(_path_of(text))
+    raise UsageError(f"{text} has an unknown scheme. Use a path, or one of file://, s3://, gs:// and az://.")
+
+
+def _local(path: str) -> Storage:
+    path = os.path.expanduser(path)
+    if os.path.basename(path) == MANIFEST and not os.path.isdir(path):
+        path = os.path.dirname(path)
+    return LocalStorage(os.path.realpath(path))
+
+
+def _remote(url: str, storage_options: StorageOptions) -> Storage:
+    try:
+        from zckpt.storage.remote.storage import RemoteStorage
+    except ImportError as error:
+        raise UsageError(f"{url} needs obstore. Install zckpt with its `cloud` extra.") from error
+    return RemoteStorage.at(url.rstrip("/").removesuffix(f"/{MANIFEST}"), storage_options or {})
+
+
+def _path_of(file_url: str) -> str:
+    """Unlike `urlsplit`, this keeps `?` and `#`, which a folder's name may hold."""
+    if urlsplit(file_url).netloc not in ("", "localhost"):
+        raise UsageError(f"{file_url} names a host. Write an absolute path as file:///path.")
+    _, _, after_host = file_url.partition("://")[2].partition("/")
+    return unquote(f"/{after_host}", errors="surrogateescape")

@@ -1,6 +1,12 @@
-"""The interface that the engine sees. Failures are OSError; a missing key is FileNotFoundError."""
+"""The interface that the engine sees. Failures are OSError; a missing key is FileNotFoundError.
+
+To write a checkpoint, rank 0 calls `Storage.begin` and sends the attempt's ticket to all ranks. Each calls
+`Storage.join`, writes its files into that sink, and finishes it. Rank 0 then commits the attempt with the manifest.
+A key is a file's path inside a checkpoint.
+"""
 
 import contextlib
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -8,6 +14,7 @@ from typing import TypeAlias
 
 from zckpt.errors import CheckpointError, CheckpointExistsError
 from zckpt.format.digests import Bytes
+from zckpt.format.manifest import SEAL
 
 # Fills a buffer from an offset.
 ReadInto: TypeAlias = Callable[[int, memoryview], None]
@@ -15,6 +22,8 @@ ReadInto: TypeAlias = Callable[[int, memoryview], None]
 HEARTBEAT_SECONDS = 30.0
 # How long an attempt must be silent to count as dead, where no lock can tell.
 ABANDONED_SECONDS = 600.0
+#: The name of a file in `index/`. One such file shows that a folder is, or was, a checkpoint.
+PART_NAME = re.compile(r"\d{5,}\.json")
 
 
 class WrongSizeError(OSError):
@@ -54,7 +63,8 @@ class Attempt(ABC):
     root: str
 
     @abstractmethod
-    def commit(self, manifest: bytes) -> None: ...
+    def commit(self, manifest: bytes) -> None:
+        """Make the checkpoint appear, whole and durably. Raises CheckpointExistsError if another job won."""
 
     @abstractmethod
     def abort(self, *, keep_files: bool = False) -> None:
@@ -68,7 +78,8 @@ class Storage(ABC):
     remote: bool
 
     @abstractmethod
-    def child(self, name: str) -> "Storage": ...
+    def child(self, name: str) -> "Storage":
+        """The folder of this name inside. It need not exist."""
 
     @abstractmethod
     def children(self) -> list[str]:
@@ -95,7 +106,8 @@ class Storage(ABC):
         """A whole file. Raises WrongSizeError, without reading it, if it is longer than `limit`."""
 
     @abstractmethod
-    def size(self, key: str) -> int: ...
+    def size(self, key: str) -> int:
+        """A file's length in bytes."""
 
     @abstractmethod
     def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> contextlib.AbstractContextManager[ReadInto]:
@@ -107,15 +119,18 @@ class Storage(ABC):
 
     @abstractmethod
     def join(self, ticket: str) -> Sink:
-        """Raises FileNotFoundError if this process cannot see the attempt."""
+        """A sink for this rank's files. Raises FileNotFoundError if this process cannot see the attempt."""
 
     @abstractmethod
     def remove(self) -> None:
-        """Delete the checkpoint, so that at each moment it is either whole or not there."""
+        """Delete the checkpoint, so that at each moment it is either whole or not there, also after an error.
+
+        Where it is a symbolic link, only the link goes.
+        """
 
     @abstractmethod
     def rename(self, name: str) -> None:
-        """Give the checkpoint another name in the same directory."""
+        """Give the checkpoint another name in the same directory. Of a symbolic link, only the link is renamed."""
 
     @abstractmethod
     def sweep(self) -> None:
@@ -126,7 +141,7 @@ class Storage(ABC):
         """The children that are attempts or deletions, under way or cut short."""
 
     def free_bytes(self) -> int | None:
-        """None where there is no known limit."""
+        """The space that is left here; None where there is no known limit."""
         return None
 
     def reclaimable_bytes(self) -> int:
@@ -134,27 +149,37 @@ class Storage(ABC):
         return 0
 
     def require_space(self, need: int, reclaimable: int = 0) -> None:
-        if (free := self.free_bytes()) is not None and need > free + reclaimable:
+        """Raise CheckpointError unless `need` bytes fit, once `reclaimable` bytes have been freed."""
+        free = self.free_bytes()
+        if free is not None and need > free + reclaimable:
             raise CheckpointError(
                 f"No space for {self.url}: it needs {need:,} bytes, and the disk has {free + reclaimable:,} to spare. "
                 f"Free {need - free - reclaimable:,} more, or save elsewhere. Nothing was written or removed."
             )
 
 
+def looks_like_a_manifest(data: bytes) -> bool:
+    """Whether a file begins as a manifest of zckpt's does, even one that has been damaged or reformatted."""
+    name_of_seal = SEAL.strip(b'{":')
+    return b'"%s"' % name_of_seal in data[:128]
+
+
 def exists_error(url: str) -> CheckpointExistsError:
+    """For a path that held a checkpoint when the save began."""
     return CheckpointExistsError(
         f"A checkpoint already exists at {url}. Choose another path, or pass overwrite=True to replace it."
     )
 
 
 def lost_race_error(url: str) -> CheckpointExistsError:
+    """For a path that another job took while the save ran."""
     return CheckpointExistsError(
         f"Another job saved to {url} while this save ran, and its checkpoint stands. Give each job its own path."
     )
 
 
 class Heartbeat:
-    """Shows other machines that an attempt is alive."""
+    """Shows other machines that an attempt is alive, by calling `beat` now and then on a thread."""
 
     def __init__(self, beat: Callable[[], object]) -> None:
         self._stopped = threading.Event()
@@ -168,6 +193,7 @@ class Heartbeat:
                 beat()
 
     def stop(self) -> None:
+        """Return once no beat is under way, and none will follow."""
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join()

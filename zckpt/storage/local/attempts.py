@@ -5,6 +5,8 @@ An attempt at `NAME` lives in the sibling folder `.NAME.zckpt-ID`:
     lock        held by the coordinator; names its machine, and is touched as a heartbeat
     data/       the checkpoint; renaming it to NAME is the commit
     previous/   the old checkpoint, for a moment, where two paths cannot be swapped atomically
+
+A folder that is to be deleted is first renamed to `.zckpt-trash-ID`, so that no half of it is ever seen under its name.
 """
 
 import contextlib
@@ -19,23 +21,26 @@ from pathlib import Path
 from zckpt.errors import CheckpointExistsError
 from zckpt.storage import base
 from zckpt.storage.base import Heartbeat
+from zckpt.storage.descriptors import Descriptor, no_fork
 from zckpt.storage.local import syscalls
-from zckpt.storage.local.folders import delete, exists, listing, settle
+from zckpt.storage.local.folders import delete, exists, listing, make_durable
 from zckpt.storage.local.sink import write_fully
 
 log = logging.getLogger("zckpt")
 
 #: The longest NAME that leaves room for the rest of an attempt's.
 MAX_NAME_BYTES = 200
-_ATTEMPT = re.compile(r"\.(.+)\.zckpt-[0-9a-f]{32}", re.DOTALL)
+_ATTEMPT = re.compile(r"\.(?P<name>.+)\.zckpt-[0-9a-f]{32}", re.DOTALL)
 _TRASH = re.compile(r"\.zckpt-trash-[0-9a-f]{32}")
 
 
 def attempt_name(name: str, attempt_id: str) -> str:
+    """The name of the folder for an attempt at the checkpoint `name`."""
     return f".{name}.zckpt-{attempt_id}"
 
 
 def is_hidden(name: str) -> bool:
+    """Whether a name is that of an attempt or of trash."""
     return bool(_ATTEMPT.fullmatch(name) or _TRASH.fullmatch(name))
 
 
@@ -51,28 +56,42 @@ class Claim:
             raise
         self._heartbeat = Heartbeat(lambda: os.utime(f"{folder}/lock"))
 
+    @property
+    def is_held(self) -> bool:
+        """False after `release`, and in a forked child."""
+        return self._lock.fd >= 0
+
     def release(self) -> None:
         """Call this before deleting the folder: NFS cannot delete one that holds an open file."""
         self._heartbeat.stop()
-        with contextlib.suppress(OSError):
-            os.close(self._lock)
+        self._lock.close_quietly()
 
 
-def _wait_for_lock(folder: str, final: str) -> int:
-    # Until the lock is held, another job's sweep may take the folder for dead.
+def _wait_for_lock(folder: str, final: str) -> Descriptor:
+    # Until the lock is held, another job's sweep may take the folder for dead, and lock or remove it.
     for _ in range(20):
-        with contextlib.ExitStack() as undo, contextlib.suppress(FileNotFoundError):
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(folder)
-            lock = os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT, 0o666)
-            undo.callback(os.close, lock)
-            if syscalls.try_lock(lock) is not False and os.path.samestat(os.fstat(lock), os.stat(f"{folder}/lock")):
-                os.ftruncate(lock, 0)
-                write_fully(lock, _machine())
-                undo.pop_all()
+        with contextlib.suppress(FileNotFoundError):
+            lock = _take_lock(folder)
+            if lock is not None:
                 return lock
         time.sleep(0.05)
     raise CheckpointExistsError(f"Another process is writing this same checkpoint to {final}. Wait for it.")
+
+
+def _take_lock(folder: str) -> Descriptor | None:
+    """Make the folder if need be, lock it, and write this machine's name into the lock. None if it is taken."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder)
+    with contextlib.ExitStack() as on_failure:
+        lock = on_failure.enter_context(Descriptor.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT))
+        if syscalls.try_lock(lock.fd) is False:
+            return None
+        if not os.path.samestat(os.fstat(lock.fd), os.stat(f"{folder}/lock")):
+            return None  # the folder was removed and made again since the file was opened
+        os.ftruncate(lock.fd, 0)
+        write_fully(lock.fd, _machine())
+        on_failure.pop_all()
+        return lock
 
 
 def displaced(path: str) -> str | None:
@@ -81,43 +100,54 @@ def displaced(path: str) -> str | None:
         return None
     parent, name = os.path.split(path)
     for folder in listing(parent):
-        if (match := _ATTEMPT.fullmatch(folder)) and match[1] == name and _is_mid_swap(os.path.join(parent, folder)):
+        if _checkpoint_name(folder) == name and _is_mid_swap(os.path.join(parent, folder)):
             return os.path.join(parent, folder, "previous")
     return None
 
 
+def _checkpoint_name(folder: str) -> str | None:
+    """The reverse of `attempt_name`; None for a folder that is no attempt."""
+    match = _ATTEMPT.fullmatch(folder)
+    return match["name"] if match else None
+
+
 def _is_mid_swap(folder: str) -> bool:
-    """Once `data` has been committed, `previous` is rubbish, even if the user then deletes its successor."""
+    """Whether an attempt holds both the old checkpoint and the new one.
+
+    Once `data` has been committed, `previous` never counts again, even if the user then deletes its successor.
+    """
     return {"previous", "data"} <= set(listing(folder))
 
 
 def discard(path: str) -> None:
-    """Delete a folder, after a durable rename, so that no half of it is ever seen under its name."""
-    # Its successor may come from a process that died between its rename and its fsync.
+    """Delete a folder, or a symbolic link to one, by way of the trash. If it cannot be renamed, it stays whole."""
+    # Make its successor durable first: that may come from a process that died between its rename and its fsync.
     syscalls.sync_folder(os.path.dirname(path))
     _empty_trash(to_trash(path))
 
 
 def to_trash(path: str) -> str:
+    """Rename a folder so that any sweep deletes it, and return its new path."""
     trash = os.path.join(os.path.dirname(path), f".zckpt-trash-{secrets.token_hex(16)}")
     os.rename(path, trash)
     return trash
 
 
 def _empty_trash(trash: str) -> None:
-    settle(os.path.dirname(trash))
+    make_durable(os.path.dirname(trash))
     delete(trash)
 
 
 def sweep(directory: str, *, only: str | None = None, spare: str | None = None) -> None:
-    """Remove trash and dead attempts; with `only`, just the attempts at that name."""
+    """Remove trash and dead attempts; with `only`, just the attempts at that name. The folder `spare` stays."""
     for folder in listing(directory):
         path = os.path.join(directory, folder)
+        name = _checkpoint_name(folder)
         try:
             if _TRASH.fullmatch(folder):
                 _empty_trash(path)
-            elif (match := _ATTEMPT.fullmatch(folder)) and only in (None, match[1]) and folder != spare:
-                _remove_if_dead(path, os.path.join(directory, match[1]))
+            elif name is not None and only in (None, name) and folder != spare:
+                _remove_if_dead(path, os.path.join(directory, name))
         except FileNotFoundError:
             pass  # its owner, or another sweep, was faster
         except OSError as error:
@@ -127,15 +157,20 @@ def sweep(directory: str, *, only: str | None = None, spare: str | None = None) 
 def _remove_if_dead(folder: str, final: str) -> None:
     if os.path.islink(folder):
         return
-    lock = os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    try:
-        free = syscalls.try_lock(lock)
-        # Some network file systems lock within one machine only, so elsewhere the heartbeat decides.
-        is_local = free and _machine().startswith(os.pread(lock, 512, 0))
-        if is_local or (free is not False and time.time() - os.fstat(lock).st_mtime > base.ABANDONED_SECONDS):
+    with Descriptor.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as lock:
+        if _is_dead(lock):
             retire(folder, final)
-    finally:
-        os.close(lock)
+
+
+def _is_dead(lock: Descriptor) -> bool:
+    """Whether an attempt's owner has gone. The lock, if it is free, stays taken until it is closed."""
+    is_free = syscalls.try_lock(lock.fd)
+    if is_free is False:
+        return False
+    if is_free and _machine().startswith(os.pread(lock.fd, 512, 0)):
+        return True
+    # Some network file systems have no locks, or lock within one machine only. Then the heartbeat decides.
+    return time.time() - os.fstat(lock.fd).st_mtime > base.ABANDONED_SECONDS
 
 
 def retire(folder: str, final: str) -> None:
@@ -146,5 +181,10 @@ def retire(folder: str, final: str) -> None:
 
 
 def _machine() -> bytes:
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return socket.gethostname().encode() + b" " + (boot.read_bytes() if boot.exists() else b"")
+    """What tells this machine, since it last started, from any other."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    name = socket.gethostname().encode() + b" "
+    if not boot_id.exists():
+        return name
+    with no_fork():
+        return name + boot_id.read_bytes()

@@ -1,10 +1,10 @@
 """Keeps the disk busy while the writing threads hash."""
 
 import contextlib
-import os
 import threading
 import time
 
+from zckpt.storage.descriptors import Descriptor
 from zckpt.storage.local import syscalls
 
 _BATCH_BYTES = 32 << 20
@@ -23,58 +23,65 @@ class Flusher:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         #: A duplicate of each waiting file's descriptor, by its path.
-        self._waiting: dict[str, int] = {}
+        self._waiting: dict[str, Descriptor] = {}
         self._bytes = 0
         self._since = time.monotonic()
         self._idle = threading.Event()
         self._idle.set()
         self._error: OSError | None = None
 
-    def add(self, fd: int, path: str, nbytes: int) -> None:
-        """Hear that a file has grown."""
+    def add(self, file: Descriptor, path: str, nbytes: int) -> None:
+        """Note that a file has grown by `nbytes`."""
         with self._lock:
             if path not in self._waiting and len(self._waiting) < _MOST_OPEN:
-                self._waiting[path] = os.dup(fd)
-                is_queued = True
-            else:
-                is_queued = path in self._waiting
+                self._waiting[path] = file.duplicate()
+            is_queued = path in self._waiting
             self._bytes += nbytes
             if self._is_due() and self._idle.is_set():
-                self._idle.clear()
-                try:
-                    threading.Thread(target=self._run, name="zckpt-flush").start()
-                except RuntimeError:  # see `threads.run_all`
-                    self._idle.set()
+                self._start()
         if not is_queued:
-            syscalls.start_writeback(fd, 0, 0)
+            syscalls.start_writeback(file.fd, 0, 0)
+
+    def _start(self) -> None:
+        self._idle.clear()
+        try:
+            threading.Thread(target=self._run, name="zckpt-flush").start()
+        except RuntimeError:  # see `threads.run_all`
+            self._idle.set()
 
     def _is_due(self) -> bool:
-        return bool(self._waiting) and (self._bytes >= _BATCH_BYTES or time.monotonic() - self._since >= _BATCH_SECONDS)
+        if not self._waiting:
+            return False
+        return self._bytes >= _BATCH_BYTES or time.monotonic() - self._since >= _BATCH_SECONDS
 
-    def _take(self) -> dict[str, int]:
-        with self._lock:
-            if not self._is_due() or self._error:
-                self._idle.set()
-                return {}
-            batch, self._waiting, self._bytes = self._waiting, {}, 0
-            self._since = time.monotonic()
-            return batch
+    def _take_batch(self) -> dict[str, Descriptor]:
+        """Empty the queue. The caller holds the lock."""
+        batch, self._waiting = self._waiting, {}
+        self._bytes = 0
+        self._since = time.monotonic()
+        return batch
 
     def _run(self) -> None:
-        while batch := self._take():
-            for fd in batch.values():
-                syscalls.start_writeback(fd, 0, 0)
-            path = next(reversed(batch))
+        while True:
+            with self._lock:
+                if self._error or not self._is_due():
+                    self._idle.set()
+                    return
+                batch = self._take_batch()
+            for file in batch.values():
+                syscalls.start_writeback(file.fd, 0, 0)
+            # Syncing the last file also empties the disk's cache of the others.
+            last = next(reversed(batch))
             try:
-                syscalls.sync_file(batch[path])
+                syscalls.sync_file(batch[last].fd)
             except OSError as error:
-                self._fail(error, path)
+                self._fail(error, last)
             self._close(batch)
 
-    def _close(self, files: dict[str, int]) -> None:
-        for path, fd in files.items():
+    def _close(self, files: dict[str, Descriptor]) -> None:
+        for path, file in files.items():
             try:
-                os.close(fd)
+                file.close()
             except OSError as error:  # NFS reports failed writes here
                 self._fail(error, path)
 
@@ -85,14 +92,15 @@ class Flusher:
     def finish(self) -> None:
         """Stop, once nothing more is added, and raise what went wrong."""
         with self._lock:
-            rest, self._waiting, self._bytes = self._waiting, {}, 0
-        for fd in rest.values():
-            syscalls.start_writeback(fd, 0, 0)
+            rest = self._take_batch()
+        for file in rest.values():
+            syscalls.start_writeback(file.fd, 0, 0)
         self._close(rest)
         self._idle.wait()
         if self._error:
             raise self._error
 
     def close(self) -> None:
+        """Stop, whatever went wrong."""
         with contextlib.suppress(OSError):
             self.finish()

@@ -12,17 +12,20 @@ from typing import TypeVar
 from zckpt.format.digests import Bytes
 from zckpt.format.names import parents
 from zckpt.storage.base import Sink, Storage
+from zckpt.storage.descriptors import Descriptor
 from zckpt.storage.local import syscalls
 from zckpt.storage.local.flusher import Flusher
 from zckpt.threads import run_all
 
 T = TypeVar("T")
 
+# A large file goes to the flusher each time that it has grown by this much.
 _WRITEBACK_BYTES = 8 << 20
 # Smaller files are not worth a hand-over to the flusher.
 _SMALL_BYTES = 256 << 10
 # The kernel merges the cache flushes of fsyncs that wait together.
 _SYNC_THREADS = 16
+_MOST_OPEN = 2048
 _NO_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS, errno.EACCES)
 
 
@@ -33,17 +36,17 @@ class LocalSink(Sink):
     """
 
     def __init__(self, root: str, reader: Storage) -> None:
+        """`reader` reads the files below `root`."""
         self._root = root
         self._reader = reader
         self._folders = {""}
-        self._unsynced: deque[tuple[int, str]] = deque()
+        self._unsynced: deque[tuple[Descriptor, str]] = deque()
         self._syncing = threading.Lock()
         self._flusher = Flusher()
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_open = 2048 if allowed == resource.RLIM_INFINITY else max(1, min(2048, allowed // 4))
+        self._most_open = _most_open()
 
-    def _place(self, key: str) -> str:
-        """Make the key's folders, but never the root: if that is gone, the attempt was given up."""
+    def _prepare_path(self, key: str) -> str:
+        """A key's path, with its folders made. The root is never made: if that is gone, the attempt was given up."""
         if key.rpartition("/")[0] not in self._folders:
             for folder in parents(key):
                 if folder not in self._folders:
@@ -53,28 +56,34 @@ class LocalSink(Sink):
         return f"{self._root}/{key}"
 
     def write(self, key: str, pieces: Iterable[Bytes]) -> None:
-        path = self._place(key)
-        fd = create(path)
+        path = self._prepare_path(key)
+        file = create(path)
         try:
-            written = started = 0
-            for piece in pieces:
-                with _naming(path):
-                    written += write_fully(fd, piece)
-                if written - started >= _WRITEBACK_BYTES:
-                    self._flusher.add(fd, path, written - started)
-                    started = written
-            if written >= _SMALL_BYTES:
-                self._flusher.add(fd, path, written - started)
-            else:
-                syscalls.start_writeback(fd, 0, 0)
+            self._fill(file, path, pieces)
         except BaseException:
-            with contextlib.suppress(OSError):
-                os.close(fd)
+            file.close_quietly()
             raise
-        self._hold(fd, path)
+        self._hold(file, path)
 
-    def _hold(self, fd: int, path: str) -> None:
-        self._unsynced.append((fd, path))
+    def _fill(self, file: Descriptor, path: str, pieces: Iterable[Bytes]) -> None:
+        size = 0
+        unflushed = 0
+        for piece in pieces:
+            with _naming(path):
+                count = write_fully(file.fd, piece)
+            size += count
+            unflushed += count
+            if unflushed >= _WRITEBACK_BYTES:
+                self._flusher.add(file, path, unflushed)
+                unflushed = 0
+        if size >= _SMALL_BYTES:
+            self._flusher.add(file, path, unflushed)
+        else:
+            syscalls.start_writeback(file.fd, 0, 0)
+
+    def _hold(self, file: Descriptor, path: str) -> None:
+        """Keep a file open until it is synced."""
+        self._unsynced.append((file, path))
         with self._syncing:
             # All at once, which measured faster than syncing one file beside each new one.
             if len(self._unsynced) > self._most_open:
@@ -84,19 +93,18 @@ class LocalSink(Sink):
         run_all(lambda _: self._sync_oldest(), range(len(self._unsynced)), _SYNC_THREADS)
 
     def _sync_oldest(self) -> None:
-        fd, path = self._unsynced.popleft()
-        with _naming(path):
-            try:
-                syscalls.sync_file(fd)
-            finally:
-                os.close(fd)
+        file, path = self._unsynced.popleft()
+        with _naming(path), file:
+            syscalls.sync_file(file.fd)
 
     def link(self, key: str, source: Storage, source_key: str) -> bool:
         if source.remote:
             return False
         origin = f"{source.url}/{source_key}"
-        # link() does not follow a symbolic link, and a relative one would dangle in its new place.
-        origin, path = os.path.realpath(origin) if os.path.islink(origin) else origin, self._place(key)
+        if os.path.islink(origin):
+            # link() does not follow a symbolic link, and a relative one would dangle in its new place.
+            origin = os.path.realpath(origin)
+        path = self._prepare_path(key)
         try:
             _anew(path, lambda: os.link(origin, path))
         except OSError as error:
@@ -106,10 +114,10 @@ class LocalSink(Sink):
         return True
 
     def adopt(self, key: str, size: int, is_right: Callable[[Storage, str], bool]) -> bool:
-        path = self._place(key)
+        path = self._prepare_path(key)
         if not (os.path.exists(path) and self._reader.size(key) == size and is_right(self._reader, key)):
             return False
-        self._hold(os.open(path, os.O_RDONLY), path)
+        self._hold(Descriptor.open(path, os.O_RDONLY), path)
         return True
 
     def finish(self) -> None:
@@ -121,16 +129,28 @@ class LocalSink(Sink):
     def close(self) -> None:
         self._flusher.close()
         while self._unsynced:
-            with contextlib.suppress(OSError):
-                os.close(self._unsynced.pop()[0])
+            file, _ = self._unsynced.pop()
+            file.close_quietly()
 
 
-def create(path: str) -> int:
-    return _anew(path, lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+def _most_open() -> int:
+    """How many files may wait for their fsync. Most of the process's descriptors are left to the program."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if allowed == resource.RLIM_INFINITY:
+        return _MOST_OPEN
+    return max(1, min(_MOST_OPEN, allowed // 4))
+
+
+def create(path: str) -> Descriptor:
+    """A new, empty file, open for writing."""
+    return _anew(path, lambda: Descriptor.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
 
 
 def _anew(path: str, make: Callable[[], T]) -> T:
-    """A file that an interrupted run left may be a hard link into a checkpoint, so it is never written through."""
+    """Call `make`, which creates `path`, after deleting what an interrupted run may have left there.
+
+    That may be a hard link into a checkpoint, so it is never written through.
+    """
     try:
         return make()
     except FileExistsError:
@@ -139,9 +159,11 @@ def _anew(path: str, make: Callable[[], T]) -> T:
 
 
 def write_fully(fd: int, data: Bytes) -> int:
+    """Write all of `data`, in as many calls as that takes, and return its length."""
     rest = memoryview(data)
     while rest:
-        if not (count := os.write(fd, rest)):
+        count = os.write(fd, rest)
+        if not count:
             raise OSError(errno.EIO, "The file system accepted no bytes")
         rest = rest[count:]
     return len(data)
@@ -149,6 +171,7 @@ def write_fully(fd: int, data: Bytes) -> int:
 
 @contextlib.contextmanager
 def _naming(path: str) -> Iterator[None]:
+    """Put the path into an error from a call that knows only a descriptor."""
     try:
         yield
     except OSError as error:

@@ -2,25 +2,26 @@
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import stat
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
 from zckpt.storage.base import Attempt, ReadInto, Sink, Storage, WrongSizeError
+from zckpt.storage.descriptors import Descriptor, no_fork
 from zckpt.storage.local import attempts, folders, syscalls
 from zckpt.storage.local import commit as local_commit
 from zckpt.storage.local.sink import LocalSink
-
-T = TypeVar("T")
 
 # NFS may answer from a cache that predates the attempt.
 _VISIBILITY_SECONDS = 5.0
 
 
 class LocalStorage(Storage):
+    """A folder, by its absolute path. `Storage` describes the methods."""
+
     remote = False
 
     def __init__(self, path: str) -> None:
@@ -31,7 +32,7 @@ class LocalStorage(Storage):
 
     def children(self) -> list[str]:
         try:
-            with os.scandir(self.url) as found:
+            with no_fork(), os.scandir(self.url) as found:
                 return sorted(entry.name for entry in found if entry.is_dir())
         except FileNotFoundError:
             return []
@@ -46,19 +47,29 @@ class LocalStorage(Storage):
         return LocalStorage(attempts.displaced(self.url) or self.url)
 
     def read(self, key: str, limit: int) -> bytes:
-        file = _OpenFile(f"{self.url}/{key}")
-        with file:
-            if file.size > limit:
-                raise WrongSizeError(f"it has {file.size} bytes, and may have {limit} at most")
+        path = f"{self.url}/{key}"
+        with _open_file(path) as file:
+            size = _file_size(os.fstat(file.fd), path)
+            if size > limit:
+                raise WrongSizeError(f"it has {size} bytes, and may have {limit} at most")
             with open(file.fd, "rb", closefd=False) as stream:
-                return stream.read(file.size)
+                return stream.read(size)
 
     def size(self, key: str) -> int:
         path = f"{self.url}/{key}"
-        return _file_size(_only_files(os.stat, path), path)
+        with _missing_if_unreachable(path):
+            return _file_size(os.stat(path), path)
 
-    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> contextlib.AbstractContextManager[ReadInto]:
-        return _OpenFile(f"{self.url}/{key}", ranges[-1][1])
+    @contextlib.contextmanager
+    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> Iterator[ReadInto]:
+        # No read-ahead hint is given: the kernel's own uses large pages, and measured faster.
+        path = f"{self.url}/{key}"
+        _, end = ranges[-1]
+        with _open_file(path) as file:
+            size = _file_size(os.fstat(file.fd), path)
+            if size < end:
+                raise WrongSizeError(f"it has {size} bytes, and should have at least {end}")
+            yield functools.partial(_read_into, file)
 
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
         # The checkpoint takes the place of the folder that a link points to, not of the link.
@@ -73,7 +84,7 @@ class LocalStorage(Storage):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
             time.sleep(0.05)
             with contextlib.suppress(OSError):
-                os.listdir(parent)  # makes NFS ask the server again
+                folders.names_in(parent)  # makes NFS ask the server again
         return LocalSink(folder, LocalStorage(folder))
 
     def remove(self) -> None:
@@ -100,42 +111,42 @@ class LocalStorage(Storage):
     def reclaimable_bytes(self) -> int:
         if os.path.islink(self.url):
             return 0
-        files = (os.lstat(f"{folder}/{name}") for folder, _, names in os.walk(self.url) for name in names)
-        return sum(file.st_blocks * 512 for file in files if file.st_nlink == 1)
+        return _unshared_bytes(self.url)
 
 
-class _OpenFile:
-    """No read-ahead hint is given: the kernel's own uses large pages, and measured faster."""
+def _unshared_bytes(folder: str) -> int:
+    """The space taken by the files below a folder that have no hard link elsewhere."""
+    total = 0
+    with contextlib.suppress(OSError):  # what cannot be listed cannot be deleted either
+        for name in folders.listing(folder):
+            status = os.lstat(f"{folder}/{name}")
+            if stat.S_ISDIR(status.st_mode):
+                total += _unshared_bytes(f"{folder}/{name}")
+            elif status.st_nlink == 1:
+                total += status.st_blocks * 512
+    return total
 
-    def __init__(self, path: str, least_size: int = 0) -> None:
-        self._path, self._least_size = path, least_size
 
-    def __enter__(self) -> ReadInto:
+def _open_file(path: str) -> Descriptor:
+    with _missing_if_unreachable(path):
         # Without O_NONBLOCK, a pipe in a file's place would block for ever.
-        self.fd = _only_files(os.open, self._path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            self.size = _file_size(os.fstat(self.fd), self._path)
-            if self.size < self._least_size:
-                raise WrongSizeError(f"it has {self.size} bytes, and should have at least {self._least_size}")
-        except BaseException:
-            os.close(self.fd)
-            raise
-        return self._read_into
-
-    def __exit__(self, *exc_info: object) -> None:
-        os.close(self.fd)
-
-    def _read_into(self, offset: int, buffer: memoryview) -> None:
-        while buffer:
-            if not (count := os.preadv(self.fd, [buffer], offset)):
-                raise WrongSizeError(f"it ends after {offset} bytes")
-            offset, buffer = offset + count, buffer[count:]
+        return Descriptor.open(path, os.O_RDONLY | os.O_NONBLOCK)
 
 
-def _only_files(call: Callable[..., T], path: str, *arguments: int) -> T:
+def _read_into(file: Descriptor, offset: int, buffer: memoryview) -> None:
+    while buffer:
+        count = os.preadv(file.fd, [buffer], offset)
+        if not count:
+            raise WrongSizeError(f"it ends after {offset} bytes")
+        offset += count
+        buffer = buffer[count:]
+
+
+@contextlib.contextmanager
+def _missing_if_unreachable(path: str) -> Iterator[None]:
     """A path that cannot lead to a file counts as missing."""
     try:
-        return call(path, *arguments)
+        yield
     except OSError as error:
         if error.errno in (errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
             raise FileNotFoundError(errno.ENOENT, error.strerror, path) from error

@@ -5,6 +5,9 @@ import errno
 import fcntl
 import os
 import sys
+from collections.abc import Callable
+
+from zckpt.storage.descriptors import Descriptor
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
@@ -12,43 +15,44 @@ _RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
-if _sync_file_range := getattr(_LIBC, "sync_file_range", None):
+_sync_file_range = getattr(_LIBC, "sync_file_range", None)
+if _sync_file_range:
     _sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 
 
 def start_writeback(fd: int, offset: int, length: int) -> None:
-    """Have the disk start on these bytes now. Only a hint: `sync_file` reports any failure."""
+    """Have the disk start on these bytes now; a length of 0 means all. Only a hint: `sync_file` reports failures."""
     if _sync_file_range:
         _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
 
 
 def sync_file(fd: int) -> None:
-    """Never retry this: after a failure Linux marks the lost pages clean, and a second call succeeds."""
+    """Wait until a file's bytes are on the disk.
+
+    Never retry this: after a failure Linux marks the lost pages clean, and a second call succeeds.
+    """
     os.fsync(fd)
 
 
 def sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:  # SMB and some FUSE file systems cannot sync a folder
-            raise
-    finally:
-        os.close(fd)
+    """Wait until a folder's entries are on the disk."""
+    _sync_if_supported(path, os.O_DIRECTORY, os.fsync)
 
 
 def flush_drive(path: str) -> None:
     """Empty the drive's own cache on macOS, where fsync stops short of it."""
     if sys.platform == "darwin":
-        fd = os.open(path, os.O_RDONLY)
+        _sync_if_supported(path, 0, lambda fd: fcntl.fcntl(fd, fcntl.F_FULLFSYNC))
+
+
+def _sync_if_supported(path: str, flags: int, sync: Callable[[int], object]) -> None:
+    """SMB and some FUSE file systems cannot sync a folder, or flush their drive."""
+    with Descriptor.open(path, os.O_RDONLY | flags) as opened:
         try:
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            sync(opened.fd)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-        finally:
-            os.close(fd)
 
 
 def exchange(first: str, second: str) -> bool:
@@ -57,7 +61,8 @@ def exchange(first: str, second: str) -> bool:
         return False
     if _LIBC.renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
         return True
-    if (code := ctypes.get_errno()) in _UNSUPPORTED:
+    code = ctypes.get_errno()
+    if code in _UNSUPPORTED:
         return False
     raise OSError(code, os.strerror(code), first, None, second)
 

@@ -3,47 +3,36 @@
 import contextlib
 import logging
 import secrets
-from typing import Any
 
 from msgspec.structs import replace
 
 from zckpt.errors import CheckpointError, CheckpointExistsError, UsageError
-from zckpt.format.manifest import SEAL
 from zckpt.format.names import MANIFEST, ZARR_JSON
 from zckpt.format.zarr_metadata import GROUP
-from zckpt.storage.base import Attempt, Heartbeat, exists_error, lost_race_error
+from zckpt.storage.base import Attempt, Heartbeat, exists_error, looks_like_a_manifest, lost_race_error
 from zckpt.storage.remote.bucket import Stored
-from zckpt.storage.remote.roots import BOOKS, CLAIM, Marker, Prefix, fingerprint, root_named_by, roots_among
+from zckpt.storage.remote.roots import CLAIM, CONTROL_FOLDER, Marker, Prefix, fingerprint, root_named_by, roots_among
 
 log = logging.getLogger("zckpt")
 
 
 class RemoteAttempt(Attempt):
+    """An attempt that has a root of its own under the prefix."""
+
     def __init__(self, prefix: Prefix, attempt_id: str, *, overwrite: bool) -> None:
         if not prefix.path:
             raise UsageError(f"{prefix.url} is a whole bucket. Save to a path inside it.")
-        self._prefix, self._bucket = prefix, prefix.bucket
+        self._prefix = prefix
+        self._bucket = prefix.bucket
         self._holder = secrets.token_hex(16)
         self._overwrite = overwrite
-        is_empty = self._check_destination()
-        claimed = self._bucket.put_if(prefix.key(CLAIM), self._holder.encode(), None)
-        self._bucket.probe(prefix.key(CLAIM))
-        resumed = None if is_empty else self._resume(attempt_id)
-        if resumed is not None:
-            self.root = resumed
-        else:
-            marker = Marker(attempt_id, self._holder)
-            is_plain = is_empty and claimed and self._bucket.is_conditional and prefix.mark("", marker)
-            # Never named after the id: a copy that is made again has the same one.
-            self.root = "" if is_plain else f"attempt-{self._holder}"
-            if self.root and not prefix.mark(self.root, marker):
-                raise lost_race_error(prefix.url)
+        self._was_empty = self._check_destination()
+        self.root = self._take_root(attempt_id)
         self.ticket = f"{self._holder} {self.root}"
-        self._heartbeat = Heartbeat(self._update)
+        self._heartbeat = Heartbeat(self._renew)
         self._is_open = True
-        self._is_first = is_empty
         try:
-            self._tidy(set())
+            self._clean_up(set())
         except BaseException:
             self.abort()
             raise
@@ -57,16 +46,36 @@ class RemoteAttempt(Attempt):
         is_checkpoint = prefix.holds_checkpoint()
         if MANIFEST in files:
             manifest = prefix.manifest()
-            is_own = not manifest or SEAL[1:-2] in manifest.data[:128] or (ZARR_JSON in files and roots_among(folders))
+            has_own_files = ZARR_JSON in files and bool(roots_among(folders))
+            is_ours = manifest is None or looks_like_a_manifest(manifest.data) or has_own_files
         else:
-            is_own = is_checkpoint
-        if not is_own and BOOKS not in folders:
+            is_ours = is_checkpoint
+        if not is_ours and CONTROL_FOLDER not in folders:
             raise CheckpointExistsError(
                 f"{prefix.url} holds objects that are not a checkpoint, so they are never replaced. Choose a new path."
             )
         if is_checkpoint and not self._overwrite:
             raise exists_error(prefix.url)
         return False
+
+    def _take_root(self, attempt_id: str) -> str:
+        """Mark a root as this attempt's: that of an interrupted run, or the plain paths, or else a new folder."""
+        prefix = self._prefix
+        is_first = self._bucket.put_if(prefix.key(CLAIM), self._holder.encode(), None)
+        self._bucket.probe(prefix.key(CLAIM))
+        if not self._was_empty:
+            resumed = self._resume(attempt_id)
+            if resumed is not None:
+                return resumed
+        marker = Marker(attempt_id, self._holder)
+        # Without conditional puts, two jobs could both believe that they are the first.
+        if self._was_empty and is_first and self._bucket.is_conditional and prefix.mark("", marker):
+            return ""
+        # Never named after the id: a copy that is made again has the same one.
+        root = f"attempt-{self._holder}"
+        if not prefix.mark(root, marker):
+            raise lost_race_error(prefix.url)
+        return root
 
     def _resume(self, attempt_id: str) -> str | None:
         """Take over the root of an interrupted run of this attempt. If that run is alive, it can no longer commit."""
@@ -82,14 +91,20 @@ class RemoteAttempt(Attempt):
                     return root
         return None
 
-    def _is_own(self, marker: Marker | None) -> bool:
-        return marker is not None and marker.holder == self._holder and not marker.dead
+    def _own_marker(self) -> Marker | None:
+        """The root's marker, unless the root is no longer this attempt's."""
+        marker = self._prefix.marker(self.root)
+        return marker if marker and marker.is_held_by(self._holder) else None
 
-    def _update(self, **changes: Any) -> bool:
-        """A heartbeat. False if the root is no longer this attempt's."""
-        return self._prefix.change(
-            self.root, lambda marker: replace(marker, beat=marker.beat + 1, **changes) if self._is_own(marker) else None
-        )
+    def _renew(self, **changes: str) -> bool:
+        """Put a new version of the marker, as a sign of life. False if the root is no longer this attempt's."""
+
+        def renewed(marker: Marker) -> Marker | None:
+            if not marker.is_held_by(self._holder):
+                return None
+            return replace(marker, beat=marker.beat + 1, **changes)
+
+        return self._prefix.change(self.root, renewed)
 
     def commit(self, manifest: bytes) -> None:
         prefix = self._prefix
@@ -99,32 +114,37 @@ class RemoteAttempt(Attempt):
             raise lost_race_error(prefix.url)
         old_roots = self._roots_of(old) - {self.root} if self._overwrite else set()
         for root in old_roots:
-            prefix.condemn(root)
+            prefix.mark_dead(root)
         for key in {prefix.key(ZARR_JSON), prefix.key(self.root, ZARR_JSON)}:
             self._bucket.put(key, GROUP)
-        if not self._update(replaces=fingerprint(old)):
+        if not self._renew(replaces=fingerprint(old)):  # seals the marker
             raise self._taken_away()
         if not self._bucket.put_if(prefix.key(MANIFEST), manifest, old):
             raise lost_race_error(prefix.url)
         self._is_open = False
         self._require_files(manifest)
-        self._tidy(old_roots, is_committed=True)
+        self._clean_up(old_roots, is_committed=True)
 
     def _roots_of(self, old: Stored | None) -> set[str]:
         """The roots that the commit will leave without a manifest, also where the old one is damaged or lost."""
-        folders = self._bucket.listing(self._prefix.path)[0]
+        folders = self._bucket.listing(self._prefix.path).folders
         roots = self._prefix.unmarked(folders)
         with contextlib.suppress(CheckpointError):
             roots |= roots_among(folders) & {root_named_by(old)}
         return roots
 
     def _require_files(self, manifest: bytes) -> None:
-        """A put that was held up for long succeeds after all if a rival has committed, swept, and been removed."""
+        """Take the manifest back if its files have gone.
+
+        A put that was held up for long succeeds after all if, meanwhile, a rival has committed, has swept this root
+        away, and has itself been removed.
+        """
         prefix = self._prefix
         with contextlib.suppress(OSError):
-            if self._is_own(prefix.marker(self.root)) or self._bucket.find(prefix.key(self.root, ZARR_JSON), 1 << 20):
+            if self._own_marker() or self._bucket.find(prefix.key(self.root, ZARR_JSON), 1 << 20):
                 return
-            if (now := prefix.manifest()) and now.data == manifest:
+            current = prefix.manifest()
+            if current and current.data == manifest:
                 self._bucket.delete([prefix.key(MANIFEST)])
                 raise self._taken_away()
 
@@ -134,13 +154,14 @@ class RemoteAttempt(Attempt):
             "or the same copy was started twice. Nothing was committed; try again."
         )
 
-    def _tidy(self, old_roots: set[str], *, is_committed: bool = False) -> None:
+    def _clean_up(self, old_roots: set[str], *, is_committed: bool = False) -> None:
+        """Delete these roots and those of dead attempts. A failure here costs only space."""
         try:
             if is_committed:
                 self._prefix.unmark(self.root)
             for root in old_roots:
-                self._prefix.bury(root)
-            if not self._is_first:
+                self._prefix.delete_root(root)
+            if not self._was_empty:
                 self._prefix.sweep(spare=self.root)
         except (OSError, CheckpointError) as error:
             log.warning("Could not clean up under %s; a later save will: %s", self._prefix.url, error)
@@ -150,7 +171,8 @@ class RemoteAttempt(Attempt):
         was_open, self._is_open = self._is_open, False
         if was_open and not keep_files:
             try:
-                if (marker := self._prefix.marker(self.root)) and self._is_own(marker):
-                    self._prefix.kill(self.root, marker)
+                marker = self._own_marker()
+                if marker:
+                    self._prefix.end_attempt(self.root, marker)
             except (OSError, CheckpointError) as error:
                 log.warning("Could not remove the attempt under %s; a later save will: %s", self._prefix.url, error)

@@ -6,49 +6,76 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from zckpt.errors import UsageError
+from zckpt.storage.descriptors import Descriptor
 from zckpt.threads import local_ranks
 
 
-def _bound() -> int:
-    if setting := os.environ.get("ZCKPT_SPOOL_BYTES"):
-        if not setting.isdecimal():
-            raise UsageError(f"ZCKPT_SPOOL_BYTES is {setting!r}. Set it to a number of bytes, or unset it.")
-        return int(setting)
-    return shutil.disk_usage(tempfile.gettempdir()).free // (2 * local_ranks())
+class _Place(NamedTuple):
+    offset: int
+    length: int
 
 
 class Spool:
-    """What does not fit, or cannot be written, is downloaded again. The reader checks digests either way."""
+    """Downloads, end to end in a temporary file. Threads may share it.
+
+    What does not fit, or cannot be written, is downloaded again. The reader checks digests either way.
+    """
 
     def __init__(self) -> None:
-        self._room = 0
+        self._file: Descriptor | None = None
+        self._capacity = 0
         self._used = 0
-        self._places: dict[Hashable, tuple[int, int]] = {}
+        self._places: dict[Hashable, _Place] = {}
         self._lock = threading.Lock()
         with contextlib.suppress(OSError):
-            room = _bound()
-            # It has no name, so that a killed process leaves nothing.
-            self._file = tempfile.TemporaryFile(prefix="zckpt-spool-", buffering=0)  # noqa: SIM115
-            self._room = room
+            self._capacity = _capacity()
+            self._file = Descriptor(_nameless_file)
 
-    def through(self, what: Hashable, download: Callable[[], memoryview]) -> memoryview:
-        if place := self._places.get(what):
+    def get(self, key: Hashable, download: Callable[[], memoryview]) -> memoryview:
+        """The bytes that are kept under a key; if there are none, those that `download` gives."""
+        if self._file is None:
+            return download()
+        place = self._places.get(key)
+        if place is not None:
             with contextlib.suppress(OSError):
-                if len(kept := os.pread(self._file.fileno(), *place)) == place[0]:
+                kept = os.pread(self._file.fd, place.length, place.offset)
+                if len(kept) == place.length:
                     return memoryview(kept)
         data = download()
-        with self._lock:
-            offset = self._used
-            if offset + len(data) > self._room:
-                return data
-            self._used += len(data)
+        place = self._reserve(len(data))
         with contextlib.suppress(OSError):
-            if os.pwrite(self._file.fileno(), data, offset) == len(data):
-                self._places[what] = len(data), offset
+            if place is not None and os.pwrite(self._file.fd, data, place.offset) == place.length:
+                self._places[key] = place
         return data
 
+    def _reserve(self, length: int) -> _Place | None:
+        with self._lock:
+            if self._used + length > self._capacity:
+                return None
+            place = _Place(self._used, length)
+            self._used += length
+            return place
+
     def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        """Give the file's space back."""
+        if self._file is not None:
+            self._file.close_quietly()
+
+
+def _capacity() -> int:
+    """`ZCKPT_SPOOL_BYTES`, or this rank's share of half the free space."""
+    setting = os.environ.get("ZCKPT_SPOOL_BYTES")
+    if not setting:
+        return shutil.disk_usage(tempfile.gettempdir()).free // (2 * local_ranks())
+    if not setting.isdecimal():
+        raise UsageError(f"ZCKPT_SPOOL_BYTES is {setting!r}. Set it to a number of bytes, or unset it.")
+    return int(setting)
+
+
+def _nameless_file() -> int:
+    """A file of which a killed process leaves nothing."""
+    with tempfile.TemporaryFile(prefix="zckpt-spool-", buffering=0) as file:
+        return os.dup(file.fileno())

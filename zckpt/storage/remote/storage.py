@@ -17,7 +17,7 @@ from zckpt.format.names import MANIFEST
 from zckpt.storage.base import Attempt, ReadInto, Sink, Storage
 from zckpt.storage.remote.bucket import Bucket
 from zckpt.storage.remote.commit import RemoteAttempt
-from zckpt.storage.remote.roots import BOOKS, Prefix
+from zckpt.storage.remote.roots import CONTROL_FOLDER, Prefix
 from zckpt.storage.remote.spool import Spool
 from zckpt.threads import run_all, thread_count
 
@@ -29,9 +29,14 @@ _REQUEST_BYTES = 16 << 20
 # The most that S3 copies in one request.
 _COPY_BYTES = 5 << 30
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_SIGNATURE = re.compile(r"[?&](sig|x-amz-\w+|x-goog-\w+)=", re.IGNORECASE)
+# Control characters and lone surrogates.
+_UNSENDABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 class RemoteStorage(Storage):
+    """A prefix in a bucket. `Storage` describes the methods."""
+
     remote = True
 
     def __init__(self, bucket: Bucket, prefix: str, spool: Spool | None = None) -> None:
@@ -42,17 +47,18 @@ class RemoteStorage(Storage):
 
     @staticmethod
     def at(url: str, options: Mapping[str, Any]) -> "RemoteStorage":
+        """The storage for a URL. Raises UsageError if that is unusable; no request is sent."""
         scheme, _, rest = url.partition("://")
         scheme = scheme.lower()
         bucket, *segments = rest.split("/")
-        names = bucket.split("@", 1) if scheme == "az" else [bucket]
-        if not all(map(_BUCKET.fullmatch, names)) or re.search(r"(?i)[?&](sig|x-amz-\w+|x-goog-\w+)=", rest):
+        names = bucket.split("@", 1) if scheme == "az" else [bucket]  # Azure has container@account
+        if not all(map(_BUCKET.fullmatch, names)) or _SIGNATURE.search(rest):
             # Without the URL, which may hold a secret.
             raise UsageError(
                 f"The {scheme}:// URL names no bucket, or holds credentials. Write it as {scheme}://bucket/path, and "
                 "give keys in storage_options or the environment."
             )
-        if {".", ".."} & set(segments) or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", rest):
+        if {".", ".."} & set(segments) or _UNSENDABLE.search(rest):
             raise UsageError(f"{url!r} is not a usable URL. Write it without '.', '..' and control characters.")
         if not isinstance(options, Mapping):
             raise UsageError(f"storage_options is a {type(options).__name__}. Pass a dict.")
@@ -67,14 +73,14 @@ class RemoteStorage(Storage):
         return RemoteStorage(self._bucket, self._prefix.key(name))
 
     def children(self) -> list[str]:
-        return sorted(self._bucket.listing(self._prefix.path)[0])
+        return sorted(self._bucket.listing(self._prefix.path).folders)
 
     def holds_checkpoint(self) -> bool:
         return self._prefix.holds_checkpoint()
 
     def is_occupied(self) -> bool:
         folders, files = self._bucket.listing(self._prefix.path)
-        return bool(folders or files) and BOOKS not in folders
+        return bool(folders or files) and CONTROL_FOLDER not in folders
 
     def read(self, key: str, limit: int) -> bytes:
         return self._bucket.get(self._prefix.key(key), limit).data
@@ -86,29 +92,32 @@ class RemoteStorage(Storage):
     def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> Iterator[ReadInto]:
         key = self._prefix.key(key)
         requests = _coalesced(ranges)
+        starts = [start for start, _ in requests]
         download = functools.lru_cache(maxsize=1)(functools.partial(self._download, key))
 
         def read_into(offset: int, buffer: memoryview) -> None:
-            if not (length := len(buffer)):
+            if not buffer:
                 return
-            start, stop = requests[bisect.bisect_right(requests, offset, key=lambda one: one[0]) - 1]
-            if not start <= offset <= stop - length:
-                start, stop = offset, offset + length
-            buffer[:] = download(start, stop)[offset - start : offset - start + length]
+            end = offset + len(buffer)
+            start, stop = requests[bisect.bisect_right(starts, offset) - 1]
+            if offset < start or stop < end:  # outside the ranges that were announced
+                start, stop = offset, end
+            buffer[:] = download(start, stop)[offset - start : end - start]
 
         yield read_into
 
     def _download(self, key: str, start: int, stop: int) -> memoryview:
         if self._spool is None:
             return self._bucket.get_range(key, start, stop)
-        return self._spool.through((key, start, stop), lambda: self._bucket.get_range(key, start, stop))
+        return self._spool.get((key, start, stop), lambda: self._bucket.get_range(key, start, stop))
 
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
         return RemoteAttempt(self._prefix, attempt_id, overwrite=overwrite)
 
     def join(self, ticket: str) -> Sink:
         holder, _, root = ticket.partition(" ")
-        if not (marker := self._prefix.marker(root)) or marker.holder != holder or marker.dead:
+        marker = self._prefix.marker(root)
+        if marker is None or not marker.is_held_by(holder):
             raise FileNotFoundError(errno.ENOENT, "No such attempt", self.url)
         return _RemoteSink(RemoteStorage(self._bucket, self._prefix.key(root)))
 
@@ -120,7 +129,7 @@ class RemoteStorage(Storage):
         target = Prefix(self._bucket, "/".join([*self._prefix.path.split("/")[:-1], name]))
         if any(self._bucket.listing(target.path)):
             raise FileExistsError(errno.EEXIST, "The path is taken", target.url)
-        sizes, _ = self._prefix.contents()
+        sizes = self._prefix.contents().sizes
 
         def copy(one: str) -> None:
             self._bucket.copy(self._prefix.key(one), target.key(one), sizes[one])
@@ -141,13 +150,14 @@ class RemoteStorage(Storage):
 
     def unfinished(self) -> list[str]:
         def is_unfinished(name: str) -> bool:
-            return BOOKS in self.child(name).children() and not self.child(name).holds_checkpoint()
+            return CONTROL_FOLDER in self.child(name).children() and not self.child(name).holds_checkpoint()
 
         names = self.children()
         return list(itertools.compress(names, run_all(is_unfinished, names, thread_count(remote=True))))
 
 
 def _coalesced(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The requests for some ascending ranges: those that overlap or lie close together share one."""
     requests = list(ranges[:1])
     for start, stop in ranges[1:]:
         first, end = requests[-1]
@@ -162,7 +172,10 @@ class _RemoteSink(Sink):
     """A put is durable and atomic once it is answered, so there is nothing to finish."""
 
     def __init__(self, root: RemoteStorage) -> None:
-        self._root, self._bucket, self._prefix = root, root._bucket, root._prefix
+        self._root = root
+        self._bucket = root._bucket
+        self._prefix = root._prefix
+        #: The size of each object that an interrupted run left; listed at the first need.
         self._left_over: dict[str, int] | None = None
         self._lock = threading.Lock()
 
@@ -170,9 +183,10 @@ class _RemoteSink(Sink):
         self._bucket.upload(self._prefix.key(key), pieces)
 
     def link(self, key: str, source: Storage, source_key: str) -> bool:
-        if not isinstance(source, RemoteStorage) or source._bucket.__reduce__() != self._bucket.__reduce__():
+        if not isinstance(source, RemoteStorage) or not self._bucket.is_same_as(source._bucket):
             return False
-        if (size := source.size(source_key)) > _COPY_BYTES:
+        size = source.size(source_key)
+        if size > _COPY_BYTES:
             return False
         self._bucket.copy(source._prefix.key(source_key), self._prefix.key(key), size)
         return True

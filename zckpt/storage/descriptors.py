@@ -1,0 +1,105 @@
+"""File descriptors that a forked child does not keep.
+
+A data loader forks its workers while a background save has hundreds of files open, and `O_CLOEXEC` does nothing for a
+child that never calls `exec`. It would keep removed checkpoints on the disk, and hold the lock of a dead attempt.
+
+So every descriptor is listed here, and a child closes the listed ones. The list must be exact at the moment of the
+fork: with a number too few the child keeps a file, and with one too many it closes somebody else's. Each thread
+therefore holds a lock while it opens or closes, and a fork takes the locks of all threads. With one lock for all,
+threads would queue for each other's calls to a slow file system.
+"""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+
+class Descriptor:
+    """An open file or folder. A `with` block closes it at its end."""
+
+    def __init__(self, make: Callable[[], int]) -> None:
+        """`make` opens something, and returns its number."""
+        with no_fork():
+            #: The number; -1 once it is closed, so that it can never stand for another file.
+            self.fd = make()
+            _open.add(self)
+
+    @staticmethod
+    def open(path: str, flags: int, **options: int) -> "Descriptor":
+        """As `os.open`. A file that this creates has the usual mode."""
+        return Descriptor(lambda: os.open(path, flags, 0o666, **options))
+
+    def duplicate(self) -> "Descriptor":
+        """The same open file, to be closed separately."""
+        return Descriptor(lambda: os.dup(self.fd))
+
+    def close(self) -> None:
+        """Close it, if it is open. It is closed even if this raises, as NFS does to report a failed write."""
+        with no_fork():
+            fd, self.fd = self.fd, -1
+            _open.discard(self)
+            if fd >= 0:
+                os.close(fd)
+
+    def close_quietly(self) -> None:
+        """Close it, where its contents no longer matter."""
+        with contextlib.suppress(OSError):
+            self.close()
+
+    def __enter__(self) -> "Descriptor":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class _Locks:
+    """The lock of each thread. They are reentrant, since a signal handler may save or fork at any point."""
+
+    def __init__(self) -> None:
+        self._own = threading.local()
+        self._all: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+        self._joining = threading.RLock()
+
+    def own(self) -> threading.RLock:
+        if not hasattr(self._own, "lock"):
+            lock = threading.RLock()
+            with self._joining:
+                self._all.add(lock)
+            self._own.lock = lock
+        own: threading.RLock = self._own.lock
+        return own
+
+    def acquire_all(self) -> None:
+        self._own.held = held = contextlib.ExitStack()
+        held.enter_context(self._joining)
+        for lock in list(self._all):
+            held.enter_context(lock)
+
+    def release_all(self) -> None:
+        if hasattr(self._own, "held"):
+            self._own.held.close()
+
+
+_open: set[Descriptor] = set()
+_locks = _Locks()
+
+
+def no_fork() -> threading.RLock:
+    """A context in which no other thread forks: for short calls that open and close by themselves, as `os.listdir`."""
+    return _locks.own()
+
+
+def _close_inherited() -> None:
+    """In the child. Closing its copy leaves the parent's file, and a lock on it, as they are."""
+    global _locks
+    _locks = _Locks()
+    for descriptor in list(_open):
+        descriptor.close_quietly()
+
+
+os.register_at_fork(
+    before=lambda: _locks.acquire_all(), after_in_parent=lambda: _locks.release_all(), after_in_child=_close_inherited
+)
