@@ -7,7 +7,7 @@ divisor of the places where regions begin. The first case that applies decides:
 | The tensor | Its chunks |
 |---|---|
 | Has no elements | Its own shape, with no edge below 1 |
-| Is in many pieces that all have the same owners | As if it were in one piece, since no sliver would travel |
+| Is in many small pieces that all have the same owners | Small, but of many pieces each, since no sliver travels |
 | Is split into flat ranges, and has several axes | About an eighth of a range, so that most lie inside one |
 | Has an aligned shape that does not shatter its regions | The aligned shape, divided until it is small enough |
 | Any other | A fraction of the largest region, so that most lie inside one |
@@ -21,7 +21,7 @@ from dataclasses import dataclass
 
 from zckpt.format.layouts import FlatLayout, Layout, MeshLayout
 from zckpt.plan.boxes import Index
-from zckpt.plan.ownership import Interval, intervals_of, owned_boxes, whole_layout
+from zckpt.plan.ownership import Interval, intervals_of, owned_boxes
 
 # More pieces than this, of a tensor or of a region, are not each worth a small file.
 _MANY_PIECES = 64
@@ -51,8 +51,8 @@ def choose_chunks(layout: Layout, itemsize: int, sizes: ChunkSizes = PLAIN) -> I
     shape = layout.shape
     if not math.prod(shape):
         return tuple(max(size, 1) for size in shape)
-    if _has_many_pieces_with_the_same_owners(layout):
-        layout = whole_layout(shape, [0])
+    if _is_in_many_small_pieces(layout, itemsize, sizes) and _has_the_same_owners_throughout(layout):
+        return _shrink(shape, itemsize, sizes.small)
     if isinstance(layout, FlatLayout) and len(layout.regions) > 1 and len(shape) > 1:
         return _for_flat_ranges(layout, itemsize, sizes)
     axes = _intervals(layout)
@@ -63,17 +63,15 @@ def choose_chunks(layout: Layout, itemsize: int, sizes: ChunkSizes = PLAIN) -> I
     return _inside_regions(aligned, [len(intervals) > 1 for intervals in axes], itemsize, sizes)
 
 
-def _has_many_pieces_with_the_same_owners(layout: Layout) -> bool:
-    if isinstance(layout, MeshLayout) and math.prod(layout.cells) <= _MANY_PIECES:
-        return False  # the usual case, without a walk over the ranks
+def _is_in_many_small_pieces(layout: Layout, itemsize: int, sizes: ChunkSizes) -> bool:
+    pieces = math.prod(layout.cells) if isinstance(layout, MeshLayout) else len(layout.regions)
+    return pieces > _MANY_PIECES and math.prod(layout.shape) * itemsize // pieces < sizes.small
+
+
+def _has_the_same_owners_throughout(layout: Layout) -> bool:
     owners = (ranks for _, ranks in owned_boxes(layout))
     first = next(owners)
-    pieces = 1
-    for ranks in owners:
-        if ranks != first:
-            return False
-        pieces += 1
-    return pieces > _MANY_PIECES
+    return all(ranks == first for ranks in owners)
 
 
 def _intervals(layout: Layout) -> list[set[Interval]]:
