@@ -16,7 +16,7 @@ from zckpt.format import limits
 from zckpt.format.dtypes import ITEMSIZE
 from zckpt.format.layouts import Layout, check_layout, count_owners
 from zckpt.format.limits import Positive, Shape, Size
-from zckpt.format.names import ARRAYS, is_safe_key, parents
+from zckpt.format.names import ARRAYS, is_safe_key
 from zckpt.format.rank_copies import RankCopies, check_rank_copies, copy_names
 from zckpt.format.ranks import RankList, Runs
 from zckpt.format.sealing import FORMAT_VERSION as FORMAT_VERSION
@@ -228,9 +228,17 @@ def _check_tensors(manifest: Manifest) -> None:
             raise ValueError(f"the tensor {name!r} {problem}")
         if by_path.setdefault(info.path, info) != info:
             raise ValueError(f"the tensor {name!r} shares its path with a different one")
-    for folder in {path.rpartition("/")[0] for path in by_path}:
-        if any(above in by_path for above in (*parents(folder), folder)):
-            raise ValueError(f"the arrays in {folder!r} lie inside another array")
+    _check_no_nesting(by_path)
+
+
+def _check_no_nesting(paths: Collection[str]) -> None:
+    """Go up from all arrays at once, so that a folder that many have in common is looked at once on each level."""
+    folders = set(paths)
+    while folders:
+        folders = {path.rpartition("/")[0] for path in folders} - {""}
+        for folder in folders:
+            if folder in paths:
+                raise ValueError(f"the arrays in {folder!r} lie inside another array")
 
 
 def _tensor_problem(info: TensorInfo, manifest: Manifest, writers: list[RankList]) -> str | None:

@@ -30,7 +30,7 @@ class Subtree(msgspec.Struct, array_like=True):
     """Some top-level entries of one rank's tree, as a mapping node."""
 
     node: Node
-    #: The names of the rank's lists of optimizer groups.
+    #: The names of lists of optimizer groups, anywhere in the rank's tree.
     group_lists: list[str]
 
 
@@ -45,7 +45,10 @@ def split_tree(captured: Captured) -> list[Subtree]:
     """This rank's tree in pieces, of which other ranks are likely to have the same."""
     top_level = entries(captured.tree) or {}
     groups = group_by_top_key((key, (key, node)) for key, node in top_level.items())
-    return [Subtree(with_entries(captured.tree, items), captured.group_lists) for items in groups]
+    subtrees = [Subtree(with_entries(captured.tree, items), []) for items in groups]
+    if captured.group_lists:  # in a piece of their own, since they may differ where the entries do not
+        subtrees.append(Subtree(with_entries(captured.tree, []), captured.group_lists))
+    return subtrees
 
 
 def merge_trees(subtrees: Sequence[Pooled[Subtree]], *, lowest: bool) -> Node:
