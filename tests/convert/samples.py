@@ -59,3 +59,12 @@ def saved(path):
 
 def files_below(folder):
     return {os.path.relpath(file, folder): file.read_bytes() if file.is_file() else None for file in folder.rglob("*")}
+
+
+def hide_last_member(path):
+    """Damage a zip's directory by one field: the last entry becomes the comment of the one before it."""
+    data = bytearray(path.read_bytes())
+    last = data.rindex(b"PK\x01\x02")
+    before = data.rindex(b"PK\x01\x02", 0, last)
+    data[before + 32 : before + 34] = (0x4000).to_bytes(2, "little")
+    path.write_bytes(data)

@@ -1,7 +1,10 @@
+import json
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -9,8 +12,11 @@ import zckpt
 from tests.convert.samples import FOREIGN, files_below, needs_torch, plain, random_array, saved, training_state
 from zckpt.convert import run_conversion
 from zckpt.convert.state import contents
+from zckpt.engine.state.tensors import describe_array
 from zckpt.errors import UnsupportedValueError, UsageError
 from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+from zckpt.format.sealing import seal
+from zckpt.plan.ownership import whole_layout
 
 
 @pytest.fixture
@@ -268,3 +274,77 @@ def test_a_zckpt_checkpoint_may_lie_in_a_bucket(source, tmp_path, s3):
     for src, dst in ((source, f"{url}/out.npz"), (f"{url}/in.npz", tmp_path / "out")):
         with pytest.raises(UsageError, match="is a URL"):
             zckpt.convert(src, dst, storage_options=s3.options)
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "model.safetensor", "model.H5", "step.1000", "model.v2", "run.zckpt"])
+def test_an_unknown_file_type_gives_a_checkpoint_and_a_warning(source, tmp_path, caplog, name):
+    zckpt.convert(source, tmp_path / name)
+    assert zckpt.open(tmp_path / name).step == 7
+    assert ("safetensors (.safetensors), npz" in caplog.text) == name.endswith(("gguf", "safetensor", "H5"))
+    caplog.clear()
+    zckpt.convert(source, tmp_path / name, to="zckpt", overwrite=True)
+    assert caplog.messages == []
+
+
+def test_what_a_result_lacks_is_named(tmp_path, caplog):
+    zckpt.save(source := tmp_path / "source", {"model": {"fc.weight": np.zeros(0)}, "model.ema": 1})
+    (source / "config.json").write_text("{}")
+    zckpt.convert(source, tmp_path / "out.npz", subtree="model")
+    for words in ("not 'config.json'", "left out: 'model.ema'", "no elements in the source: 'fc.weight'"):
+        assert words in caplog.text
+
+
+def test_a_flat_state_keeps_its_ties(tmp_path):
+    zckpt.save(tmp_path / "source", {"a": (tied := np.ones(2)), "b": tied})
+    zckpt.convert(tmp_path / "source", tmp_path / "out.safetensors")
+    zckpt.convert(tmp_path / "out.safetensors", tmp_path / "back")
+    assert [path.name for path in (tmp_path / "back/arrays").glob("?")] == ["a"]
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"compression": "lz4"}, {"to": "npz"}])
+def test_chunks_that_a_manifest_only_claims_are_refused_before_they_are_planned(tmp_path, options):
+    zckpt.save(tmp_path / "source", {"w": np.ones(1, "float32")})
+    manifest, count = json.loads((file := tmp_path / "source/manifest.json").read_text()), 1 << 24
+    del manifest["manifest_sha256"]
+    manifest["tensors"]["w"] |= {"shape": [count], "chunks": [1]}
+    manifest |= {"layouts": [msgspec.to_builtins(whole_layout((count,), [0]))], "writers": [[[0, 0, 1, count]]]}
+    file.write_bytes(seal(json.dumps(manifest).encode()))
+    tracemalloc.start()
+    try:
+        with pytest.raises(zckpt.CorruptCheckpointError, match="no entry for chunk"):
+            zckpt.convert(tmp_path / "source", tmp_path / "out", **options)
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@needs_torch
+def test_rank_copies_placements_and_the_optimizers_class_survive_a_subtree_and_a_cast(tmp_path, caplog):
+    import torch
+
+    from tests.support.ranks import on_ranks
+
+    def job(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        model = torch.nn.Linear(2, 2)
+        scale = describe_array(np.full(2, rank + 1, "float32"), "scale")
+        scale.lowest = scale.keeps_rank_copies = True
+        optim = torch.optim.AdamW(fully_shard(model).parameters())
+        zckpt.save(tmp_path / "source", {"app": {"model": model, "optim": optim, "scale": scale}})
+
+    on_ranks(2, job)
+    zckpt.convert(tmp_path / "source", tmp_path / "out", subtree="app", dtype="float64")
+    assert zckpt.verify(tmp_path / "out").ok
+    manifest = json.loads((tmp_path / "out/manifest.json").read_text())
+    assert manifest["tensors"]["model/weight"]["placements"] == [0]
+    assert manifest["state"]["optim"]["class"] == "torch.optim.adamw.AdamW"
+    held = manifest["rank_copies"]["scale"]["held"]
+    values = [np.fromfile(tmp_path / "out" / manifest["tensors"][one["tensor"]]["path"] / "c.0") for one in held]
+    assert ([one["ranks"][0][0] for one in held], np.stack(values).tolist()) == ([0, 1], [[1, 1], [2, 2]])
+    assert "rank copies" not in caplog.text
+
+    zckpt.convert(tmp_path / "out", tmp_path / "out.pt")
+    exported = torch.load(tmp_path / "out.pt")
+    assert (exported["scale"].tolist(), list(exported["optim"])) == ([1, 1], ["state", "param_groups"])
+    assert "only the lowest rank's is written: 'scale'" in caplog.text

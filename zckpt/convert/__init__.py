@@ -25,7 +25,10 @@ def convert(
 ) -> None:
     """Write the checkpoint at `src` in another format, a piece at a time, in this process alone.
 
-    The result appears whole or not at all. What it cannot carry is refused, or reported to the "zckpt" logger.
+    The result appears whole or not at all. What it cannot carry is refused, or named in a warning on the "zckpt"
+    logger.
+
+        zckpt.convert("run/step_00001000", "weights.safetensors", subtree="model", dtype="bfloat16")
 
     Args:
         src: A checkpoint in any of the formats, which is told by its content.
@@ -38,8 +41,15 @@ def convert(
         compression: For a zckpt target. By default as in the source.
         max_shard_size: For "hf": the most tensor bytes in one file, as a number or as text such as "5GB".
         trust_pickle: Read the source's pickles without restriction, which runs any code that they name.
-        overwrite: Replace what is at `dst`, atomically.
+        overwrite: Replace what is at `dst`, atomically. A link is replaced itself, and its target stays as it is.
         storage_options: As for `save`.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at `src`.
+        CorruptCheckpointError: The source is damaged, or in none of the formats.
+        CheckpointExistsError: `dst` is taken.
+        CheckpointError: An argument is wrong, the source holds what the target cannot, a pickle needs trust, or the
+            storage failed.
     """
     run_conversion(
         src,

@@ -1,103 +1,125 @@
 """A conversion from end to end: read the structure, choose and cast, then stream the tensors to the target."""
 
+import contextlib
 import dataclasses
-from typing import Any
+import os
+from collections.abc import Iterator
 
 from zckpt.convert.files import outputs
 from zckpt.convert.formats import detect, native
-from zckpt.convert.request import Request
+from zckpt.convert.request import ReadOptions, Request
+from zckpt.convert.state import subtree
 from zckpt.convert.state.casting import cast
-from zckpt.convert.state.contents import Contents, Stored, log, some
+from zckpt.convert.state.contents import Contents, log, some
 from zckpt.convert.state.inventory import Inventory, take_apart
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.progress import Meter, Progress
-from zckpt.engine.ranks.team import as_checkpoint_error
+from zckpt.engine.ranks.failures import as_checkpoint_error
 from zckpt.engine.state.buffers import Buffer
 from zckpt.engine.tools import rewrite
-from zckpt.errors import UsageError
 from zckpt.format.dtypes import Array
 from zckpt.plan.boxes import Box
+from zckpt.storage import locate
 
 # The other formats store a tied tensor once for each of its names.
 _STORE_TIES_ONCE = ("zckpt", "dcp", "torch")
 
 
 def run(request: Request, progress: Progress | None) -> None:
+    """Carry out a conversion. Whatever goes wrong is raised as a CheckpointError."""
     try:
-        _run(request, progress)
+        with _claim_destination(request) as claimed:
+            _convert(claimed, progress)
     except OSError as error:
         raise as_checkpoint_error(error, f"convert {request.source.url}") from error
 
 
-def _run(request: Request, progress: Progress | None) -> None:
+@contextlib.contextmanager
+def _claim_destination(request: Request) -> Iterator[Request]:
+    """Refuse a foreign target's place before the source is read. Keep a zckpt target from following a link."""
     destination = request.destination
-    writer = None if request.to == "zckpt" else detect.module_of(request.to)
-    if writer:
-        outputs.check_free(destination.url, getattr(writer, "KIND", None), request.overwrite)
-    if foreign := detect.identify(request.source):
-        name, file = foreign
-        contents, encoding = detect.module_of(name).read(file, request), _encoding(request, Encoding())
-    else:
-        source = Source.open(request.source)
-        encoding = _encoding(request, Encoding(source.manifest.compression, source.manifest.packed))
-        if not (writer or request.subtree or request.dtype) and encoding.compression == source.manifest.compression:
-            rewrite.repack(source, destination, packed=encoding.packed, overwrite=request.overwrite, progress=progress)
-            return
-        contents = native.read(source)
+    if request.to != "zckpt":
+        outputs.check_destination(destination.url, detect.format_named(request.to).folder_kind, request.overwrite)
+    elif not destination.remote and os.path.islink(destination.url) and destination.holds_checkpoint():
+        with outputs.in_place_of_link(destination.url, native.OWN_FILES) as draft:
+            yield dataclasses.replace(request, destination=locate(draft))
+        return
+    yield request
 
+
+def _convert(request: Request, progress: Progress | None) -> None:
+    options = ReadOptions(trust_pickle=request.trust_pickle, spool_near=request.spool_near)
+    contents = detect.read_foreign(request.source, options)
+    if contents is not None:
+        _write(contents, request, _encoding(request, Encoding()), progress)
+        return
+    source = Source.open(request.source)
+    native.warn_of_users_files(source, request.destination)
+    encoding = _encoding(request, Encoding(source.manifest.compression, source.manifest.packed))
+    keeps_values = request.to == "zckpt" and not request.subtree and not request.dtype
+    if keeps_values and encoding.compression == source.manifest.compression:
+        for name in source.manifest.arrays():
+            source.require_plausible(name)
+        # The chunks stay as they are, and at most move into packs or out of them.
+        rewrite.repack(
+            source, request.destination, packed=encoding.packed, overwrite=request.overwrite, progress=progress
+        )
+    else:
+        _write(native.read(source), request, encoding, progress)
+
+
+def _encoding(request: Request, default: Encoding) -> Encoding:
+    """For a zckpt target: what the request asks for, and otherwise the default."""
+    compression = request.compression or default.compression
+    packed = default.packed if request.packed is None else request.packed
+    return Encoding(None if compression == "none" else compression, packed)
+
+
+def _write(contents: Contents, request: Request, encoding: Encoding, progress: Progress | None) -> None:
+    if request.subtree:
+        contents = dataclasses.replace(contents, state=subtree.select(contents.state, request.subtree))
+    inventory = take_apart(contents, keeps_ranks=request.to == "zckpt")
+    _warn_of_placeholders(inventory)
     overflowed: set[str] = set()
-    inventory = _prepare(contents, request, overflowed)
+    if request.dtype:
+        inventory = cast(inventory, request.dtype, overflowed)
+
     written = inventory.first_names() if request.to in _STORE_TIES_ONCE else inventory.tensors.values()
     total = sum(tensor.nbytes for tensor in written)
-    meter = Meter(total, progress)
-    meter.add(0)
-    inventory = inventory.mapped(lambda _, tensor: dataclasses.replace(tensor, buffer=_Metered(tensor, meter)))
-    if writer:
-        destination.require_space(total)
-        writer.write(inventory, request)
+    if request.to != "zckpt" or not encoding.compression:
+        request.destination.require_space(total)
+    inventory = _metered(inventory, Meter(total, progress))
+    if request.to == "zckpt":
+        native.write(inventory, request.destination, encoding, request.overwrite)
     else:
-        native.write(inventory, destination, encoding, request.overwrite)
+        detect.format_named(request.to).write(inventory, request)
     if overflowed:
         log.warning("Values that %s cannot hold became inf or NaN in %s.", request.dtype, some(sorted(overflowed)))
 
 
-def _encoding(request: Request, found: Encoding) -> Encoding:
-    compression = None if request.compression == "none" else request.compression or found.compression
-    return Encoding(compression, found.packed if request.packed is None else request.packed)
+def _warn_of_placeholders(inventory: Inventory) -> None:
+    """A `state_dict` that was taken under ZeRO-3 and saved in any format says nothing of DeepSpeed."""
+    empty = [name for name, tensor in inventory.tensors.items() if tensor.shape == (0,) and name.endswith("weight")]
+    if empty:
+        log.warning(
+            "These weights have no elements in the source: %s. DeepSpeed's ZeRO-3 and FSDP leave such placeholders "
+            "in a model whose parameters were not gathered; the values are not in this checkpoint.",
+            some(empty),
+        )
 
 
-def _prepare(contents: Contents, request: Request, overflowed: set[str]) -> Inventory:
-    if request.subtree:
-        contents = dataclasses.replace(contents, state=_subtree(contents.state, request.subtree))
-    inventory = take_apart(contents, keeps_ranks=request.to == "zckpt")
-    return cast(inventory, request.dtype, overflowed) if request.dtype else inventory
+def _metered(inventory: Inventory, meter: Meter) -> Inventory:
+    """Every writer reads each tensor that it writes once, so the bytes read are the progress."""
+    meter.add(0)
+    return inventory.mapped(lambda _, tensor: dataclasses.replace(tensor, buffer=_MeteredBuffer(tensor.buffer, meter)))
 
 
-class _Metered(Buffer):
-    def __init__(self, tensor: Stored, meter: Meter) -> None:
-        self._inner, self._meter = tensor.buffer, meter
+class _MeteredBuffer(Buffer):
+    def __init__(self, inner: Buffer, meter: Meter) -> None:
+        self._inner = inner
+        self._meter = meter
 
     def read(self, box: Box, out: Array) -> None:
         self._inner.read(box, out)
         self._meter.add(out.nbytes)
-
-
-def _subtree(state: dict[Any, Any], subtree: str) -> dict[Any, Any]:
-    """What lies below a name. In a dict with flat keys such as "encoder.weight", their prefixes count as names."""
-    here: Any = state
-    rest = subtree.strip("/")
-    while True:
-        items = here.items() if isinstance(here, dict) else enumerate(here) if isinstance(here, list | tuple) else ()
-        children = {str(key): value for key, value in items}
-        if rest in children:
-            return children[rest] if isinstance(children[rest], dict) else {rest: children[rest]}
-        for mark in "/.":
-            prefix = rest + mark
-            if below := {key.removeprefix(prefix): one for key, one in children.items() if key.startswith(prefix)}:
-                return below
-        step = max((key for key in children if rest.startswith(f"{key}/")), key=len, default=None)
-        if step is None:
-            choices = f"In its place are {some(children, 10)}" if children else "Nothing lies that deep"
-            raise UsageError(f"The source has no subtree {subtree!r}. {choices}; pass a name that it has.")
-        here, rest = children[step], rest[len(step) + 1 :]

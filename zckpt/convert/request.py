@@ -1,11 +1,13 @@
 """The arguments of a conversion, checked before anything is read."""
 
 import contextlib
+import logging
 import os
 import re
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -14,18 +16,41 @@ from zckpt.format.dtypes import ITEMSIZE, is_float
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
 
+log = logging.getLogger("zckpt")
+
 FORMATS = ("zckpt", "safetensors", "hf", "dcp", "torch", "npz")
 INDEX_ENDING = ".safetensors.index.json"
-
 TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
-_BY_ENDING = {".safetensors": "safetensors", ".npz": "npz", ".dcp": "dcp"} | dict.fromkeys(TORCH_ENDINGS, "torch")
+
+_FORMAT_BY_ENDING = {
+    ".zckpt": "zckpt",
+    ".zarr": "zckpt",
+    ".safetensors": "safetensors",
+    ".npz": "npz",
+    ".dcp": "dcp",
+    **dict.fromkeys(TORCH_ENDINGS, "torch"),
+}
+# An ending that reads as a file type, unlike those of "step.1000" and "model.v2".
+_FILE_TYPE = re.compile(r"\.([a-z]{2,}|h5|hdf5|pt2)")
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([KMGT])(I?))?B?\s*")
+_SIZE = re.compile(r"\s*(?P<number>\d{1,18}(\.\d{1,18})?)\s*((?P<prefix>[KMGT])(?P<binary>I?))?B?\s*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """All that a format's reader needs to know, beside the file."""
+
+    trust_pickle: bool
+    #: A path on the disk that takes temporary files; None for the system's temporary folder.
+    spool_near: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """The arguments of `convert`, with its defaults filled in."""
+
     source: Storage
+    #: With `overwrite`, this may be a symbolic link, which is then replaced.
     destination: Storage
     to: str
     packed: bool | None
@@ -36,6 +61,11 @@ class Request:
     trust_pickle: bool
     overwrite: bool
 
+    @property
+    def spool_near(self) -> str | None:
+        """Temporary files go to the target's disk, since the system's temporary folder may be memory."""
+        return None if self.destination.remote else os.path.dirname(self.destination.url)
+
 
 def parse(
     src: Path,
@@ -44,32 +74,22 @@ def parse(
     to: str | None = None,
     packed: bool | None = None,
     subtree: str | None = None,
-    dtype: Any = None,
+    dtype: object = None,
     compression: str | None = None,
     max_shard_size: int | str | None = None,
     trust_pickle: bool = False,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
 ) -> Request:
-    source, destination = _locate_source(src, storage_options), locate(dst, storage_options)
+    """Check the arguments of `convert`. Raises UsageError."""
+    source = _locate_source(src, storage_options)
+    destination = locate(dst, storage_options)
     if to is None:
-        to = _BY_ENDING.get(os.path.splitext(os.fsdecode(dst).rstrip("/"))[1].lower(), "zckpt")
+        to = _format_by_name(dst)
     if to not in FORMATS:
         raise UsageError(f"to is {to!r:.80}. Use one of {', '.join(FORMATS)}.")
-    for option, value, owner in (
-        ("packed", packed, "zckpt"),
-        ("compression", compression, "zckpt"),
-        ("max_shard_size", max_shard_size, "hf"),
-    ):
-        if value is not None and to != owner:
-            raise UsageError(
-                f"{option} applies to the format {owner}, and {destination.url} would be written as {to}. "
-                f"Leave it out, or pass to={owner!r} (--to {owner})."
-            )
-    # A string such as "false" must not pass for a yes.
-    for option, flag in (("packed", packed), ("trust_pickle", trust_pickle), ("overwrite", overwrite)):
-        if flag not in (None, False, True):
-            raise UsageError(f"{option} is {flag!r:.80}. Use True or False.")
+    _check_options_apply(to, destination, packed=packed, compression=compression, max_shard_size=max_shard_size)
+    _check_flags(packed=packed, trust_pickle=trust_pickle, overwrite=overwrite)
     if compression not in (None, "none", "zstd", "lz4"):
         raise UsageError(f"compression is {compression!r:.80}. Use 'zstd', 'lz4' or 'none'.")
     if subtree is not None and not (isinstance(subtree, str) and subtree.strip("/")):
@@ -78,15 +98,17 @@ def parse(
         raise UsageError(
             f"{destination.url} is a URL, where only zckpt is written. Write {to} to a disk, and upload it."
         )
+    if overwrite:
+        destination = _keep_last_link(dst, destination)
     return Request(
         source=source,
         destination=destination,
         to=to,
         packed=None if packed is None else bool(packed),
         subtree=subtree,
-        dtype=None if dtype is None else _dtype(dtype),
+        dtype=None if dtype is None else _dtype_name(dtype),
         compression=compression,
-        max_shard_size=_size("5GB" if max_shard_size is None else max_shard_size),
+        max_shard_size=_parse_size("5GB" if max_shard_size is None else max_shard_size),
         trust_pickle=bool(trust_pickle),
         overwrite=bool(overwrite),
     )
@@ -94,29 +116,76 @@ def parse(
 
 def _locate_source(src: Path, storage_options: StorageOptions) -> Storage:
     source = locate(src, storage_options)
-    folder, name = os.path.split(os.fsdecode(src))
-    if not source.remote and name.endswith(INDEX_ENDING):
+    if os.fsdecode(src).endswith(INDEX_ENDING):
         # In Hugging Face's cache an index is a link, and its shards lie beside the link, not beside its target.
-        return locate(folder or ".").child(name)
+        return _keep_last_link(src, source)
     return source
 
 
-def _dtype(given: Any) -> str:
+def _keep_last_link(path: Path, located: Storage) -> Storage:
+    """`locate` follows every link. If the path itself names a symbolic link, this is the link and not its target."""
+    if located.remote:
+        return located
+    text = os.fsdecode(path).rstrip("/")
+    name = os.path.basename(text)
+    folder = locate(text.removesuffix(name) or ".")
+    link = folder.child(unquote(name) if text.startswith("file://") else name)
+    if os.path.islink(link.url) and os.path.realpath(link.url) == located.url:
+        return link
+    return located
+
+
+def _format_by_name(dst: Path) -> str:
+    name = os.path.basename(os.fsdecode(dst).rstrip("/"))
+    ending = os.path.splitext(name)[1].lower()
+    if ending in _FORMAT_BY_ENDING:
+        return _FORMAT_BY_ENDING[ending]
+    if _FILE_TYPE.fullmatch(ending):
+        log.warning(
+            "zckpt writes no format that ends in %s, so %s becomes a zckpt checkpoint, which is a folder. The others "
+            "are safetensors (.safetensors), npz (.npz), torch (%s), dcp (.dcp) and hf. Pass to (--to) to choose one, "
+            "or to='zckpt' to keep this name without a warning.",
+            ending,
+            name,
+            ", ".join(TORCH_ENDINGS),
+        )
+    return "zckpt"
+
+
+def _check_options_apply(to: str, destination: Storage, **given: object) -> None:
+    for option, owner in {"packed": "zckpt", "compression": "zckpt", "max_shard_size": "hf"}.items():
+        if given[option] is not None and to != owner:
+            raise UsageError(
+                f"{option} applies to the format {owner}, and {destination.url} would be written as {to}. "
+                f"Leave it out, or pass to={owner!r} (--to {owner})."
+            )
+
+
+def _check_flags(**flags: object) -> None:
+    """A string such as "false" must not pass for a yes."""
+    for option, flag in flags.items():
+        if flag not in (None, False, True):
+            raise UsageError(f"{option} is {flag!r:.80}. Use True or False.")
+
+
+def _dtype_name(given: Any) -> str:
     name = str(given).removeprefix("torch.")
     if not isinstance(given, str):
         with contextlib.suppress(TypeError, ValueError):
             name = np.dtype(given).name
     name = _SHORT_DTYPES.get(name, name)
-    choices = list(filter(is_float, ITEMSIZE))
+    choices = [dtype for dtype in ITEMSIZE if is_float(dtype)]
     if name not in choices:
         raise UsageError(f"dtype is {given!r:.80}. Use one of {', '.join(choices)}.")
     return name
 
 
-def _size(given: int | str) -> int:
+def _parse_size(given: int | str) -> int:
+    size = 0
     if match := _SIZE.fullmatch(str(given).upper()):
-        number, prefix, is_binary = match.groups()
-        unit = (1024 if is_binary else 1000) ** ("KMGT".index(prefix) + 1) if prefix else 1
-        if size := int(Fraction(number) * unit):
-            return size
-    raise UsageError(f"max_shard_size is {given!r:.80}. Pass a number of bytes, or text such as '5GB' or '500MiB'.")
+        base = 1024 if match["binary"] else 1000
+        power = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}[match["prefix"]]
+        size = int(Fraction(match["number"]) * base**power)
+    if not size:
+        raise UsageError(f"max_shard_size is {given!r:.80}. Pass a number of bytes, or text such as '5GB' or '500MiB'.")
+    return size

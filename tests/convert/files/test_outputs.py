@@ -126,3 +126,52 @@ def test_a_folder_keeps_the_users_files_and_loses_its_old_shards(sources, monkey
     assert after == theirs
     assert number_in(out) == 2
     assert os.listdir(out.parent) == ["out"]
+
+
+def bytes_at(path):
+    return files_below(path) if path.is_dir() else path.read_bytes()
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+@pytest.mark.parametrize("to", ["zckpt", *FOREIGN])
+def test_a_link_is_replaced_and_its_target_stays(sources, tmp_path, monkeypatch, to, can_exchange):
+    first, second, out = sources
+    if not can_exchange:
+        monkeypatch.setattr(syscalls, "exchange", lambda *_: False)
+    zckpt.convert(first, blob := tmp_path / "blob", to=to)
+    before = bytes_at(blob)
+    out.symlink_to("../blob")
+    with pytest.raises(zckpt.CheckpointExistsError):
+        zckpt.convert(second, out, to=to)
+    zckpt.convert(second, out, to=to, overwrite=True)
+    assert (out.is_symlink(), number_in(out), os.listdir(out.parent)) == (False, 2, ["out"])
+    assert bytes_at(blob) == before
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize(("to", "name"), [("hf", ""), ("safetensors", "model.safetensors")])
+def test_a_blob_in_the_hubs_cache_is_never_rewritten(sources, tmp_path, link, to, name):
+    first, second, out = sources
+    zckpt.convert(first, blob := tmp_path / "blob", to="safetensors")
+    before = blob.read_bytes()
+    out.mkdir()
+    link(blob, out / "model.safetensors")
+    zckpt.convert(second, out / name, to=to, overwrite=True)
+    assert (number_in(out), blob.read_bytes()) == (2, before)
+
+
+def test_a_link_to_a_missing_blob_is_replaced_too(sources, tmp_path):
+    first, _, out = sources
+    out.symlink_to(tmp_path / "blob")
+    zckpt.convert(first, out, to="npz", overwrite=True)
+    assert (number_in(out), (tmp_path / "blob").exists()) == (1, False)
+
+
+def test_the_successor_of_a_linked_folder_has_its_other_files(sources, tmp_path):
+    first, second, out = sources
+    zckpt.convert(first, snapshot := tmp_path / "cache/snapshot", to="hf")
+    (tmp_path / "cache/blob").write_text("{}")
+    (snapshot / "config.json").symlink_to("../blob")
+    out.symlink_to(snapshot)
+    zckpt.convert(second, f"{out}/", to="hf", overwrite=True)
+    assert (number_in(out), number_in(snapshot), (out / "config.json").read_text()) == (2, 1, "{}")

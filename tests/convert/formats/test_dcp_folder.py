@@ -1,4 +1,6 @@
 import pickle
+import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ torch = pytest.importorskip("torch")
 import torch.distributed.checkpoint as dcp  # noqa: E402
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
+from torch.optim import lr_scheduler as schedulers  # noqa: E402
 
 import zckpt  # noqa: E402
 from tests.convert.samples import plain, saved  # noqa: E402
@@ -137,3 +140,67 @@ def test_a_folder_without_its_hidden_file_is_explained(tmp_path):
     (tmp_path / "dcp/.metadata").unlink()
     with pytest.raises(zckpt.CorruptCheckpointError, match=r"no \.metadata"):
         zckpt.convert(tmp_path / "dcp", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["meta.pt", "common.pt"])
+def test_what_a_framework_saved_beside_dcp_is_merged(tmp_path, caplog, name):
+    dcp.save({"model": {"w": torch.ones(1)}, "optim.w": torch.ones(1)}, checkpoint_id=(folder := tmp_path / "dcp"))
+    torch.save({"global_step": 7, "best": torch.ones(()), "optim": {"lr": 0.5}}, folder / name)
+    zckpt.convert(folder, tmp_path / "out")
+    state = zckpt.open(tmp_path / "out").state
+    assert set(state) == {"model", "optim.w", "global_step", "best", "optim.lr"}
+    assert (state["global_step"], state["best"][...], state["optim.lr"]) == (7, 1, 0.5)
+    assert "WARNING" not in caplog.text
+
+
+def test_what_cannot_be_merged_is_named(tmp_path, caplog):
+    dcp.save({"w": torch.ones(1)}, checkpoint_id=(folder := tmp_path / "dcp"))
+    torch.save({"w": 0, "args": object(), "iteration": 7}, folder / "common.pt")
+    (folder / "scheduler.bin").write_text("theirs")
+    zckpt.convert(folder, tmp_path / "restricted")
+    assert list(zckpt.open(tmp_path / "restricted").state) == ["w"]
+    assert re.search(r"common\.pt is not converted.*trust_pickle", caplog.text)
+    assert "not 'scheduler.bin'" in caplog.text
+    zckpt.convert(folder, tmp_path / "trusted", trust_pickle=True)
+    assert saved(tmp_path / "trusted") == plain({"w": np.ones(1, "float32"), "iteration": 7})
+    assert re.findall(r"'(\w+)' in \S+ is not converted", caplog.text) == ["w", "args"]
+
+
+def halving(step):
+    return 0.5**step
+
+
+SCHEDULERS = {
+    "float milestones": lambda optim: schedulers.MultiStepLR(optim, [0.5 * 6, 0.5 * 8]),
+    "a function and a partial": lambda optim: schedulers.LambdaLR(optim, [halving, partial(halving)]),
+    "a partial and a function": lambda optim: schedulers.LambdaLR(optim, [partial(halving), halving]),
+    "cyclic": lambda optim: schedulers.CyclicLR(optim, 0.01, 0.1, 2, scale_fn=partial(halving), cycle_momentum=False),
+    "nested": lambda optim: schedulers.SequentialLR(
+        optim, [schedulers.LinearLR(optim), schedulers.MultiStepLR(optim, [2, 3])], [1]
+    ),
+}
+
+
+def job_with(scheduler, seed):
+    job = new_job(seed)
+    return job | {"sched": scheduler(job["optim"])}
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("kind", SCHEDULERS)
+def test_what_flattening_drops_is_restored(tmp_path, kind, steps):
+    train(job := job_with(SCHEDULERS[kind], 0), range(steps))
+    dcp.save(state_dicts(job), checkpoint_id=tmp_path / "dcp")
+    zckpt.convert(tmp_path / "dcp", tmp_path / "ckpt", packed=True)
+    assert zckpt.open(tmp_path / "ckpt").state["sched"] == job["sched"].state_dict()
+    zckpt.load(tmp_path / "ckpt", resumed := job_with(SCHEDULERS[kind], 1))
+    assert train(resumed, range(steps, 6)) == train(job, range(steps, 6))
+
+
+def test_an_export_names_what_dcp_has_no_place_for_and_brings_it_back(tmp_path, caplog):
+    state = {"by_number": {1: 0.5}, "nothing": {}, "pair": (np.ones(2), {})}
+    zckpt.save(tmp_path / "ckpt", state, step=3)
+    zckpt.convert(tmp_path / "ckpt", tmp_path / "out.dcp")
+    assert re.findall(r"no place for [^:]*: ('\w+')\.", caplog.text) == ["'by_number'", "'nothing'"]
+    zckpt.convert(tmp_path / "out.dcp", tmp_path / "back")
+    assert saved(tmp_path / "back") == plain(state)

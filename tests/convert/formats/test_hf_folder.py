@@ -140,3 +140,9 @@ def test_a_model_trained_under_fsdp2_loads_with_from_pretrained(tmp_path):
         assert loaded.lm_head.weight is loaded.transformer.wte.weight
         with torch.no_grad():
             np.testing.assert_array_equal(loaded(tokens).logits.numpy(), trained)
+
+
+def test_shards_that_the_index_does_not_list_are_mentioned(sharded, tmp_path, caplog):
+    shutil.copy(sharded / "model-00003-of-00003.safetensors", sharded / "model-00004-of-00004.safetensors")
+    zckpt.convert(sharded, tmp_path / "out")
+    assert caplog.messages == [f"Only the weights of {sharded} are converted, not 'model-00004-of-00004.safetensors'."]

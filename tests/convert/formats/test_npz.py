@@ -1,8 +1,13 @@
+import contextlib
+
 import numpy as np
 import pytest
 
 import zckpt
-from tests.convert.samples import plain, random_array, saved, training_state
+from tests.convert.samples import hide_last_member, plain, random_array, saved, training_state
+from zckpt.convert.files.inputs import InputFile
+from zckpt.convert.formats import npz
+from zckpt.convert.request import ReadOptions
 from zckpt.convert.state import contents
 from zckpt.format.dtypes import EXTENDED, carrier, numpy_dtype
 
@@ -67,3 +72,25 @@ def test_an_object_array_needs_trust(tmp_path):
         zckpt.convert(tmp_path / "in.npz", tmp_path / "out")
     zckpt.convert(tmp_path / "in.npz", tmp_path / "out", trust_pickle=True)
     assert zckpt.open(tmp_path / "out").state == {"config": {"lr": 0.1}}
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_directory_that_hides_a_member_is_refused(tmp_path, save):
+    save(tmp_path / "in.npz", a=np.ones(2), b=np.ones(3))
+    hide_last_member(tmp_path / "in.npz")
+    assert list(np.load(tmp_path / "in.npz")) == ["a"], "numpy itself does not notice"
+    with pytest.raises(zckpt.CorruptCheckpointError, match=r"does not list the member 'b\.npy'"):
+        zckpt.convert(tmp_path / "in.npz", tmp_path / "out")
+
+
+def test_no_damage_to_the_directory_changes_the_state_silently(tmp_path, caplog):
+    zckpt.save(tmp_path / "ckpt", state := {"a": np.ones(2), "n": {"b": np.arange(3)}})
+    zckpt.convert(tmp_path / "ckpt", file := tmp_path / "in.npz")
+    data, options = file.read_bytes(), ReadOptions(trust_pickle=False, spool_near=None)
+    for at in range(data.index(b"PK\x01\x02"), data.index(b"zckpt:") + len("zckpt:")):
+        for byte in (0, data[at] ^ 0x40):
+            file.write_bytes(data[:at] + bytes([byte]) + data[at + 1 :])
+            caplog.clear()
+            with contextlib.suppress(zckpt.CheckpointError):
+                found = npz.read(InputFile(str(file)), options).state
+                assert caplog.messages or (list(found), list(found["n"])) == (list(state), ["b"]), (at, byte)

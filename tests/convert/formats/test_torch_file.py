@@ -1,12 +1,13 @@
 import argparse
 import zipfile
+from collections import Counter
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
 import zckpt  # noqa: E402
-from tests.convert.samples import plain, random_array, saved  # noqa: E402
+from tests.convert.samples import hide_last_member, plain, random_array, saved  # noqa: E402
 from tests.convert.training import MakesFolder, assert_runs_only_when_trusted, new_job, state_dicts, train  # noqa: E402
 from zckpt.format.dtypes import ITEMSIZE  # noqa: E402
 
@@ -98,3 +99,82 @@ def test_values_that_weights_only_refuses_are_kept_and_mentioned(tmp_path, caplo
     assert torch.load(tmp_path / "out.pt", weights_only=False) == {"args": argparse.Namespace(lr=1), "own": {"n": 2}}
     assert "'argparse.Namespace', which torch.load reads only with weights_only=False" in caplog.text
     assert "'mine.Config' are written as the plain values" in caplog.text
+
+
+@pytest.mark.parametrize("as_zip", [True, False])
+@pytest.mark.parametrize("protocol", range(6))
+def test_every_pickle_protocol_is_read_and_stays_restricted(tmp_path, protocol, as_zip):
+    def converted(state, protocol, **options):
+        torch.save(state, tmp_path / "in.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=as_zip)
+        zckpt.convert(tmp_path / "in.pt", tmp_path / "out", overwrite=True, packed=True, **options)
+        return saved(tmp_path / "out")
+
+    model = torch.nn.BatchNorm1d(3)
+    state = {"model": model.state_dict(), "param": model.weight, "half": torch.arange(6).bfloat16().view(2, 3).T}
+    state |= {"plain": [{1, 2}, b"\xff", bytearray(b"a"), 1j, 2**70, True, "näme", (), Counter(a=2), torch.Size([2])]}
+    assert converted(state, protocol) == converted(state, 2)
+    assert converted(state, protocol, trust_pickle=True) == converted(state, 2)
+
+    hostile = {"w": torch.ones(1), "hook": MakesFolder(tmp_path / "ran")}
+    with pytest.raises(zckpt.CheckpointError, match=r"mkdir.*trust_pickle=True"):
+        converted(hostile, protocol)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_wrappers_prefixes_and_old_numbering_are_kept(tmp_path):
+    param = 140_234_567_890_128  # before torch 1.6, the id of the parameter
+    optim = {"state": {param: {"step": 3}}, "param_groups": [{"params": [param]}]}
+    torch.save({"model": {"_orig_mod.module.weight": torch.ones(1)}, "optim": optim}, tmp_path / "in.pt")
+    zckpt.convert(tmp_path / "in.pt", tmp_path / "ckpt")
+    zckpt.convert(tmp_path / "ckpt", tmp_path / "out.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt"), torch.load(tmp_path / "in.pt"))
+
+
+def test_members_that_torch_ignores_are_not_lost_silently(tmp_path, caplog):
+    torch.save({"w": torch.ones(1)}, file := tmp_path / "in.pt")
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("in/extra/config.json", "{}")
+    zckpt.convert(file, tmp_path / "out")
+    assert "not converted: 'extra/config.json'" in caplog.text
+    hide_last_member(file)
+    with pytest.raises(zckpt.CorruptCheckpointError, match="does not list the member"):
+        zckpt.convert(file, tmp_path / "hidden")
+
+
+def save_as_deepspeed(path, weight, **more):
+    module = {"embed.weight": weight, "head.weight": weight, "count": torch.ones(1)}
+    listed = {"param_shapes": [{"embed.weight": torch.Size([2, 3])}], "buffer_names": ["count"]}
+    torch.save({"module": module, "ds_version": "0.20.0", "global_steps": 7} | listed | more, path)
+
+
+@pytest.mark.parametrize(
+    ("weight", "more"),
+    [
+        (torch.empty(0), {}),
+        (torch.ones(1), {}),
+        (torch.empty(0), {"param_shapes": None, "ds_config": {"zero_optimization": {"stage": 3}}}),
+    ],
+)
+def test_the_placeholders_of_zero_3_are_refused(tmp_path, weight, more):
+    save_as_deepspeed(file := tmp_path / "in.pt", weight, **more)
+    for subtree in (None, "module/head"):
+        with pytest.raises(zckpt.CheckpointError, match=r"weight' in .* is a placeholder.*zero_to_fp32"):
+            zckpt.convert(file, tmp_path / "out", subtree=subtree)
+    zckpt.convert(file, tmp_path / "out", subtree="module/count")
+
+
+def test_the_model_file_of_zero_2_converts_and_says_what_it_lacks(tmp_path, caplog):
+    save_as_deepspeed(tmp_path / "mp_rank_00_model_states.pt", torch.ones(2, 3))
+    zckpt.convert(tmp_path / "mp_rank_00_model_states.pt", tmp_path / "out")
+    assert zckpt.open(tmp_path / "out")["module/head.weight"].shape == (2, 3)
+    assert "master weights and the optimizer's state" in caplog.text
+    (tmp_path / "zero_pp_rank_0_mp_rank_00_optim_states.pt").touch()
+    with pytest.raises(zckpt.CheckpointError, match="DeepSpeed ZeRO checkpoint"):
+        zckpt.convert(tmp_path, tmp_path / "whole")
+
+
+def test_a_part_of_a_module_keeps_its_versions(tmp_path):
+    model = torch.nn.ModuleDict({"body": torch.nn.Sequential(torch.nn.BatchNorm1d(2)), "body2": torch.nn.Linear(1, 1)})
+    torch.save(model.state_dict(), tmp_path / "in.pt")
+    zckpt.convert(tmp_path / "in.pt", tmp_path / "out.pt", subtree="body")
+    assert torch.load(tmp_path / "out.pt")._metadata == model["body"].state_dict()._metadata

@@ -1,48 +1,116 @@
-"""Zip files, which is what npz and torch.save write."""
+"""Zip files, which is what npz and torch.save write.
+
+A zip is its members end to end, each behind a local header, and then a directory that lists them all again.
+"""
 
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import IO
 
-from zckpt.convert.files.inputs import Window
+from zckpt.convert.files.inputs import PIECE_BYTES, Window
 
 MAGIC = b"PK"
 
+_LOCAL_MAGIC = b"PK\x03\x04"
+_END_MAGIC = b"PK\x05\x06"
+# The magic, and the lengths of the name and of the extra fields that follow the header.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+# The id and the length of an extra field.
+_FIELD_HEADER = struct.Struct("<2sH")
+_END_RECORD_BYTES = 22
 _ZIP64_FIELD_BYTES = 20
+# A member's bytes may be followed by a descriptor that repeats its checksum and its sizes.
+_DESCRIPTOR_BYTES = (0, 12, 16, 20, 24)
 _ALIGNMENT = 64
-_STEP_BYTES = 4 << 20
+
+
+class Archive:
+    """A zip file in a window. Raises ValueError, or one of `zipfile`'s errors, where it is damaged."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._zip = zipfile.ZipFile(window.rest())
+        self.members = self._zip.infolist()
+        self.comment = self._zip.comment
+
+    def check_directory(self) -> None:
+        """Refuse a directory that hides or renames a member. It has no checksum, and `zipfile` believes it."""
+        listed = {member.header_offset for member in self.members}
+        possible_starts = [0]
+        for member in self.members:
+            name, data_start = self._local_header(member.header_offset)
+            if name.isascii() and name.decode() != member.orig_filename:
+                raise ValueError(f"its directory calls the member {name.decode()!r} {member.orig_filename!r}")
+            after = [data_start + member.compress_size + length for length in _DESCRIPTOR_BYTES]
+            if listed.isdisjoint(after):
+                possible_starts += after
+        for start in possible_starts:
+            if start not in listed and self._has(_LOCAL_MAGIC, start):
+                name, _ = self._local_header(start)
+                raise ValueError(f"its directory does not list the member {name.decode(errors='replace')!r}")
+
+    def has_trailing_bytes(self) -> bool:
+        """Whether anything follows the directory and the comment."""
+        return not self._has(_END_MAGIC, self._window.length - len(self.comment) - _END_RECORD_BYTES)
+
+    def open(self, member: zipfile.ZipInfo) -> IO[bytes]:
+        """A member as a file. Reading it to its end checks its CRC-32."""
+        return self._zip.open(member)
+
+    def read(self, member: zipfile.ZipInfo) -> bytes:
+        """A small member, checked."""
+        return self._zip.read(member)
+
+    def pieces(self, member: zipfile.ZipInfo) -> Iterator[bytes]:
+        """A member of any size, inflated if need be. Taking the last piece checks its CRC-32."""
+        with self.open(member) as stream:
+            while piece := stream.read(PIECE_BYTES):
+                yield piece
+
+    def window_of(self, member: zipfile.ZipInfo) -> Window:
+        """Where the bytes of a member that is not compressed lie."""
+        _, data_start = self._local_header(member.header_offset)
+        return self._window.part(data_start, member.file_size)
+
+    def check_crc(self, member: zipfile.ZipInfo) -> None:
+        """Read a member and compare its CRC-32. Threads can do so at once for members that are not compressed."""
+        if not is_stored(member):
+            for _ in self.pieces(member):
+                pass
+            return
+        crc = 0
+        for piece in self.window_of(member).pieces():
+            crc = zlib.crc32(piece, crc)
+        if crc != member.CRC:
+            raise ValueError(f"its member {member.filename!r} does not match its CRC-32")
+
+    def _has(self, magic: bytes, offset: int) -> bool:
+        is_inside = 0 <= offset <= self._window.length - len(magic)
+        return is_inside and self._window.part(offset, len(magic)).readall() == magic
+
+    def _local_header(self, offset: int) -> tuple[bytes, int]:
+        """The name of the member at this offset, and where its bytes begin."""
+        magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(self._window.part(offset, _LOCAL_HEADER.size).readall())
+        if magic != _LOCAL_MAGIC:
+            raise ValueError(f"no member begins at byte {offset:,}, where its directory has one")
+        name_start = offset + _LOCAL_HEADER.size
+        return self._window.part(name_start, name_bytes).readall(), name_start + name_bytes + extra_bytes
 
 
 def is_stored(member: zipfile.ZipInfo) -> bool:
+    """Whether a member lies in the zip as it is, without compression."""
     return member.compress_type == zipfile.ZIP_STORED
 
 
-def member_window(archive: Window, member: zipfile.ZipInfo) -> Window:
-    """Where the bytes of a member that is not compressed lie."""
-    magic, name, extra = _LOCAL_HEADER.unpack(archive.part(member.header_offset, _LOCAL_HEADER.size).readall())
-    if magic != b"PK\x03\x04":
-        raise ValueError(f"the header of {member.filename!r} is not in its place")
-    return archive.part(member.header_offset + _LOCAL_HEADER.size + name + extra, member.file_size)
-
-
-def check_crc(archive: Window, member: zipfile.ZipInfo) -> None:
-    """For a member that is not compressed."""
-    data, crc = member_window(archive, member), 0
-    while piece := data.read(min(_STEP_BYTES, data.length)):
-        crc = zlib.crc32(piece, crc)
-    if crc != member.CRC:
-        raise ValueError(f"its member {member.filename!r} does not match its CRC-32")
-
-
-def add_member(archive: zipfile.ZipFile, file: BinaryIO, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+def add_member(archive: zipfile.ZipFile, file: IO[bytes], name: str, pieces: Iterable[bytes | memoryview]) -> None:
     """Append a member whose bytes are aligned, so that readers can map them. `file` is what `archive` writes to."""
+    header_bytes = _LOCAL_HEADER.size + len(name.encode()) + _FIELD_HEADER.size + _ZIP64_FIELD_BYTES
+    padding = -(file.tell() + header_bytes) % _ALIGNMENT
     member = zipfile.ZipInfo(name)
     member.external_attr = 0o644 << 16
-    padding = -(file.tell() + _LOCAL_HEADER.size + len(name.encode()) + 4 + _ZIP64_FIELD_BYTES) % _ALIGNMENT
-    member.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    member.extra = _FIELD_HEADER.pack(b"FB", padding) + bytes(padding)  # the field that torch pads with
     with archive.open(member, "w", force_zip64=True) as stream:
         for piece in pieces:
             stream.write(piece)

@@ -1,6 +1,7 @@
 """Foreign files and folders, which appear durably and whole, or not at all.
 
-They are built in the same hidden folders as a save's attempts, so that one sweep removes what either leaves.
+They are drafted in the same hidden folders as a save's attempts, so that one sweep removes what either leaves. A draft
+takes its place by a rename. So a link that lies there is replaced, and what it leads to is never written to.
 """
 
 import contextlib
@@ -14,8 +15,7 @@ from typing import BinaryIO
 from zckpt.errors import CheckpointExistsError
 from zckpt.storage.base import lost_race_error
 from zckpt.storage.local import attempts, syscalls
-from zckpt.storage.local import commit as local_commit
-from zckpt.storage.local.attempts import Claim, attempt_name
+from zckpt.storage.local.commit import holds_checkpoint
 from zckpt.storage.local.folders import carry_over, delete, keep_mode, make_folders, settle
 
 
@@ -27,18 +27,27 @@ class FolderKind:
     #: The files by which readers find the rest.
     entry_points: tuple[str, ...]
 
+    def is_in(self, folder: str) -> bool:
+        """Whether the folder has any file of such a checkpoint."""
+        return any(self.own.fullmatch(name) for name in os.listdir(folder))
 
-def check_free(path: str, kind: FolderKind | None, overwrite: bool) -> bool:
-    """Whether there is something to replace at the place of a file, or of a folder of some kind."""
+
+def check_destination(path: str, kind: FolderKind | None, overwrite: bool) -> bool:
+    """Whether there is something to replace at the place of a file (`kind` is None) or a folder.
+
+    Raises CheckpointExistsError if what is there must stay.
+    """
     if not os.path.lexists(path):
         return False
-    if not (os.path.isdir(path) if kind else os.path.isfile(path)) or local_commit.holds_checkpoint(path):
-        raise CheckpointExistsError(
-            f"{path} exists and is not a {'folder' if kind else 'file'} of the target's format, so it is never "
-            "replaced. Choose another path."
-        )
-    if kind and not any(map(kind.own.fullmatch, os.listdir(path))):
-        return False
+    if os.path.exists(path):  # otherwise it is a link that leads nowhere
+        is_same_type = os.path.isdir(path) if kind else os.path.isfile(path)
+        if not is_same_type or holds_checkpoint(path):
+            raise CheckpointExistsError(
+                f"{path} exists and is not a {'folder' if kind else 'file'} of the target's format, so it is never "
+                "replaced. Choose another path."
+            )
+        if kind and not kind.is_in(path):
+            return False
     if not overwrite:
         raise CheckpointExistsError(
             f"{path} is taken. Choose another path, or pass overwrite=True (--overwrite) to replace it."
@@ -48,6 +57,7 @@ def check_free(path: str, kind: FolderKind | None, overwrite: bool) -> bool:
 
 @contextlib.contextmanager
 def durable_file(path: str) -> Iterator[BinaryIO]:
+    """A new file inside a draft, which is synced when the block ends."""
     with open(path, "xb") as file:
         yield file
         file.flush()
@@ -56,60 +66,94 @@ def durable_file(path: str) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def new_file(path: str, overwrite: bool) -> Iterator[BinaryIO]:
+    """A file to write, which appears at `path` when the block ends without an error."""
     parent, name = os.path.split(path)
-    with _workshop(parent, name) as workshop:
-        with durable_file(draft := f"{workshop}/data") as file:
+    with _drafting(parent, name) as draft:
+        with durable_file(draft) as file:
             yield file
-        syscalls.flush_drive(workshop)
-        if check_free(path, None, overwrite):
+        syscalls.flush_drive(draft)
+        if check_destination(path, None, overwrite):
             os.replace(draft, path)
         else:
-            _place(draft, path)
+            _place_new(draft, path)
         settle(parent)
 
 
 @contextlib.contextmanager
 def new_folder(path: str, kind: FolderKind, overwrite: bool) -> Iterator[str]:
-    """Gives a folder to fill with durable files."""
+    """A folder to fill with durable files, which appear at `path` when the block ends without an error."""
     parent, name = os.path.split(path)
-    # A folder that has just a configuration, say, is not exchanged: it may be a mount point, or someone's home.
-    joins = os.path.isdir(path) and not check_free(path, kind, overwrite)
-    with _workshop(path if joins else parent, name) as workshop:
-        os.mkdir(draft := f"{workshop}/data")
+    if os.path.isdir(path) and not check_destination(path, kind, overwrite):
+        # A folder that has just a configuration, say, is not exchanged: it may be a mount point, or someone's home.
+        with _drafting(path, name) as draft:
+            os.mkdir(draft)
+            yield draft
+            _move_files_in(draft, path, kind)
+        return
+    with _drafting(parent, name) as draft:
+        os.mkdir(draft)
         yield draft
-        settle(draft)
-        if joins:
-            _move_in(draft, path, kind)
-            return
-        if check_free(path, kind, overwrite):
-            carry_over(path, draft, kind.own)
-            keep_mode(path, draft)
-            settle(draft)
-            if not syscalls.exchange(draft, path):
-                os.rename(path, f"{workshop}/previous")
-                os.rename(draft, path)
+        if check_destination(path, kind, overwrite):
+            _replace_folder(draft, path, kind.own)
         else:
+            settle(draft)
             os.rename(draft, path)
-        settle(parent)
+            settle(parent)
 
 
 @contextlib.contextmanager
-def _workshop(parent: str, name: str) -> Iterator[str]:
+def in_place_of_link(link: str, own: re.Pattern[str]) -> Iterator[str]:
+    """A path to commit a zckpt checkpoint at, which then replaces `link`. A commit at the link would follow it."""
+    with _drafting(*os.path.split(link)) as draft:
+        yield draft
+        _replace_folder(draft, link, own)
+
+
+@contextlib.contextmanager
+def _drafting(parent: str, name: str) -> Iterator[str]:
+    """The path for a draft of `name`, in a hidden folder that is laid out as `attempts` describes."""
     make_folders(parent)
     label = name if len(os.fsencode(name)) <= attempts.MAX_NAME_BYTES else "convert"
     attempts.sweep(parent, only=label)
-    folder, final = (os.path.join(parent, one) for one in (attempt_name(label, secrets.token_hex(16)), name))
-    claim = Claim(folder, final)
+    folder = os.path.join(parent, attempts.attempt_name(label, secrets.token_hex(16)))
+    final = os.path.join(parent, name)
+    claim = attempts.Claim(folder, final)
     try:
-        yield folder
+        yield f"{folder}/data"
     finally:
         claim.release()
-        if os.path.isdir(f"{folder}/previous") and not os.path.lexists(final):
-            os.rename(f"{folder}/previous", final)
-        delete(folder)
+        if os.path.lexists(f"{folder}/previous"):
+            attempts.retire(folder, final)
+        else:
+            delete(folder)  # with no sync, so that a disk that fails every sync still gets its space back
 
 
-def _place(draft: str, path: str) -> None:
+def _replace_folder(draft: str, path: str, own: re.Pattern[str]) -> None:
+    """Put the draft in the place of a folder or a link, with the user's files from there."""
+    if os.path.isdir(path):
+        carry_over(path, draft, own)
+        keep_mode(path, draft)
+        if os.path.islink(path):
+            _make_links_absolute(draft, path)
+    settle(draft)
+    if not syscalls.exchange(draft, path):
+        os.rename(path, os.path.join(os.path.dirname(draft), "previous"))
+        os.rename(draft, path)
+    settle(os.path.dirname(path))
+
+
+def _make_links_absolute(draft: str, origin: str) -> None:
+    """Links that were copied from a folder that lies elsewhere must still lead where they did."""
+    for folder, subfolders, files in os.walk(draft):
+        for name in subfolders + files:
+            link = os.path.join(folder, name)
+            if os.path.islink(link):
+                os.unlink(link)
+                os.symlink(os.path.realpath(os.path.join(origin, os.path.relpath(link, draft))), link)
+        syscalls.sync_folder(folder)
+
+
+def _place_new(draft: str, path: str) -> None:
     """Give a file its name, unless that is taken."""
     try:
         os.link(draft, path)
@@ -119,13 +163,14 @@ def _place(draft: str, path: str) -> None:
         os.rename(draft, path)  # the file system has no links
 
 
-def _move_in(draft: str, path: str, kind: FolderKind) -> None:
+def _move_files_in(draft: str, path: str, kind: FolderKind) -> None:
+    """One by one, with the entry points last, so that a reader finds all of them or none."""
     placed = []
     try:
-        for name in sorted(os.listdir(draft), key=kind.entry_points.__contains__):
+        for name in sorted(os.listdir(draft), key=lambda name: name in kind.entry_points):
             if name in kind.entry_points:
                 settle(path)
-            _place(f"{draft}/{name}", f"{path}/{name}")
+            _place_new(f"{draft}/{name}", f"{path}/{name}")
             placed.append(f"{path}/{name}")
     except BaseException:
         for file in reversed(placed):

@@ -1,17 +1,19 @@
-"""Tell a source's format by its content, and find the module that reads or writes a format."""
+"""Tell a source's format by its content, and find the reader and the writer of each foreign format."""
 
 import importlib
 import os
 import re
-import zipfile
-from types import ModuleType
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from zckpt.convert.files import archives
 from zckpt.convert.files.inputs import InputFile, interpreting
+from zckpt.convert.files.outputs import FolderKind
 from zckpt.convert.formats import hf_folder
-from zckpt.convert.request import TORCH_ENDINGS
+from zckpt.convert.request import TORCH_ENDINGS, ReadOptions, Request
 from zckpt.convert.state import envelope
-from zckpt.convert.state.contents import some
+from zckpt.convert.state.contents import Contents, some
+from zckpt.convert.state.inventory import Inventory
 from zckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from zckpt.storage.base import Storage
 
@@ -22,23 +24,34 @@ _MODULES = {
     "torch": "torch_file",
     "npz": "npz",
 }
-# What torch.save began with before it wrote zips: this number, pickled.
-_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
-_PICKLE_PROTOCOL = re.compile(rb"\x80[\x02-\x05]")
+# What torch.save began with before it wrote zips: this number, pickled. Protocols 0 and 1 write it as text.
+_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_BINARY_PICKLE = re.compile(rb"\x80[\x02-\x05]")
 
 
-def module_of(name: str) -> ModuleType:
-    """It has `read(file, request)` and `write(inventory, request)`; one for folders also has their `KIND`."""
+@dataclass(frozen=True)
+class Format:
+    """What the module of every foreign format has."""
+
+    read: Callable[[InputFile, ReadOptions], Contents]
+    write: Callable[[Inventory, Request], None]
+    #: None for a format that is a single file.
+    folder_kind: FolderKind | None
+
+
+def format_named(name: str) -> Format:
+    """Imports the format's module only now, since two of them import torch."""
     if name in ("torch", "dcp"):
         try:
             importlib.import_module("torch")
         except ImportError as error:
             raise UsageError(f"The format {name} needs torch. Install zckpt with its `torch` extra.") from error
-    return importlib.import_module(f"zckpt.convert.formats.{_MODULES[name]}")
+    module = importlib.import_module(f"zckpt.convert.formats.{_MODULES[name]}")
+    return Format(module.read, module.write, getattr(module, "KIND", None))
 
 
-def identify(source: Storage) -> tuple[str, InputFile] | None:
-    """A foreign format, and the file to begin with. None leaves the source to zckpt's own reader and its errors."""
+def read_foreign(source: Storage, options: ReadOptions) -> Contents | None:
+    """The contents of a source in a foreign format. None leaves it to zckpt's own reader and its errors."""
     path = source.url
     if source.remote:
         if path.endswith((".safetensors", ".npz", *TORCH_ENDINGS)) and not source.holds_checkpoint():
@@ -46,23 +59,27 @@ def identify(source: Storage) -> tuple[str, InputFile] | None:
         return None
     if not os.path.exists(path) or source.holds_checkpoint():
         return None
-    if os.path.isdir(path):
-        if os.path.exists(metadata := f"{path}/.metadata"):
-            return "dcp", InputFile(metadata)
-        if (weights := hf_folder.entry_point(path)) is None:
-            _explain_folder(path)
-            return None
-        path = weights
-    file = InputFile(path)
-    return _format_of(file), file
+    if os.path.exists(f"{path}/.metadata"):
+        return format_named("dcp").read(InputFile(f"{path}/.metadata"), options)
+    file = hf_folder.entry_point(path) if os.path.isdir(path) else InputFile(path)
+    if file is None:
+        _explain_folder(path)
+        return None
+    return format_named(_format_of(file)).read(file, options)
 
 
 def _explain_folder(path: str) -> None:
+    """Raise for a folder that has no entry point, if its files say what it is."""
     names = sorted(os.listdir(path))
     if any(name.endswith(".distcp") for name in names):
         raise CorruptCheckpointError(
             f"{path} has DCP's data files, but no .metadata: the save did not finish, it used use_collectives=False, "
             "or a copy left out the hidden file. Copy it again, or use another checkpoint."
+        )
+    if "zero_to_fp32.py" in names or any(name.endswith("_optim_states.pt") for name in names):
+        raise CheckpointNotFoundError(
+            f"{path} is a DeepSpeed ZeRO checkpoint, which zckpt does not read. Run the zero_to_fp32.py that DeepSpeed "
+            "wrote with it, and convert the result."
         )
     if files := [name for name in names if name.endswith((".npz", *TORCH_ENDINGS))]:
         raise CheckpointNotFoundError(f"The folder {path} is not a checkpoint. Name a file in it: {some(files)}.")
@@ -75,16 +92,18 @@ def _format_of(file: InputFile) -> str:
         return "safetensors"
     if head.startswith(archives.MAGIC):
         with interpreting(file.path, "a whole zip file, as npz and torch.save write"):
-            names = zipfile.ZipFile(file.window(0, file.size)).namelist()
+            names = [member.filename for member in archives.Archive(file.whole()).members]
         if any(name.partition("/")[2] == "data.pkl" for name in names):
             return "torch"
         if not names or any(name.endswith((".npy", envelope.FILE)) for name in names):
             return "npz"
-    elif _PICKLE_PROTOCOL.match(head) and _OLD_TORCH_MAGIC in head:
+    if head.startswith(b"L%d" % _OLD_TORCH_MAGIC):
         return "torch"
-    elif _PICKLE_PROTOCOL.match(head) and b"torch.distributed.checkpoint" in head:
+    if _BINARY_PICKLE.match(head) and _OLD_TORCH_MAGIC.to_bytes(10, "little") in head:
+        return "torch"
+    if _BINARY_PICKLE.match(head) and b"torch.distributed.checkpoint" in head:
         return "dcp"
-    elif head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
         return "hf"
     raise CorruptCheckpointError(
         f"{file.path} is damaged, or in none of the formats that zckpt converts: safetensors, DCP, torch.save, npz. "

@@ -1,89 +1,116 @@
 """zckpt's own format as a source and as a target."""
 
-import contextlib
-import secrets
+import os
+from collections.abc import Mapping
 from typing import Any
 
-from zckpt.convert.state.contents import Contents, RankValues, Stored
+from msgspec.structs import replace
+
+from zckpt.convert.state.contents import (
+    Contents,
+    ContentsDecoder,
+    RankValues,
+    Stored,
+    VariesByRank,
+    warn_of_other_files,
+)
 from zckpt.convert.state.inventory import Inventory
 from zckpt.engine.chunks.fetch import SavedBuffer
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.chunks.writer import Encoding, new_manifest, write_documents, write_for_all_ranks
-from zckpt.engine.save.planning import check_footprint
-from zckpt.format.manifest import decode_manifest, encode_manifest
-from zckpt.format.names import MANIFEST
-from zckpt.format.values import Decoder
-from zckpt.format.zarr_metadata import documents
+from zckpt.engine.chunks.writer import Encoding
+from zckpt.engine.save.commit import draft_manifest, write_arrays
+from zckpt.format.manifest import TensorInfo
+from zckpt.format.sealing import FORMAT_VERSION
 from zckpt.plan.authorship import Placed, build_tables
+from zckpt.plan.boxes import whole
 from zckpt.plan.ownership import whole_layout
 from zckpt.storage.base import Storage
-from zckpt.threads import thread_count
+from zckpt.storage.local.commit import _OWN
+
+#: What a checkpoint's folder has of its own. Anything else in it is the user's.
+OWN_FILES = _OWN
 
 
 def read(source: Source) -> Contents:
-    manifest, decoder = source.manifest, _Lazy(source)
+    """The contents of a checkpoint. Only its manifest is read now."""
+    manifest = source.manifest
+    by_path = {info.path: _stored(source, name, info) for name, info in manifest.arrays().items()}
+    by_name = {name: by_path[info.path] for name, info in manifest.tensors.items()}
+    with_copies = {
+        name: VariesByRank(entry.world_size, [(by_name[held.tensor], held.ranks) for held in entry.held])
+        for name, entry in manifest.rank_copies.items()
+    }
+    decoder = _SourceDecoder(source, by_name | with_copies)
     return Contents(
-        decoder.decode(manifest.state), manifest.step, decoder.decode(manifest.metadata), manifest.world_size
+        state=decoder.decode(manifest.state),
+        step=manifest.step,
+        metadata=decoder.decode(manifest.metadata),
+        world_size=manifest.world_size,
+        format_version="1.0" if manifest.format_version == "1.0" else FORMAT_VERSION,
     )
 
 
-class _Lazy(Decoder):
-    def __init__(self, source: Source) -> None:
-        self._source, self._manifest = source, source.manifest
-        self._by_path = {
-            info.path: Stored(
-                info.dtype, info.shape, SavedBuffer(source, name), info.library, self._manifest.layouts[info.layout]
-            )
-            for name, info in self._manifest.arrays().items()
-        }
+def _stored(source: Source, name: str, info: TensorInfo) -> Stored:
+    return Stored(
+        info.dtype,
+        info.shape,
+        SavedBuffer(source, name),
+        info.library,
+        order=info.order,
+        placements=info.placements,
+        layout=source.manifest.layouts[info.layout],
+        require_backing=lambda: source.require_backing(name, [whole(info.shape)], info.nbytes),
+    )
 
-    def tensor(self, name: str) -> Stored:
-        return self._by_path[self._manifest.tensors[name].path]
+
+class _SourceDecoder(ContentsDecoder):
+    def __init__(self, source: Source, tensors: Mapping[str, Stored | VariesByRank]) -> None:
+        super().__init__(tensors)
+        self._source = source
 
     def per_rank(self, name: str, world_size: int) -> RankValues:
-        def read_all() -> dict[int, Any]:
-            ranks = [part.rank for part in self._manifest.parts if part.rank < world_size]
-            self._source.load_parts(dict.fromkeys(ranks, name))
-            listed = {rank: self._source.rank_values(rank, name) for rank in ranks}
-            return {rank: self.decode(own[name]) for rank, own in listed.items() if name in own}
+        return RankValues(world_size, lambda: self._read_per_rank(name, world_size))
 
-        return RankValues(world_size, read_all)
+    def _read_per_rank(self, name: str, world_size: int) -> dict[int, Any]:
+        ranks = [part.rank for part in self._source.manifest.parts if part.rank < world_size]
+        self._source.load_parts(dict.fromkeys(ranks, name))
+        nodes = {rank: self._source.rank_values(rank, name) for rank in ranks}
+        return {rank: self.decode(own[name]) for rank, own in nodes.items() if name in own}
+
+
+def warn_of_users_files(source: Source, destination: Storage) -> None:
+    """Name what the user has put into a checkpoint's folder. It stays only if the result replaces that folder."""
+    folder = source.storage.url
+    if not source.storage.remote and folder != destination.url:
+        others = [name for name in os.listdir(folder) if not OWN_FILES.fullmatch(name)]
+        warn_of_other_files(folder, others, "tensors and values")
 
 
 def write(inventory: Inventory, destination: Storage, encoding: Encoding, overwrite: bool) -> None:
     """Write what the tensors' owners would have written. Where the source knows of none, rank 0 owns all."""
-    ties = inventory.ties()
+    ties = inventory.ties
     placed = [
         Placed(
-            name,
-            inventory.keys[name],
-            one.dtype,
-            one.layout or whole_layout(one.shape, [0]),
-            one.library,
-            ties.get(name),
+            name=name,
+            keys=inventory.keys[name],
+            dtype=tensor.dtype,
+            layout=tensor.layout or whole_layout(tensor.shape, [0]),
+            library=tensor.library,
+            tie=ties.get(name),
+            order=tensor.order,
+            placements=tensor.placements,
         )
-        for name, one in inventory.tensors.items()
+        for name, tensor in inventory.tensors.items()
     ]
     tables = build_tables(placed, encoding.chunk_sizes)
+    manifest = draft_manifest(
+        tables,
+        encoding,
+        world_size=inventory.world_size,
+        step=inventory.step,
+        metadata=inventory.metadata,
+        state=inventory.tree,
+    )
+    manifest = replace(manifest, format_version=inventory.format_version, rank_copies=inventory.rank_copies)
     arrays = {tables.tensors[name]: tensor.buffer for tensor, name in inventory.first_names().items()}
-    checkpoint_id, threads = secrets.token_hex(16), thread_count(remote=destination.remote)
-    attempt = destination.begin(checkpoint_id, overwrite=overwrite)
-    try:
-        destination.require_space(check_footprint(tables, encoding, destination.url))
-        with contextlib.closing(destination.join(attempt.ticket)) as sink:
-            index = write_for_all_ranks(sink, arrays, tables, inventory.per_rank, encoding, threads)
-            write_documents(sink, documents(arrays, encoding.compression, packed=encoding.packed), threads)
-            sink.finish()
-        fields = {
-            "world_size": inventory.world_size,
-            "step": inventory.step,
-            "metadata": inventory.metadata,
-            "state": inventory.tree,
-        }
-        raw = encode_manifest(
-            new_manifest(tables, encoding, id=checkpoint_id, root=attempt.root, parts=index, **fields)
-        )
-        decode_manifest(raw, f"The new {MANIFEST}")  # whatever the source held, what is committed must open again
-        attempt.commit(raw)
-    finally:
-        attempt.abort()
+    write_arrays(destination, manifest, arrays, inventory.per_rank, overwrite=overwrite)

@@ -5,13 +5,15 @@ The safetensors library writes only tensors that are in memory whole, and reads 
 
 import json
 import math
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 import msgspec
 
-from zckpt.convert.files.inputs import FileBuffer, InputFile, Window, interpreting
+from zckpt.convert.files.buffers import FileBuffer
+from zckpt.convert.files.inputs import InputFile, Window, interpreting
 from zckpt.convert.files.outputs import new_file
-from zckpt.convert.request import Request
+from zckpt.convert.request import ReadOptions, Request
 from zckpt.convert.state import envelope
 from zckpt.convert.state.contents import Contents, Refused, Stored
 from zckpt.convert.state.inventory import Inventory
@@ -20,7 +22,9 @@ from zckpt.format.dtypes import ITEMSIZE
 from zckpt.format.limits import Shape, Size
 from zckpt.format.values import entries
 
+_KIND = "a safetensors file"
 _METADATA = "__metadata__"
+_LENGTH_BYTES = 8
 # The library refuses a longer header.
 _MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {
@@ -45,44 +49,61 @@ class _Entry(msgspec.Struct, frozen=True):
     data_offsets: tuple[Size, Size]
 
 
-def read(file: InputFile, request: Request) -> Contents:
+def read(file: InputFile, options: ReadOptions) -> Contents:
+    """The contents of one file. Only its header is read now."""
     tensors, metadata = read_header(file)
-    with interpreting(file.path, "a safetensors file"):
+    with interpreting(file.path, _KIND):
         return assemble(tensors, metadata, file.path)
 
 
-def assemble(tensors: dict[str, Any], metadata: dict[str, str], path: str) -> Contents:
-    # Any other text under that key is the user's own.
-    note = metadata.pop(envelope.KEY) if metadata.get(envelope.KEY, "").startswith(envelope.OPENING) else None
-    return envelope.unflatten(note, Contents(tensors, metadata=metadata), path)
+def assemble(tensors: dict[str, Stored | Refused], metadata: dict[str, str], path: str) -> Contents:
+    """The contents of one file or of several shards, from what `read_header` gives."""
+    if not envelope.is_envelope(metadata.get(envelope.KEY, "")):
+        return Contents(tensors, metadata=metadata)
+    text = metadata.pop(envelope.KEY)
+    return envelope.apply(text, Contents(tensors, metadata=metadata), tensors, path)
 
 
 def read_header(file: InputFile) -> tuple[dict[str, Stored | Refused], dict[str, str]]:
-    with interpreting(file.path, "a safetensors file"):
-        if (length := int.from_bytes(file.head[:8], "little")) > _MAX_HEADER_BYTES:
+    """A file's tensors by name, and its metadata."""
+    with interpreting(file.path, _KIND):
+        length = int.from_bytes(file.head[:_LENGTH_BYTES], "little")
+        if length > _MAX_HEADER_BYTES:
             raise ValueError(f"its header claims {length:,} bytes, over the limit of {_MAX_HEADER_BYTES:,}")
-        header = json.loads(file.window(8, length).readall().decode(), object_pairs_hook=unique_keys)
+        header = json.loads(file.window(_LENGTH_BYTES, length).readall().decode(), object_pairs_hook=unique_keys)
         metadata = msgspec.convert(header.pop(_METADATA, None) or {}, dict[str, str])
         listed = msgspec.convert(header, dict[str, _Entry])
-        end = 0
-        for start, stop in sorted(entry.data_offsets for entry in listed.values()):
-            if start != end or stop < start:
-                raise ValueError(f"its tensors overlap, or leave a gap, at byte {end:,} of the data")
-            end = stop
-        if 8 + length + end != file.size:
-            raise ValueError(f"it has {file.size:,} bytes, and its header describes {8 + length + end:,}")
-        data, library = file.window(8 + length, end), "torch" if metadata.get("format", "pt") == "pt" else "numpy"
+        data = file.whole().rest(_LENGTH_BYTES + length)
+        _check_end_to_end(listed.values(), data.length)
+        library = _library_of(metadata)
         return {name: _tensor(name, entry, data, library) for name, entry in listed.items()}, metadata
 
 
+def _check_end_to_end(listed: Iterable[_Entry], data_bytes: int) -> None:
+    end = 0
+    for start, stop in sorted(entry.data_offsets for entry in listed):
+        if start != end or stop < start:
+            raise ValueError(f"its tensors overlap, or leave a gap, at byte {end:,} of the data")
+        end = stop
+    if end != data_bytes:
+        raise ValueError(f"it has {data_bytes:,} bytes of data, and its header describes {end:,}")
+
+
+def _library_of(metadata: dict[str, str]) -> str:
+    return "torch" if metadata.get("format", "pt") == "pt" else "numpy"
+
+
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+    """An `object_pairs_hook` for `json`, which by itself would keep the last of two equal keys."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
         raise ValueError("it has the same key twice")
     return found
 
 
 def _tensor(name: str, entry: _Entry, data: Window, library: str) -> Stored | Refused:
-    if (dtype := _DTYPES.get(entry.dtype)) is None:
+    dtype = _DTYPES.get(entry.dtype)
+    if dtype is None:
         return Refused(
             UnsupportedValueError(
                 f"{name!r} has the dtype {entry.dtype[:40]!r}, which zckpt lacks. Store it as U8, or choose a subtree "
@@ -96,13 +117,14 @@ def _tensor(name: str, entry: _Entry, data: Window, library: str) -> Stored | Re
 
 
 def write(inventory: Inventory, request: Request) -> None:
+    """Write one file."""
     metadata = header_metadata(inventory)
     with new_file(request.destination.url, request.overwrite) as file:
         write_tensors(file, inventory.tensors, metadata)
 
 
 def header_metadata(inventory: Inventory) -> dict[str, str]:
-    """The metadata that is text, and a note of all else if there is more. Refuses what safetensors cannot hold."""
+    """The metadata that is text, and an envelope if there is more. Refuses what safetensors cannot hold."""
     for name, tensor in inventory.tensors.items():
         if tensor.dtype not in _CODES or name == _METADATA:
             raise UnsupportedValueError(
@@ -111,24 +133,26 @@ def header_metadata(inventory: Inventory) -> dict[str, str]:
             )
     given = entries(inventory.metadata) or {}
     text = {key: one for key, one in given.items() if isinstance(key, str) and isinstance(one, str)}
-    looks_like_note = text.get(envelope.KEY, "").startswith(envelope.OPENING)
-    if len(text) == len(given) and not (looks_like_note or envelope.is_needed(inventory)):
+    # Text of the user's own that would be taken for an envelope must go inside a real one.
+    is_metadata_plain = len(text) == len(given) and not envelope.is_envelope(text.get(envelope.KEY, ""))
+    if is_metadata_plain and not envelope.is_needed(inventory):
         return text
     # Where a file has any metadata, transformers 4 wants the format among it.
     text.setdefault("format", "pt")
-    note = envelope.seal(inventory, "torch" if text["format"] == "pt" else "numpy")
-    return text | {envelope.KEY: note}
+    return text | {envelope.KEY: envelope.encode(inventory, _library_of(text))}
 
 
 def write_tensors(file: BinaryIO, tensors: dict[str, Stored], metadata: dict[str, str]) -> None:
-    # The widest first, so that every tensor is aligned.
-    order = sorted(tensors, key=lambda name: -ITEMSIZE[tensors[name].dtype])
-    header: dict[str, Any] = ({_METADATA: metadata} if metadata else {}) | dict.fromkeys(tensors)
+    """The header lists the tensors as they are given. Their bytes lie widest dtype first, so that all are aligned."""
+    widest_first = sorted(tensors, key=lambda name: -ITEMSIZE[tensors[name].dtype])
+    offsets = {}
     end = 0
-    for name in order:
-        tensor = tensors[name]
-        header[name] = _Entry(_CODES[tensor.dtype], tensor.shape, (end, end + tensor.nbytes))
-        end += tensor.nbytes
+    for name in widest_first:
+        offsets[name] = (end, end + tensors[name].nbytes)
+        end += tensors[name].nbytes
+    header: dict[str, object] = {_METADATA: metadata} if metadata else {}
+    for name, tensor in tensors.items():
+        header[name] = _Entry(_CODES[tensor.dtype], tensor.shape, offsets[name])
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     if len(text) > _MAX_HEADER_BYTES:
@@ -136,6 +160,6 @@ def write_tensors(file: BinaryIO, tensors: dict[str, Stored], metadata: dict[str
             f"The names and plain values take {len(text):,} bytes, and safetensors allows {_MAX_HEADER_BYTES:,}. "
             "Choose a subtree (--subtree), or another format."
         )
-    file.write(len(text).to_bytes(8, "little") + text)
-    for name in order:
+    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    for name in widest_first:
         file.writelines(tensors[name].stream())

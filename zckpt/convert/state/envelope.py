@@ -1,23 +1,30 @@
-"""A JSON note that rides in a foreign file, out of its readers' way, with what that format has no place for."""
+"""The envelope: JSON inside a foreign file, where its readers ignore it, with what that format has no place for.
+
+A conversion back restores the state from it. Another tool may have changed the tensors and kept the envelope, so it is
+believed only as far as it still fits them.
+"""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
 
 from zckpt.convert.state.casting import as_dtype
-from zckpt.convert.state.contents import Contents, Stored, TreeDecoder, log
+from zckpt.convert.state.contents import Contents, ContentsDecoder, Stored, log
 from zckpt.convert.state.inventory import Inventory
 from zckpt.format.dtypes import EXTENDED
-from zckpt.format.limits import Size
+from zckpt.format.limits import Shape, Size
 from zckpt.format.values import TAG, Decoder, Node, references
 
+#: Its key in a format's own metadata, and its name as a member of a zip.
 KEY = "zckpt"
 FILE = "zckpt.json"
-OPENING = '{"version":'
 
 
 class Envelope(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The members of the JSON. Tensors go by the names that the tree gives them."""
+
     version: Literal[1]
     step: Size | None
     metadata: Node
@@ -29,63 +36,80 @@ class Envelope(msgspec.Struct, frozen=True, omit_defaults=True):
     libraries: dict[str, str] = {}
     #: The true dtypes of tensors that are stored as float32.
     widened: dict[str, str] = {}
+    #: The order of the axes in memory, where it is not C order.
+    orders: dict[str, Shape] = {}
 
 
 def is_needed(inventory: Inventory) -> bool:
-    """Whether there is more to the state than tensors by name."""
-    return inventory.step is not None or inventory.tree != {
-        name: {TAG: "tensor", "name": name} for name in inventory.tensors
-    }
+    """Whether there is more to the state than separate tensors in C order, by name."""
+    flat_tree = {name: {TAG: "tensor", "name": name} for name in inventory.tensors}
+    has_orders = any(tensor.order for tensor in inventory.tensors.values())
+    return inventory.step is not None or inventory.tree != flat_tree or has_orders or bool(inventory.ties)
 
 
-def seal(inventory: Inventory, usual_library: str, widened: dict[str, str] | None = None) -> str:
-    libraries = {name: one.library for name, one in inventory.tensors.items() if one.library != usual_library}
-    return _text(
-        Envelope(1, inventory.step, inventory.metadata, inventory.tree, inventory.ties(), libraries, widened or {})
+def encode(inventory: Inventory, usual_library: str, widened: dict[str, str] | None = None) -> str:
+    """The envelope of a whole state. `usual_library` is the one that the format's reader gives every tensor."""
+    tensors = inventory.tensors
+    envelope = Envelope(
+        version=1,
+        step=inventory.step,
+        metadata=inventory.metadata,
+        state=inventory.tree,
+        ties=inventory.ties,
+        libraries={name: tensor.library for name, tensor in tensors.items() if tensor.library != usual_library},
+        widened=widened or {},
+        orders={name: tensor.order for name, tensor in tensors.items() if tensor.order},
     )
-
-
-def seal_heading(inventory: Inventory) -> str:
-    """Just the step and the metadata."""
-    return _text(Envelope(1, inventory.step, inventory.metadata))
-
-
-def _text(envelope: Envelope) -> str:
     return msgspec.json.encode(envelope).decode()
 
 
-def unseal(text: str | bytes, found: Contents, tensors: dict[str, Stored]) -> tuple[Contents, bool]:
-    """`found` with what the note adds, and whether the note's tree took the place of the state."""
-    note = msgspec.json.decode(text, type=Envelope)
-    found = dataclasses.replace(found, step=note.step, metadata=found.metadata | dict(Decoder().decode(note.metadata)))
-    if note.state is None or {node["name"] for node in references(note.state)} != tensors.keys():
-        return found, False
-    restored = {}
-    for name, tensor in tensors.items():
-        if note.widened.get(name) in EXTENDED and tensor.dtype == "float32":
-            tensor = as_dtype(tensor, note.widened[name])
-        restored[name] = dataclasses.replace(tensor, library=note.libraries.get(name, tensor.library))
-    for name, first in note.ties.items():
-        # A tool may have changed one of the copies, and left the note as it was.
-        if _are_equal(restored[name], restored[first]):
-            restored[name] = restored[first]
-    if not isinstance(state := TreeDecoder(restored.__getitem__).decode(note.state), dict):
-        raise ValueError("the state in its note is not a mapping")
-    return dataclasses.replace(found, state=state), True
+def encode_step_and_metadata(inventory: Inventory) -> str:
+    """The envelope for a format that keeps all of the state itself."""
+    return msgspec.json.encode(Envelope(version=1, step=inventory.step, metadata=inventory.metadata)).decode()
 
 
-def unflatten(text: str | bytes | None, found: Contents, path: str) -> Contents:
-    """For the formats that know only tensors by name."""
-    if text is None:
+def is_envelope(text: str) -> bool:
+    """Tells an envelope from a user's own text under the same key."""
+    return text.startswith('{"version":')
+
+
+def apply(text: str | bytes, found: Contents, held: Mapping[str, object], path: str) -> Contents:
+    """`found`, which is what the format itself gives, with what the envelope adds.
+
+    `held` is all that the file holds and the envelope does not: the tensors by name, unless a tool has added more.
+    """
+    envelope = msgspec.json.decode(text, type=Envelope)
+    metadata = found.metadata | dict(Decoder().decode(envelope.metadata))
+    found = dataclasses.replace(found, step=envelope.step, metadata=metadata)
+    if envelope.state is None:
         return found
-    contents, fits = unseal(text, found, found.state)
-    if not fits:
+    tensors = {name: value for name, value in held.items() if isinstance(value, Stored)}
+    expected = {node["name"] for node in references(envelope.state)}
+    if not expected == tensors.keys() == held.keys():
         log.warning(
-            "Tensors were added to or removed from %s after zckpt wrote it. They are converted under flat names, "
-            "without the nesting and the plain values that it recorded.",
+            "Tensors were added to or removed from %s after zckpt wrote it. It is converted as its own format shows "
+            "it, without the nesting and the plain values that zckpt recorded.",
             path,
         )
-    return contents
+        return found
+    state = ContentsDecoder(_restore_tensors(envelope, tensors)).decode(envelope.state)
+    if not isinstance(state, dict):
+        raise ValueError("the state that zckpt recorded in it is not a mapping")
+    return dataclasses.replace(found, state=state)
+
+
+def _restore_tensors(envelope: Envelope, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    restored = {}
+    for name, tensor in tensors.items():
+        if envelope.widened.get(name) in EXTENDED and tensor.dtype == "float32":
+            tensor = as_dtype(tensor, envelope.widened[name])
+        if name in envelope.orders and sorted(envelope.orders[name]) == list(range(len(tensor.shape))):
+            tensor = dataclasses.replace(tensor, order=envelope.orders[name])
+        restored[name] = dataclasses.replace(tensor, library=envelope.libraries.get(name, tensor.library))
+    for name, first in envelope.ties.items():
+        if _are_equal(restored[name], restored[first]):
+            restored[name] = restored[first]
+    return restored
 
 
 def _are_equal(first: Stored, second: Stored) -> bool:

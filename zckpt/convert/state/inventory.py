@@ -6,23 +6,31 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from zckpt.convert.state.contents import Contents, RankValues, Refused, Stored, log, some
+from zckpt.convert.state.contents import Contents, Labelled, RankValues, Refused, Stored, VariesByRank, log, some
+from zckpt.engine.state.tensors import Tensor
 from zckpt.errors import UnsupportedValueError
 from zckpt.format import values
 from zckpt.format.names import Keys, name_of
+from zckpt.format.rank_copies import PREFIX, Held, RankCopies
+from zckpt.format.ranks import RankList
 from zckpt.format.values import TAG, Node
 
 
 @dataclass
 class Inventory:
+    """The tree and the metadata are nodes, as in the manifest. A tied tensor is listed under each of its names."""
+
     step: int | None
     metadata: Node
     world_size: int
+    format_version: str
     tree: Node = None
     tensors: dict[str, Stored] = field(default_factory=dict)
     keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
     #: The nodes of each rank's own values, by name.
     per_rank: defaultdict[int, dict[str, Node]] = field(default_factory=lambda: defaultdict(dict))
+    #: As in the manifest. The copies are among `tensors`.
+    rank_copies: dict[str, RankCopies] = field(default_factory=dict)
 
     def first_names(self) -> dict[Stored, str]:
         """Each distinct tensor, with the first of its names."""
@@ -31,76 +39,110 @@ class Inventory:
             first.setdefault(tensor, name)
         return first
 
+    @property
     def ties(self) -> dict[str, str]:
         """The first name of each tensor that has several, by its later ones."""
         first = self.first_names()
         return {name: first[tensor] for name, tensor in self.tensors.items() if first[tensor] != name}
 
     def mapped(self, change: Callable[[str, Stored], Stored]) -> "Inventory":
-        """With each tensor changed. Ties hold."""
+        """With each distinct tensor changed once, given its first name, so that ties hold."""
         new = {tensor: change(name, tensor) for tensor, name in self.first_names().items()}
         return dataclasses.replace(self, tensors={name: new[tensor] for name, tensor in self.tensors.items()})
 
 
 def take_apart(contents: Contents, *, keeps_ranks: bool) -> Inventory:
-    """Unless the target `keeps_ranks`, per-rank values become lists."""
+    """Raises the error of any entry that cannot be converted, and warns of those that change.
+
+    Unless the target `keeps_ranks`, per-rank values become lists, and rank copies are left out.
+    """
     walk = _Walk(contents, keeps_ranks)
     walk.inventory.tree = values.encode(contents.state, (), walk.encode)
-    if walk.listed:
-        log.warning("Only zckpt has per-rank values; these become lists with an entry per rank: %s.", some(walk.listed))
-    if walk.simplified:
-        log.warning("These keep their contents but not their class: %s.", some(walk.simplified))
+    for names, text in (
+        (walk.made_lists, "Only zckpt has per-rank values; these become lists with an entry per rank"),
+        (walk.lost_copies, "Only zckpt has rank copies; these differed by rank, and only the lowest rank's is written"),
+        (walk.lost_classes, "These keep their contents but not their class"),
+    ):
+        if names:
+            log.warning("%s: %s.", text, some(names))
     return walk.inventory
 
 
+def check_convertible(contents: Contents) -> None:
+    """Raise what `take_apart` would, without its warnings."""
+    values.encode(contents.state, (), _Walk(contents, keeps_ranks=True).encode)
+
+
 class _Walk:
+    """`values.encode` goes through the plain values, and hands everything else to `encode`."""
+
     def __init__(self, contents: Contents, keeps_ranks: bool) -> None:
-        self.inventory = Inventory(contents.step, values.encode(contents.metadata, ("metadata",)), contents.world_size)
-        self.listed: list[str] = []
-        self.simplified: list[str] = []
-        self._describe, self._keeps_ranks = contents.describe, keeps_ranks
+        metadata = values.encode(contents.metadata, ("metadata",))
+        self.inventory = Inventory(contents.step, metadata, contents.world_size, contents.format_version)
+        #: The names to warn of.
+        self.made_lists: list[str] = []
+        self.lost_copies: list[str] = []
+        self.lost_classes: list[str] = []
+        self._describe = contents.describe
+        self._keeps_ranks = keeps_ranks
         self._names: set[str] = set()
         self._by_identity: dict[Hashable, Stored] = {}
 
     def encode(self, value: Any, keys: Keys) -> Node:
         if isinstance(value, Refused):
             raise value.error
+        if isinstance(value, Stored):
+            return self._tensor(value, keys)
+        if isinstance(value, VariesByRank):
+            return self._tensor_with_copies(value, keys)
         if isinstance(value, RankValues):
             return self._rank_values(value, keys)
-        if (tensor := self._tensor(value, name_of(keys))) is not None:
-            name = self._claim(keys)
-            self.inventory.tensors[name], self.inventory.keys[name] = tensor, tuple(map(str, keys))
-            return {TAG: "tensor", "name": name}
-        if (plain := _plain(value)) is None:
-            raise UnsupportedValueError(
-                f"Cannot convert {name_of(keys)!r}: it is a {type(value).__qualname__}, which only a pickle can hold. "
-                "Choose a subtree without it (--subtree), or teach it to zckpt with zckpt.register_type."
-            )
-        self.simplified.append(name_of(keys))
-        return values.encode(plain, keys, self.encode)
+        if isinstance(value, Labelled):
+            return values.with_class(values.encode(dict(value), keys, self.encode), value.label)
+        return self._unpickled(value, keys)
 
-    def _tensor(self, value: Any, name: str) -> Stored | None:
-        if isinstance(value, Stored):
-            return value
-        if (found := self._describe(value, name)) is None:
-            return None
-        if found.is_distributed or found.dtype is None:
-            raise UnsupportedValueError(
-                f"{name!r} is one rank's piece of a distributed tensor, so the source does not hold all of it. "
-                "Load it in the job that wrote it, and save with zckpt there."
-            )
-        tensor = Stored(found.dtype, tuple(found.shape), found.pieces[0].buffer, found.library)
-        return tensor if found.identity is None else self._by_identity.setdefault(found.identity, tensor)
+    def _tensor(self, tensor: Stored, keys: Keys) -> Node:
+        if tensor.require_backing:
+            tensor.require_backing()
+        name = self._claim(keys)
+        self.inventory.tensors[name] = tensor
+        self.inventory.keys[name] = tuple(map(str, keys))
+        return {TAG: "tensor", "name": name}
+
+    def _tensor_with_copies(self, value: VariesByRank, keys: Keys) -> Node:
+        (ordinary, its_ranks), *copies = value.held
+        node = self._tensor(ordinary, keys)
+        if not self._keeps_ranks:
+            self.lost_copies.append(node["name"])
+            return node
+        held = [Held(node["name"], its_ranks)]
+        for copy, ranks in copies:
+            copy_node = self._tensor(copy, (PREFIX, *keys, RankList(ranks)[0]))
+            held.append(Held(copy_node["name"], ranks))
+        self.inventory.rank_copies[node["name"]] = RankCopies(value.world_size, tuple(held))
+        return node
 
     def _rank_values(self, value: RankValues, keys: Keys) -> Node:
-        own = value.read()
+        by_rank = value.read()
         if not self._keeps_ranks:
-            self.listed.append(name_of(keys))
-            return values.encode([own.get(rank) for rank in range(value.world_size)], keys, self.encode)
+            self.made_lists.append(name_of(keys))
+            return values.encode([by_rank.get(rank) for rank in range(value.world_size)], keys, self.encode)
         name = self._claim(keys)
-        for rank, one in own.items():
-            self.inventory.per_rank[rank][name] = values.encode(one, (*keys, rank), self.encode)
+        for rank, own in by_rank.items():
+            self.inventory.per_rank[rank][name] = values.encode(own, (*keys, rank), self.encode)
         return {TAG: "per_rank", "name": name, "world_size": value.world_size}
+
+    def _unpickled(self, value: Any, keys: Keys) -> Node:
+        """A tensor in memory, or an object of any class, as a trusted pickle may hold."""
+        name = name_of(keys)
+        described = self._describe(value, name)
+        if described is not None:
+            tensor = _in_memory(described, name)
+            if described.identity is not None:
+                tensor = self._by_identity.setdefault(described.identity, tensor)
+            return self._tensor(tensor, keys)
+        self.lost_classes.append(name)
+        return values.encode(_plain_contents(value, name), keys, self.encode)
 
     def _claim(self, keys: Keys) -> str:
         name = name_of(keys)
@@ -113,12 +155,30 @@ class _Walk:
         return name
 
 
-def _plain(value: Any) -> Any:
-    """The contents of a container of some other class, as a trusted pickle may hold; None for anything else."""
+def _in_memory(tensor: Tensor, name: str) -> Stored:
+    if tensor.is_distributed or tensor.dtype is None:
+        raise UnsupportedValueError(
+            f"{name!r} is one rank's piece of a distributed tensor, so the source does not hold all of it. "
+            "Load it in the job that wrote it, and save with zckpt there."
+        )
+    try:
+        return Stored(tensor.dtype, tuple(tensor.shape), tensor.pieces[0].buffer, tensor.library, tensor.order)
+    except ValueError as error:
+        raise UnsupportedValueError(
+            f"Cannot convert {name!r}: {error}. Choose a subtree without it (--subtree)."
+        ) from error
+
+
+def _plain_contents(value: Any, name: str) -> object:
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, list | tuple):
-        return list(value) if isinstance(value, list) else tuple(value)
+    if isinstance(value, list):
+        return list(value)
+    if isinstance(value, tuple):
+        return tuple(value)
     if not isinstance(value, type) and callable(getattr(value, "state_dict", None)):
         return value.state_dict()
-    return None
+    raise UnsupportedValueError(
+        f"Cannot convert {name!r}: it is a {type(value).__qualname__}, which only a pickle can hold. "
+        "Choose a subtree without it (--subtree), or teach it to zckpt with zckpt.register_type."
+    )

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from zckpt.convert.formats.pickles import untrusted
+from zckpt.convert.formats.torch_file.pickles import untrusted
 from zckpt.convert.state import envelope
 from zckpt.plan.boxes import Box, Index, box_at, shape_of
 
 _PACKAGE = "torch.distributed.checkpoint"
+# What a `.metadata` may name without trust.
 _RECORDS = {
     f"{_PACKAGE}.filesystem": {"_StorageInfo"},
     f"{_PACKAGE}.metadata": {
@@ -24,6 +25,8 @@ _RECORDS = {
         "TensorStorageMetadata",
         "_MEM_FORMAT_ENCODING",
     },
+    # Megatron adds the plans of its ranks.
+    f"{_PACKAGE}.planner": {"BytesIOWriteData", "SavePlan", "TensorWriteData", "WriteItem", "WriteItemType"},
     "torch.distributed._shard.sharded_tensor.metadata": {"MEM_FORMAT_ENCODING", "TensorProperties"},
     "torch.serialization": {"_get_layout"},
     # The path that the checkpoint was saved to.
@@ -45,18 +48,23 @@ class Place:
 
 @dataclass(frozen=True)
 class TensorItem:
+    """A tensor, and where each of its chunks lies."""
+
     dtype: str
     shape: Index
-    chunks: list[tuple[Box, Place]]
+    chunks: dict[Box, Place]
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Everything goes by its flat name: its keys joined by dots."""
+    """What `.metadata` says. Everything goes by its flat name: its keys joined by dots."""
 
     items: dict[str, TensorItem | Place]
     keys: dict[str, tuple[str | int, ...]]
-    note: str | None
+    #: Only in a folder that zckpt wrote.
+    envelope: str | None
+    #: The names of the data files, in a listing that was read.
+    files: frozenset[str] = frozenset()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -64,7 +72,8 @@ class _Unpickler(pickle.Unpickler):
 
     def __init__(self, data: bytes, path: str, trusted: bool) -> None:
         super().__init__(io.BytesIO(data))
-        self._path, self._trusted = path, trusted
+        self._path = path
+        self._trusted = trusted
 
     def find_class(self, module: str, name: str) -> Any:
         if name in _RECORDS.get(module, ()):
@@ -82,6 +91,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Record:
+    """Stands for an object of one of DCP's classes. `state` has its fields."""
+
     state: Any = None
 
     def __init__(self, *arguments: object) -> None:
@@ -92,8 +103,10 @@ class _Record:
 
 
 def decode(data: bytes, path: str, *, trusted: bool) -> Listing:
+    """The listing in the bytes of a `.metadata`. If they are malformed, an error of any class may be raised."""
     fields = _Unpickler(data, path, trusted).load().state
-    places = {}
+    # By flat name and, for a chunk, its offsets.
+    places: dict[tuple[str, Index | None], Place] = {}
     for index, info in fields["storage_data"].items():
         where = info.state
         transforms = tuple(where.get("transform_descriptors") or ())
@@ -103,37 +116,46 @@ def decode(data: bytes, path: str, *, trusted: bool) -> Listing:
     for name, item in fields["state_dict_metadata"].items():
         if type(item).__name__ == "BytesStorageMetadata":
             items[name] = places[name, None]
-            continue
-        chunks = [
-            (box_at(chunk.state["offsets"], chunk.state["sizes"]), places[name, chunk.state["offsets"]])
-            for chunk in item.state["chunks"]
-            if all(chunk.state["sizes"])
-        ]
-        properties = item.state["properties"].state
-        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        items[name] = TensorItem(dtype, item.state["size"], chunks)
+        else:
+            items[name] = _tensor_item(name, item.state, places)
     nesting = fields.get("planner_data")
-    keys = {name: tuple(nesting.get(name, [name]) if isinstance(nesting, dict) else [name]) for name in items}
-    return Listing(items, keys, fields.get(envelope.KEY))
+    if not isinstance(nesting, dict):  # the state was flat already, or its planner did not flatten
+        nesting = {}
+    keys = {name: tuple(nesting.get(name, [name])) for name in items}
+    files = frozenset(place.file.partition("/")[0] for place in places.values())
+    return Listing(items, keys, fields.get(envelope.KEY), files)
+
+
+def _tensor_item(name: str, fields: dict[str, Any], places: dict[tuple[str, Index | None], Place]) -> TensorItem:
+    chunks = {}  # a replicated chunk may be listed once for each rank that has it
+    for chunk in fields["chunks"]:
+        offsets, sizes = chunk.state["offsets"], chunk.state["sizes"]
+        if all(sizes):
+            chunks[box_at(offsets, sizes)] = places[name, offsets]
+    properties = fields["properties"].state
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]  # by torch's version
+    return TensorItem(dtype, fields["size"], chunks)
 
 
 def encode(listing: Listing) -> bytes:
+    """The bytes of a `.metadata`. The envelope is an attribute that DCP does not know."""
     from torch.distributed.checkpoint import filesystem, metadata
 
     described: dict[str, Any] = {}
     places = {}
     for name, item in listing.items.items():
         if isinstance(item, Place):
-            described[name], places[metadata.MetadataIndex(name)] = metadata.BytesStorageMetadata(), item
+            described[name] = metadata.BytesStorageMetadata()
+            places[metadata.MetadataIndex(name)] = item
             continue
         chunks = []
-        for number, (box, place) in enumerate(item.chunks):
+        for number, (box, place) in enumerate(item.chunks.items()):
             offsets = torch.Size(start for start, _ in box)
             chunks.append(metadata.ChunkStorageMetadata(offsets, torch.Size(shape_of(box))))
             places[metadata.MetadataIndex(name, offsets, number)] = place
         properties = metadata.TensorProperties(getattr(torch, item.dtype))
         described[name] = metadata.TensorStorageMetadata(properties, torch.Size(item.shape), chunks)
     storage = {index: filesystem._StorageInfo(one.file, one.offset, one.length) for index, one in places.items()}
-    whole = metadata.Metadata(described, listing.keys, storage, metadata.StorageMeta(), "1.0.0")
-    vars(whole)[envelope.KEY] = listing.note
-    return pickle.dumps(whole, protocol=4)
+    result = metadata.Metadata(described, listing.keys, storage, metadata.StorageMeta(), "1.0.0")
+    vars(result)[envelope.KEY] = listing.envelope
+    return pickle.dumps(result, protocol=4)

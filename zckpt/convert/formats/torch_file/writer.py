@@ -1,4 +1,4 @@
-"""A file from `torch.save`: a zip with one pickle, and a member for each tensor's storage.
+"""Write a file that `torch.load` reads.
 
 `torch.save` wants all tensors in memory, so the zip is written here, with the private names that torch's own files use.
 """
@@ -14,14 +14,14 @@ from typing import Any
 import torch
 
 from zckpt.convert.files import archives
-from zckpt.convert.files.inputs import InputFile, interpreting, row_major
 from zckpt.convert.files.outputs import new_file
-from zckpt.convert.formats import pickles
+from zckpt.convert.formats.torch_file import pickles
 from zckpt.convert.request import Request
 from zckpt.convert.state import envelope
-from zckpt.convert.state.contents import Contents, Stored, log, some
+from zckpt.convert.state.contents import Stored, log, some
 from zckpt.convert.state.inventory import Inventory
-from zckpt.errors import UsageError
+from zckpt.convert.state.ordering import stream_in_order
+from zckpt.engine.state.memory_order import strides_of
 
 _ROOT = "archive"
 # Types that are younger than these have untyped storage, which torch reads from 2.1 on.
@@ -41,35 +41,10 @@ _STORAGES = {
 }
 
 
-def read(file: InputFile, request: Request) -> Contents:
-    with interpreting(file.path, "a file from torch.save"):
-        window = file.window(0, file.size)
-        members = pickles.checked_members(window) if file.head.startswith(archives.MAGIC) else []
-        by_name = {member.filename.partition("/")[2]: member for member in members}
-        if "constants.pkl" in by_name:
-            raise UsageError(f"{file.path} is a TorchScript program. Load it, and save its state_dict().")
-        # torch would map a compressed member as if it were not.
-        can_map = bool(members) and all(map(archives.is_stored, members))
-        # By name, torch.load would take any file that ends in .safetensors for one.
-        with open(file.path, "rb") as stream:
-            by_path = can_map and not file.path.endswith(".safetensors")
-            state = pickles.load(
-                file.path if by_path else stream, file.path, trusted=request.trust_pickle, mmap=by_path
-            )
-        if isinstance(state, torch.nn.Module):
-            log.warning("%s holds a whole module. Its state_dict() is converted.", file.path)
-            state = state.state_dict()
-        if not isinstance(state, dict):
-            log.warning("%s holds a %s, which gets the name 'value'.", file.path, type(state).__name__)
-            state = {"value": state}
-        contents = pickles.contents_of(state)
-        if envelope.FILE not in by_name:
-            return contents
-        return envelope.unseal(zipfile.ZipFile(window).read(by_name[envelope.FILE]), contents, {})[0]
-
-
 @dataclass(frozen=True)
 class _Storage:
+    """The elements of a tensor, which lie outside the pickle."""
+
     tensor: Stored
 
 
@@ -82,8 +57,10 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Stored):
             return NotImplemented
+        offset, requires_grad = 0, False
         hooks: OrderedDict[int, Any] = OrderedDict()
-        fields = (_Storage(value), 0, value.shape, row_major(value.shape), False, hooks)
+        strides = strides_of(value.shape, value.order)
+        fields = (_Storage(value), offset, value.shape, strides, requires_grad, hooks)
         if value.dtype in _STORAGES:
             return torch._utils._rebuild_tensor_v2, fields
         return torch._utils._rebuild_tensor_v3, (*fields, getattr(torch, value.dtype))
@@ -99,17 +76,19 @@ class _Pickler(pickle.Pickler):
 
 
 def write(inventory: Inventory, request: Request) -> None:
+    """Write one file, in which each tensor has its order, and tied tensors are one."""
     path = request.destination.url
-    pickler = _Pickler(pickled := io.BytesIO())
-    pickler.dump(pickles.values_of(inventory, inventory.tensors.__getitem__))
+    pickled = io.BytesIO()
+    pickler = _Pickler(pickled)
+    pickler.dump(pickles.state_to_pickle(inventory))
     records = {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}
     if inventory.step is not None or inventory.metadata:
-        records[envelope.FILE] = envelope.seal_heading(inventory).encode()
+        records[envelope.FILE] = envelope.encode_step_and_metadata(inventory).encode()
     with new_file(path, request.overwrite) as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in records.items():
             archives.add_member(archive, file, f"{_ROOT}/{name}", [data])
         for tensor, number in pickler.storages.items():
-            archives.add_member(archive, file, f"{_ROOT}/data/{number}", tensor.stream())
+            archives.add_member(archive, file, f"{_ROOT}/data/{number}", stream_in_order(tensor, request.spool_near))
     with open(path, "rb") as written:
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(written):
             log.warning("%s holds %s, which torch.load reads only with weights_only=False.", path, some(sorted(unsafe)))

@@ -1,0 +1,9 @@
+"""A file from `torch.save`: a zip with one pickle, and a member for each tensor's storage.
+
+Before torch 1.6 it was a few pickles end to end, followed by the storages. Such files are read too.
+"""
+
+from zckpt.convert.formats.torch_file.reader import read
+from zckpt.convert.formats.torch_file.writer import write
+
+__all__ = ["read", "write"]

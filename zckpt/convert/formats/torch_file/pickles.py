@@ -1,0 +1,93 @@
+"""The pickles inside torch's two formats: reading them restricted, and the values that go into them."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from zckpt.api import current_runtime
+from zckpt.convert.files import archives
+from zckpt.convert.files.archives import Archive
+from zckpt.convert.state.contents import Contents, Stored, log, some
+from zckpt.convert.state.inventory import Inventory
+from zckpt.errors import CheckpointError
+from zckpt.format.registry import BY_NAME, is_built_in
+from zckpt.format.values import Decoder
+
+
+def untrusted(place: str, needed: str | None) -> CheckpointError:
+    """The error for a pickle that restricted reading refuses. `needed` is the class or function, if that is known."""
+    what = f"needs {needed!r:.200}, which restricted reading does not allow" if needed else "restricted reading refuses"
+    return CheckpointError(
+        f"{place} holds a pickle that {what}. If it is whole and you trust its author, pass trust_pickle=True "
+        "(--trust-pickle), which runs any code that it names."
+    )
+
+
+def load(file: Any, place: str, *, trusted: bool, device: str = "cpu", mmap: bool = False) -> Any:
+    """`torch.load` of a path or an open file. `place` names it in errors."""
+    try:
+        return torch.load(file, map_location=device, weights_only=not trusted, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        if trusted:
+            raise
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        raise untrusted(place, found[1] if found else None) from error
+
+
+def record_name(member: zipfile.ZipInfo) -> str:
+    """torch calls the members of its zip records, and puts them all into one folder of any name."""
+    return member.filename.partition("/")[2]
+
+
+def checked_records(archive: Archive) -> dict[str, zipfile.ZipInfo]:
+    """The members of a zip from `torch.save`, by record name. Checks their CRC-32s, which `torch.load` ignores."""
+    # torch.serialization.set_crc32_options(False) leaves the same filler in place of each.
+    has_checksums = len({member.CRC for member in archive.members if member.file_size}) != 1
+    if has_checksums:
+        for member in archive.members:
+            archive.check_crc(member)
+    return {record_name(member): member for member in archive.members}
+
+
+def pieces_of(archive: Archive, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """The bytes of one of `checked_records`, whose CRC-32 may be a filler."""
+    return archive.window_of(member).pieces() if archives.is_stored(member) else archive.pieces(member)
+
+
+def contents_of(state: dict[Any, Any]) -> Contents:
+    """For a state that may hold torch's tensors and types."""
+    return Contents(state, describe=current_runtime().adapter(1).tensor)
+
+
+def state_to_pickle(inventory: Inventory) -> dict[Any, Any]:
+    """The state as Python's and torch's own values, but with its tensors still on disk."""
+    current_runtime()  # registers torch's value types
+    builder = _Builder(inventory.tensors)
+    state: dict[Any, Any] = builder.decode(inventory.tree)
+    if builder.unbuilt_types:
+        names = some(sorted(builder.unbuilt_types))
+        log.warning("Objects of %s are written as the plain values that they were saved as.", names)
+    return state
+
+
+class _Builder(Decoder):
+    def __init__(self, tensors: dict[str, Stored]) -> None:
+        self._tensors = tensors
+        self.unbuilt_types: set[str] = set()
+
+    def tensor(self, name: str) -> Stored:
+        return self._tensors[name]
+
+    def object(self, name: str, value: Any) -> Any:
+        # A user's own `decode` could not work on tensors that are still on disk.
+        if name not in BY_NAME or not is_built_in(name):
+            self.unbuilt_types.add(name)
+            return value
+        try:
+            return BY_NAME[name].decode(value)
+        except Exception as error:
+            raise CheckpointError(f"Cannot rebuild a {name}: {error!r:.200}. Choose a subtree without it.") from error
