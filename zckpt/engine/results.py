@@ -1,6 +1,9 @@
 """What saves and loads return, and the line that each logs."""
 
+import inspect
+import itertools
 import logging
+import traceback
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -44,15 +47,20 @@ class LoadReport:
     kept: tuple[str, ...]
     cast: tuple[str, ...]
     padded: tuple[str, ...]
+    #: All that was doubtful about the load. Each was also given as a RuntimeWarning, except in a dry run.
+    warnings: tuple[str, ...] = ()
 
 
 def warn(text: str, stacklevel: int = 1) -> None:
     """For what both a person at the terminal and the log of an unattended job must show."""
     log.warning("%s", text)
-    warnings.warn(text, RuntimeWarning, stacklevel=stacklevel + 1)
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own = itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("zckpt."), frames)
+    warnings.warn(text, RuntimeWarning, stacklevel=1 + len(list(own)))  # at the line that called zckpt
 
 
 def log_save(result: SaveResult, rank: int) -> None:
+    """One line for each save: at the level INFO on rank 0, and DEBUG on the others."""
     log.log(
         logging.DEBUG if rank else logging.INFO,
         "saved %s: %d bytes in %.3f s, pause %.3f s",
@@ -61,6 +69,7 @@ def log_save(result: SaveResult, rank: int) -> None:
 
 
 def log_load(report: LoadReport, rank: int) -> None:
+    """One line for each load: at the level INFO on rank 0, and DEBUG on the others."""
     left = {kind: len(getattr(report, kind)) for kind in ("missing", "unexpected", "mismatched", "skipped", "kept")}
     log.log(
         logging.DEBUG if rank else logging.INFO,

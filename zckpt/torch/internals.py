@@ -6,7 +6,8 @@ file formats in their converters.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -23,10 +24,12 @@ def loaded(module: str, name: str) -> tuple[type, ...]:
 
 
 def group_store(group: dist.ProcessGroup) -> dist.Store:
+    """The key-value store through which a group's ranks found one another."""
     return dist.distributed_c10d._get_process_group_store(group)
 
 
 def group_timeout(group: dist.ProcessGroup) -> timedelta:
+    """How long the group's collectives wait."""
     for device in group._device_types:
         with contextlib.suppress(AttributeError, RuntimeError):
             timeout: timedelta = group._get_backend(device).options._timeout
@@ -50,6 +53,7 @@ def split_factor(placement: object) -> int | None:
 
 
 def is_sharded_tensor(value: object) -> bool:
+    """Whether the value is a ShardedTensor, the predecessor of DTensor that FSDP1 uses."""
     return isinstance(value, loaded("torch.distributed._shard.sharded_tensor.api", "ShardedTensor"))
 
 
@@ -59,11 +63,27 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
+    """A module's own parameters, by attribute."""
     return module._parameters
 
 
 def buffers(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    """A module's own buffers by attribute, whether they are saved or not."""
     return module._buffers
+
+
+def own_tensor(module: nn.Module, attribute: str) -> torch.Tensor | None:
+    """The parameter or buffer that a module itself has under this name, if any."""
+    for held in (module._parameters, module._buffers):
+        if attribute in held:
+            return held[attribute]
+    return None
+
+
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """A module's own parameters and buffers, by attribute."""
+    members = (*module._parameters.items(), *module._buffers.items())
+    return {attribute: tensor for attribute, tensor in members if tensor is not None}
 
 
 def module_versions(state_dict: Any) -> Mapping[str, Any]:
@@ -72,37 +92,95 @@ def module_versions(state_dict: Any) -> Mapping[str, Any]:
 
 
 def set_module_versions(state_dict: Any, versions: Mapping[str, Any]) -> None:
+    """Attach versions to an OrderedDict, as `state_dict` does."""
     state_dict._metadata = versions
 
 
+#: The ending of the key under which a module saves what `get_extra_state` gives.
+EXTRA_STATE = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+#: The attributes under which wrappers hold the real module.
+WRAPPED_ATTRIBUTES = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # Their hooks rename keys, reshard as `state_dict` just has, or follow parameters that were replaced.
 _IDLE_HOOKS = ("torch.distributed.fsdp._fully_shard.", "torch.distributed.algorithms._checkpoint.")
 _STOCK_LOADS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
 
 
-def customizes_loading(module: nn.Module) -> bool:
-    """Whether `load_state_dict` may do more to this module than copy each tensor into its own."""
-    hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
-    return (
-        getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
-        or getattr(module._load_from_state_dict, "__func__", None) not in _STOCK_LOADS
-        or not all(str(getattr(hook, "__module__", "")).startswith(_IDLE_HOOKS) for hook in hooks)
+def _function_of(method: Any) -> Any:
+    return getattr(method, "__func__", None)
+
+
+def _has_real_hook(hooks: Mapping[int, Any]) -> bool:
+    return bool(hooks) and not all(
+        str(getattr(one, "__module__", "")).startswith(_IDLE_HOOKS) for one in hooks.values()
     )
+
+
+def customizes_saving(module: nn.Module) -> bool:
+    """Whether `state_dict` may list anything else for this module than its own tensors and its extra state."""
+    return (
+        _function_of(module.state_dict) is not nn.Module.state_dict
+        or _function_of(module._save_to_state_dict) is not nn.Module._save_to_state_dict
+        or _has_real_hook(module._state_dict_hooks)
+    )
+
+
+def customizes_loading(module: nn.Module, *, is_root: bool = True) -> bool:
+    """Whether `load_state_dict` may do more to this module than copy each tensor into its own.
+
+    torch calls that method on the root alone, so an override of it counts only there.
+    """
+    return (
+        (is_root and _function_of(module.load_state_dict) is not nn.Module.load_state_dict)
+        or _function_of(module._load_from_state_dict) not in _STOCK_LOADS
+        or _has_real_hook(module._load_state_dict_pre_hooks)
+        or _has_real_hook(module._load_state_dict_post_hooks)
+    )
+
+
+def has_older_versions(module: nn.Module) -> bool:
+    """Whether the module's own load may convert what an earlier version of it saved."""
+    return module._version > 1 and not is_norm(module) and customizes_loading(module)
+
+
+@contextlib.contextmanager
+def last_load_hooks(
+    modules: Iterable[nn.Module], before_copy: Callable[..., None], root: nn.Module, at_end: Callable[..., None]
+) -> Iterator[None]:
+    """Give the modules a load pre-hook, and the root a post-hook, that run after all of their own.
+
+    The hooks lie in a layer over the modules' own dicts, so that one of those may still remove itself as it runs.
+    """
+    added = [(vars(module), "_load_state_dict_pre_hooks", before_copy) for module in modules]
+    added.append((vars(root), "_load_state_dict_post_hooks", at_end))
+    for attributes, name, hook in added:
+        attributes[name] = ChainMap({"zckpt": hook}, attributes[name])
+    try:
+        yield
+    finally:
+        for attributes, name, _ in added:
+            registered_meanwhile, attributes[name] = attributes[name].maps
+            del registered_meanwhile["zckpt"]
+            attributes[name].update(registered_meanwhile)
 
 
 def customizes_optimizer_state(optimizer: torch.optim.Optimizer) -> bool:
     """Whether an override or a hook stands between the optimizer's state and its `state_dict`."""
-    return any(
-        getattr(getattr(optimizer, method), "__func__", None) is not getattr(torch.optim.Optimizer, method)
-        for method in ("state_dict", "load_state_dict")
-    ) or bool(optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks)
+    return bool(
+        _function_of(optimizer.state_dict) is not torch.optim.Optimizer.state_dict
+        or _function_of(optimizer.load_state_dict) is not torch.optim.Optimizer.load_state_dict
+        or optimizer._optimizer_state_dict_post_hooks
+        or optimizer._optimizer_load_state_dict_pre_hooks
+        or optimizer._optimizer_load_state_dict_post_hooks
+    )
 
 
 def is_norm(module: nn.Module) -> bool:
+    """Whether it is a normalization layer of the kind that can keep running statistics."""
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
 def is_fsdp1(module: nn.Module) -> bool:
+    """Whether it is a FullyShardedDataParallel wrapper."""
     return isinstance(module, loaded("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"))
 
 

@@ -1,23 +1,28 @@
-"""The load protocol."""
+"""The load protocol. `Load.run` is its phases in order; each ends in a vote, so that all ranks go on or none."""
 
 import contextlib
+import functools
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
+from msgspec import Struct
 
-from zckpt.engine.chunks.fetch import Digest, fetch, plan_reads, require_files
+from zckpt.engine.chunks.fetch import Read, fetch, plan_reads, require_files
 from zckpt.engine.chunks.source import Source, read_manifest
-from zckpt.engine.load.binder import Binder
-from zckpt.engine.load.findings import Findings, combine, require_match
+from zckpt.engine.load import trials
+from zckpt.engine.load.match.findings import Findings, require_match
+from zckpt.engine.load.match.matcher import Match, match_state
 from zckpt.engine.load.renaming import Rename
+from zckpt.engine.load.report import Outlook, gather_outlook, make_report, resolve_doubts
 from zckpt.engine.load.selection import Globs, Selection
-from zckpt.engine.ranks.team import Team, as_checkpoint_error, require_same, sendable
+from zckpt.engine.ranks.failures import as_checkpoint_error, require_same, sendable
+from zckpt.engine.ranks.team import Team
 from zckpt.engine.reader.lazy_values import metadata_of
-from zckpt.engine.results import LoadReport, log_load
+from zckpt.engine.results import LoadReport, log_load, warn
 from zckpt.engine.state.adapter import Adapter
-from zckpt.engine.state.capture import check_state, rng_preserved
+from zckpt.engine.state.capture import check_state
 from zckpt.errors import PartialLoadError, StateMismatchError, UsageError, WorldSizeMismatchError
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
@@ -41,122 +46,208 @@ class LoadRequest:
     storage_options: StorageOptions = None
 
 
+class _Intent(Struct, frozen=True):
+    """What all ranks must mean."""
+
+    url: str
+    reshard: bool
+    verify: str
+    strict: bool
+    dry_run: bool
+
+
+@dataclass(frozen=True)
+class _Agreed:
+    storage: Storage
+    selection: Selection
+    manifest: bytes
+
+
+@dataclass(frozen=True)
+class _Matched:
+    url: str
+    selection: Selection
+    metadata: dict[Any, Any]
+    match: Match
+    backup: trials.StateBackup
+    outlook: Outlook
+
+
+@dataclass(frozen=True)
+class _Verified:
+    matched: _Matched
+    #: For the state's own tensors. The new ones are filled already.
+    reads: list[Read]
+    nbytes: int
+
+
 class Load:
     """One load on one rank."""
 
     def __init__(self, team: Team, adapter: Adapter, request: LoadRequest) -> None:
         self._team, self._adapter, self._request = team, adapter, request
-        self._cleanup = contextlib.ExitStack()
 
     def run(self) -> LoadReport:
-        started, team = time.perf_counter(), self._team
-        with self._cleanup:
-            raw = team.vote("agree to load", self._inspect, self._read_manifest)
-            found = team.pool(
-                "match the state", lambda: self._match(raw), lambda blobs, _: combine(b for (b,) in blobs)
-            )
-            findings = self._settle(msgspec.convert(found, Findings))
-            team.vote("verify", self._verify)
-            if not self._request.dry_run:
-                try:
-                    team.vote("copy", self._copy)
-                    # Only once all have their tensors, since a `load_state_dict` may wait for other ranks.
-                    team.vote("restore", self._finish)
-                except Exception as error:
-                    raise PartialLoadError(
-                        f"The load failed after it began to change the state, which must not be used until another "
-                        f"load succeeds. {as_checkpoint_error(error, 'copy')}"
-                    ) from error
-        report = self._report(findings, time.perf_counter() - started)
-        log_load(report, team.rank)
+        """Only `_change_state` touches the state. After any error but PartialLoadError, it is as it was."""
+        started, dry_run = time.perf_counter(), self._request.dry_run
+        with contextlib.ExitStack() as cleanup:
+            agreed = self._agree()
+            matched = self._match(agreed, cleanup)
+            verified = self._team.each("verify", lambda: self._verify(matched))
+            findings = self._rehearse(matched)
+            if not dry_run:
+                findings = self._change_state(verified, findings)
+            resolve_doubts(self._team, self._adapter, matched.match, findings, is_loaded=not dry_run)
+        manifest, seconds = matched.match.source.manifest, time.perf_counter() - started
+        report = make_report(matched.url, manifest, matched.metadata, findings, self._team, verified.nbytes, seconds)
+        log_load(report, self._team.rank)
+        for text in () if dry_run else report.warnings:
+            warn(text)
         return report
 
-    def _inspect(self) -> Any:
-        request, path = self._request, self._request.path
+    def _agree(self) -> _Agreed:
+        """Check the arguments, and that all ranks have the same. Rank 0 reads the manifest for all."""
+        request, phase = self._request, "agree to load"
+        storage, selection = self._team.prepare(phase, self._parse_request)
+        options = bool(request.reshard), request.verify, bool(request.strict), bool(request.dry_run)
+        intent = _Intent(sendable(storage.url), *options)
+
+        def read(intents: list[_Intent]) -> bytes:
+            require_same("the path", [one.url for one in intents])
+            options = [[one.reshard, one.verify, one.strict, one.dry_run] for one in intents]
+            require_same("reshard, verify, strict or dry_run", options)
+            return read_manifest(storage)[1]
+
+        manifest = self._team.vote(phase, lambda: intent, read, ballot=_Intent, decision=bytes)
+        return _Agreed(storage, selection, manifest)
+
+    def _parse_request(self) -> tuple[Storage, Selection]:
+        request = self._request
         check_state(request.state)
         if request.verify not in ("full", "fast"):
             raise UsageError(f"verify is {request.verify!r}. Use 'full' or 'fast'; every load is verified.")
-        self._storage = path if isinstance(path, Storage) else locate(path, request.storage_options)
-        self._selection = Selection(request.include, request.exclude, request.rename, request.cast, request.pad)
-        url = sendable(self._storage.url)
-        return url, [bool(request.reshard), request.verify, bool(request.strict), bool(request.dry_run)]
+        storage = request.path if isinstance(request.path, Storage) else locate(request.path, request.storage_options)
+        selection = Selection(
+            request.include, request.exclude, request.rename, request.cast, request.pad, strict=bool(request.strict)
+        )
+        return storage, selection
 
-    def _read_manifest(self, intents: list[Any]) -> bytes:
-        require_same("the path", [url for url, _ in intents])
-        require_same("reshard, verify, strict or dry_run", [options for _, options in intents])
-        return read_manifest(self._storage)[1]
+    def _match(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> _Matched:
+        """Each rank pairs its state with the saved tree, and all learn what all have found."""
 
-    def _match(self, raw: bytes) -> tuple[list[bytes], None]:
-        storage = self._storage.committed()
+        def match_own() -> tuple[dict[Any, Any], Match, trials.StateBackup]:
+            source = self._open(agreed, cleanup)
+            with self._adapter.rng_preserved():
+                match = match_state(self._request.state, source, self._adapter, agreed.selection, self._team.rank)
+            tensors = [target.tensor for target in match.targets.in_place]
+            return metadata_of(source), match, trials.StateBackup(self._adapter, tensors, match.trials)
+
+        metadata, match, backup = self._team.prepare("match the state", match_own)
+        outlook = gather_outlook(self._team, "match the state", match, backup)
+        return _Matched(agreed.storage.url, agreed.selection, metadata, match, backup, outlook)
+
+    def _open(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> Source:
+        storage = agreed.storage.committed()
         if self._request.verify == "full":
-            storage = self._cleanup.enter_context(storage.spooled())
-        self._source = Source(storage, raw)
-        saved, size = self._source.manifest.world_size, self._team.size
+            storage = cleanup.enter_context(storage.spooled())
+        source = Source(storage, agreed.manifest)
+        saved, size = source.manifest.world_size, self._team.size
         if saved != size and not self._request.reshard:
             raise WorldSizeMismatchError(
-                f"The checkpoint at {self._storage.url} was saved with world size {saved}, and this job has world "
+                f"The checkpoint at {agreed.storage.url} was saved with world size {saved}, and this job has world "
                 f"size {size}. Pass reshard=True to load it anyway, or run `zckpt reshard SRC DST --world-size {size}`."
             )
-        self._metadata = metadata_of(self._source)
-        binder = self._binder = Binder(self._source, self._adapter, self._selection, self._team.rank)
-        with rng_preserved(self._adapter):
-            self._finish = binder.bind_state(self._request.state)
-        return [msgspec.msgpack.encode(binder.findings)], None
+        return source
 
-    def _settle(self, findings: Findings) -> Findings:
-        """Drop what one rank lacks but another has. All ranks then raise the same error, if any."""
-        if doubtful := [*findings.unclaimed, *findings.unasked]:
-            mine = msgspec.msgpack.encode([name for name in doubtful if name in self._binder.claimed])
-            claimed = set(self._team.pool("find the owners", lambda: ([mine], None), _union))
-            findings.unexpected += [name for name in findings.unclaimed if name not in claimed]
-            findings.skipped += [name for name in findings.unasked if name not in claimed]
-        self._findings = findings
+    def _verify(self, matched: _Matched) -> _Verified:
+        """All that can fail without running an object's own load: the match, and the digests."""
+        match, source, findings = matched.match, matched.match.source, matched.outlook.findings
+        require_match(findings, matched.url, strict=matched.selection.strict)
+        idle = set(matched.selection.include.texts) - set(findings.used_patterns)
+        if idle and matched.selection.strict:
+            raise StateMismatchError(f"include={sorted(idle)} matches nothing in the state. Check the spelling.")
+        reads = plan_reads(source, [(target.saved_name, target.pieces) for target in match.targets.in_place])
+        fresh_reads = plan_reads(source, match.fresh.wanted)
+        if not self._request.dry_run:
+            match.targets.shared_memory.require_agreement()
+            self._check_digests(source, reads, fresh_reads)
+            with self._adapter.rng_preserved():
+                match.fresh.build()
+        return _Verified(matched, reads, sum(read.stop - read.start for read in (*reads, *fresh_reads)))
+
+    def _check_digests(self, source: Source, reads: list[Read], fresh_reads: list[Read]) -> None:
+        """Nobody sees the new tensors yet, so they are filled in the same pass."""
+        if self._request.verify == "full":
+            fetch(source, fresh_reads, "sha256", copy=True)
+            fetch(source, reads, "sha256", copy=False)
+        else:
+            fetch(source, fresh_reads, "xxh3", copy=True)
+            if not source.storage.remote:
+                require_files(source, reads)
+
+    def _rehearse(self, matched: _Matched) -> Findings:
+        """Where a refusal is to be expected and could not be undone, bring it about now."""
+        outlook, dry_run = matched.outlook, self._request.dry_run
+        if not outlook.wants_rehearsal or (outlook.can_back_up and not dry_run):
+            return outlook.findings
+        loads = {one.name: functools.partial(one.rehearse, not dry_run) for one in matched.match.trials if one.rehearse}
+        with self._adapter.rng_preserved():
+            return self._run_loads("rehearse", loads, matched)
+
+    def _change_state(self, verified: _Verified, findings: Findings) -> Findings:
+        """Copy into the state's tensors, run the trials, and finish the rest."""
+        matched, team = verified.matched, self._team
+        undo: Callable[[], None] | None = None
+        if matched.outlook.has_trials and matched.outlook.can_back_up:
+            undo = team.each("back up", matched.backup.take)
+        with _partial_on_error():
+            team.each("copy", lambda: self._copy(verified))
+        # Only now that all have their tensors, since a `load_state_dict` may wait for other ranks.
+        if matched.outlook.has_trials:
+            with _partial_on_error() if undo is None else _undone_on_error(undo):
+                findings = self._run_loads(
+                    "try to restore", {one.name: one.run for one in matched.match.trials}, matched
+                )
+        with _partial_on_error():
+            team.each("restore", matched.match.finish)
         return findings
 
-    def _verify(self) -> None:
-        """All that can fail without changing the state."""
-        source, binder, is_full = self._source, self._binder, self._request.verify == "full"
-        if self._request.strict:
-            require_match(self._findings, self._storage.url)
-            if idle := set(self._selection.include.texts) - set(self._findings.used_patterns):
-                raise StateMismatchError(f"include={sorted(idle)} matches nothing in the state. Check the spelling.")
-        self._reads = plan_reads(source, [(name, pieces) for name, _, pieces in binder.targets])
-        fresh = plan_reads(source, binder.fresh.wanted)
-        self._bytes = sum(read.stop - read.start for read in (*self._reads, *fresh))
-        if self._request.dry_run:
-            return
-        binder.ties.require_equal_twins()
-        digest: Digest = "sha256" if is_full else "xxh3"
-        fetch(source, fresh, digest, copy=True)  # nobody sees these yet, so one pass will do
-        if is_full:
-            fetch(source, self._reads, digest, copy=False)
-        elif not source.storage.remote:
-            require_files(source, self._reads)
-        with rng_preserved(self._adapter):
-            binder.fresh.build()
-
-    def _copy(self) -> None:
+    def _copy(self, verified: _Verified) -> None:
+        match = verified.matched.match
         try:
-            fetch(self._source, self._reads, "xxh3", copy=True)
+            fetch(match.source, verified.reads, "xxh3", copy=True)
         finally:
-            self._adapter.touched([tensor for _, tensor, _ in self._binder.targets])
+            self._adapter.touched([target.tensor for target in match.targets.in_place])
 
-    def _report(self, findings: Findings, seconds: float) -> LoadReport:
-        manifest = self._source.manifest
-        return LoadReport(
-            path=self._storage.url,
-            step=manifest.step,
-            metadata=self._metadata,
-            saved_world_size=manifest.world_size,
-            world_size=self._team.size,
-            bytes=self._bytes,
-            seconds=seconds,
-            **{
-                kind: tuple(dict.fromkeys(getattr(findings, kind)))
-                for kind in ("missing", "unexpected", "mismatched", "skipped", "kept", "cast", "padded")
-            },
-        )
+    def _run_loads(self, phase: str, loads: dict[str, Callable[[], object]], matched: _Matched) -> Findings:
+        """Run objects' own loads, and raise on all ranks if one has refused or has found a mismatch."""
+        refused = matched.match.findings.refused
+        errors = self._team.prepare(phase, lambda: [trials.attempt(*one, refused) for one in loads.items()])
+        findings = gather_outlook(self._team, phase, matched.match, matched.backup).findings
+        try:
+            require_match(findings, matched.url, strict=matched.selection.strict)
+        except StateMismatchError as mismatch:
+            raise mismatch from next(filter(None, errors), None)
+        return findings
 
 
-def _union(blobs: list[list[bytes]], _: object) -> list[str]:
-    return list({name for blob in {own for (own,) in blobs} for name in msgspec.msgpack.decode(blob)})
+@contextlib.contextmanager
+def _partial_on_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(as_checkpoint_error(error, "copy")).replace(", and nothing was loaded", "")
+        raise PartialLoadError(
+            "The load failed after it began to change the state, which must not be used until another load "
+            f"succeeds. {cause}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _undone_on_error(undo: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        with _partial_on_error():
+            undo()
+        raise

@@ -15,8 +15,8 @@ class Patterns:
     """Shell-style patterns over names. One that matches a name also matches all that lies below it, after / or ."""
 
     def __init__(self, option: str, given: Globs | bool | None) -> None:
-        listed: Any = ["*"] if given is True else [given] if isinstance(given, str) else given or []
-        listed = list(listed) if isinstance(listed, Iterable) else [listed]
+        """`option` names the argument in errors. True stands for all names; None and False for none."""
+        listed = _as_list(given)
         if not all(isinstance(one, str) for one in listed):
             raise UsageError(f"{option} is {given!r:.80}. Pass a pattern such as 'model/*', or a list of them.")
         self.texts: list[str] = listed
@@ -42,7 +42,17 @@ class Patterns:
         return bool(hits)
 
 
+def _as_list(given: Any) -> list[Any]:
+    if given is True:
+        return ["*"]
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [given] if given or isinstance(given, str) else []
+
+
 class Selection:
+    """The options of `zckpt.load` that say which entries it takes, and how far they may differ."""
+
     def __init__(
         self,
         include: Globs | None = None,
@@ -50,7 +60,10 @@ class Selection:
         rename: Rename | None = None,
         cast: Globs | bool = False,
         pad: Globs | bool = False,
+        *,
+        strict: bool = True,
     ) -> None:
+        self.strict = strict
         self.include = Patterns("include", include)
         self.exclude = Patterns("exclude", exclude)
         self.cast = Patterns("cast", cast)
@@ -60,4 +73,5 @@ class Selection:
         self.rename = renamer(rename)
 
     def takes(self, name: str) -> bool:
+        """Whether `include` and `exclude` let an entry of the state be loaded."""
         return (self._takes_all or name in self.include) and name not in self.exclude

@@ -2,72 +2,27 @@
 
 import contextlib
 import random
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from zckpt.engine.ranks.team import Communicator, Solo
-from zckpt.engine.state.finish import Finish
+from zckpt.engine.ranks.communicator import Communicator, Solo
+from zckpt.engine.state.holders import Accessors, Holder, has_state_dict
 from zckpt.engine.state.tensors import Tensor, describe_array, describe_shard
 from zckpt.engine.state.wrappers import FlatShard, Shard
 from zckpt.errors import UsageError
 from zckpt.format.dtypes import numpy_dtype
 from zckpt.format.manifest import TensorInfo
-from zckpt.format.names import Keys, name_of
+from zckpt.format.names import Keys
 from zckpt.format.registry import registration_of
-from zckpt.format.values import Node, entries
 
-if TYPE_CHECKING:
-    from zckpt.engine.load.binder import Binder
-
-# Most values of a state are of these types, and need no second look.
+#: Most values of a state are of these types, and need no second look.
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
-class Holder:
-    """An object that has state without being it: by default, one with `state_dict` and `load_state_dict`."""
-
-    #: Whether each rank has its own, without being wrapped in PerRank.
-    is_per_rank = False
-    #: The key of a list in the contents to which each rank adds its own groups of "params".
-    groups_key: str | None = None
-    #: The name of the owner's class, if the checkpoint is to record it.
-    class_name: str | None = None
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-
-    def contents(self) -> Any:
-        return self.owner.state_dict()
-
-    def restore(self, contents: Any) -> None:
-        self.owner.load_state_dict(contents)
-
-    def bind(self, binder: "Binder", node: Node, keys: Keys) -> Finish:
-        """Plan a load from `node`, changing nothing yet. The result returns the contents to restore."""
-        contents = self.contents()
-        if isinstance(contents, dict) and entries(node) is None and binder.selection.takes(name := name_of(keys)):
-            return binder.mismatch(None, name, "the state has an object whose state is a dict, the checkpoint has not")
-        binder.adapter.scan(contents, keys)
-        return binder.bind(contents, node, keys, "free")
-
-
-class Accessors(Holder):
-    """A holder whose two methods have other names."""
-
-    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
-        self._get, self._put = get, put
-
-    def contents(self) -> Any:
-        return self._get()
-
-    def restore(self, contents: Any) -> None:
-        self._put(contents)
-
-
 class Adapter:
-    """Lives for one save or load."""
+    """Tells tensors and stateful objects from plain values, for one save or load."""
 
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
@@ -76,6 +31,7 @@ class Adapter:
         """Look through a container before its members are described one by one."""
 
     def tensor(self, value: Any, name: str) -> Tensor | None:
+        """The description of a tensor; None for any other value. `name` is for errors."""
         if isinstance(value, Tensor):
             return value
         if isinstance(value, Shard | FlatShard):
@@ -83,13 +39,18 @@ class Adapter:
         return describe_array(value, name)
 
     def is_tensor(self, value: Any) -> bool:
+        """Whether `tensor` would describe the value, or refuse it."""
         return isinstance(value, Tensor | Shard | FlatShard | np.ndarray)
 
     def is_distributed(self, tensor: Any) -> bool:
         """As the tensor's description would say, without the cost of making one."""
         return isinstance(tensor, Shard | FlatShard) or (isinstance(tensor, Tensor) and tensor.is_distributed)
 
+    def require_loadable(self, tensor: Any, name: str) -> None:
+        """Refuse a tensor that can be written to, but would not keep what a load writes."""
+
     def holder(self, value: Any) -> Holder | None:
+        """The holder of a stateful object; None for any other value."""
         if type(value) in SCALARS:
             return None
         if isinstance(value, Holder):
@@ -101,12 +62,10 @@ class Adapter:
         if isinstance(value, np.random.Generator):
             bits = value.bit_generator
             return Accessors(lambda: bits.state, lambda state: setattr(bits, "state", state))
-        if not isinstance(value, type) and all(hasattr(value, name) for name in ("state_dict", "load_state_dict")):
-            return Holder(value)
-        return None
+        return Holder(value) if has_state_dict(value) else None
 
     def allocate(self, info: TensorInfo, like: Any = None) -> Any:
-        """Room for a saved tensor for which the state has none. `like` is the value that it replaces."""
+        """Room for a saved tensor, in its order in memory. `like` is the value that it replaces, if any."""
         dtype = numpy_dtype(info.dtype)
         if not info.order:
             return np.empty(info.shape, dtype)
@@ -124,16 +83,28 @@ class Adapter:
         }
 
     def set_rng_state(self, state: dict[str, Any]) -> None:
+        """Set the global generators to a result of `rng_state`."""
         if "python" in state:
             version, words, gauss = state["python"]
             random.setstate((version, tuple(np.frombuffer(words, "<u4").tolist()), gauss))
         if "numpy" in state:
             np.random.set_state(state["numpy"])
 
+    @contextlib.contextmanager
+    def rng_preserved(self) -> Iterator[dict[str, Any]]:
+        """Undo what the user's code draws from the global generators meanwhile. Gives their state."""
+        before = self.rng_state()
+        try:
+            yield before
+        finally:
+            if self.rng_state() != before:
+                self.set_rng_state(before)
+
 
 def registered_contents(value: Any) -> Any:
-    """What an object of a registered type is saved as. None for other values, and for a blank that cannot say."""
-    if registration := registration_of(value):
+    """What an object of a registered type is saved as. None for other values, and for one too blank to be encoded."""
+    registration = registration_of(value)
+    if registration is not None:
         with contextlib.suppress(Exception):
             return registration.encode(value)
     return None
@@ -149,10 +120,11 @@ class Runtime:
     """Where a call runs: its ranks and its libraries. The base is one process without torch."""
 
     def communicator(self, group: Any, timeout: float | None, channel: str = "main") -> Communicator:
-        """Calls that may overlap in time use different channels."""
+        """The connection to the ranks of `group`. Calls that may overlap in time use different channels."""
         if group is not None:
             raise UsageError(f"group is {group!r}, but torch.distributed is not running. Leave it out.")
         return Solo()
 
     def adapter(self, world_size: int) -> Adapter:
+        """A new adapter, for one save or load."""
         return Adapter(world_size)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from zckpt.engine.state.footprints import Footprint
 from zckpt.format.dtypes import ITEMSIZE, Array, carrier, numpy_dtype
 from zckpt.plan.boxes import Box, Index, as_span, shape_of, shifted, slabs, slices
 
@@ -28,17 +29,26 @@ class Buffer(ABC):
         return None
 
     @abstractmethod
-    def read(self, box: Box, out: Array) -> None: ...
+    def read(self, box: Box, out: Array) -> None:
+        """Copy the elements of a box into `out`, which has its shape."""
 
     def write(self, box: Box, values: Array) -> None:
+        """Copy `values` into a box of their shape."""
         raise NotImplementedError(f"{type(self).__name__} is read-only")
 
     @property
     def is_writable(self) -> bool:
+        """Whether each element can be given a value of its own."""
         return False
+
+    def footprint(self) -> Footprint | None:
+        """The addresses that the elements occupy, if they lie in memory."""
+        return None
 
 
 class HostBuffer(Buffer):
+    """A numpy array, or a view of another library's tensor on the CPU."""
+
     def __init__(self, array: Array) -> None:
         self._array = array
 
@@ -60,6 +70,9 @@ class HostBuffer(Buffer):
         aliased = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
         return array.flags.writeable and not aliased
 
+    def footprint(self) -> Footprint:
+        return Footprint.of(self._array)
+
 
 class SwappedBuffer(Buffer):
     """A numpy array of the other byte order."""
@@ -77,6 +90,9 @@ class SwappedBuffer(Buffer):
     @property
     def is_writable(self) -> bool:
         return self._array.flags.writeable
+
+    def footprint(self) -> Footprint:
+        return Footprint.of(self._array)
 
 
 class CastBuffer(Buffer):
@@ -103,7 +119,10 @@ def _cast(values: Array, source: str, target: str) -> Array:
 
 
 def array_buffer(array: Array) -> Buffer:
-    return HostBuffer(array.view(carrier(array.dtype.name))) if array.dtype.isnative else SwappedBuffer(array)
+    """The buffer of a numpy array of either byte order."""
+    if array.dtype.isnative:
+        return HostBuffer(array.view(carrier(array.dtype.name)))
+    return SwappedBuffer(array)
 
 
 class Piece(NamedTuple):
@@ -113,6 +132,13 @@ class Piece(NamedTuple):
     buffer: Buffer
 
 
+def copy_of(buffer: Buffer, box: Box, dtype: str) -> Array:
+    """The elements of a box, in new memory."""
+    values = np.empty(shape_of(box), carrier(dtype))
+    buffer.read(box, values)
+    return values
+
+
 def bytes_of(array: Array) -> memoryview:
     """The memory of a contiguous array."""
     return array.reshape(-1).view(np.uint8).data
@@ -120,7 +146,10 @@ def bytes_of(array: Array) -> memoryview:
 
 def run_in(box: Box, shape: Index, view: Array | None) -> tuple[int, memoryview] | None:
     """Where a box begins, in bytes, in an array of `shape`, and its memory; None unless it is one run in both."""
-    if view is None or not view.flags.c_contiguous or (span := as_span(box, shape)) is None:
+    if view is None or not view.flags.c_contiguous:
+        return None
+    span = as_span(box, shape)
+    if span is None:
         return None
     return span[0] * view.itemsize, bytes_of(view)
 
@@ -135,6 +164,7 @@ class Staging(mmap.mmap):
 
     @staticmethod
     def allocate(size: int) -> "Staging":
+        """At least `size` bytes, in huge pages where the system has them."""
         memory = Staging(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
@@ -171,6 +201,7 @@ def digest_of(buffer: Buffer, box: Box, dtype: str) -> bytes:
             slab = shifted(slab, box)
             values = buffer.view(slab)
             if values is None or not values.flags.c_contiguous:
-                buffer.read(slab, values := array_in(memory, slab, dtype))
+                values = array_in(memory, slab, dtype)
+                buffer.read(slab, values)
             digest.update(bytes_of(values))
     return digest.digest()

@@ -1,11 +1,11 @@
 """One rank's state, taken apart into a tree of plain values and the tensors that it refers to."""
 
-import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from zckpt.engine.state.adapter import Adapter, Holder
+from zckpt.engine.state.adapter import Adapter
+from zckpt.engine.state.holders import Holder
 from zckpt.engine.state.tensors import Tensor
 from zckpt.engine.state.wrappers import PerRank, RngState
 from zckpt.errors import UnsupportedValueError, UsageError
@@ -33,20 +33,9 @@ def check_state(state: object) -> None:
         )
 
 
-@contextlib.contextmanager
-def rng_preserved(adapter: Adapter) -> Iterator[dict[str, Any]]:
-    """Undo what `state_dict` methods draw from the global generators."""
-    before = adapter.rng_state()
-    try:
-        yield before
-    finally:
-        if adapter.rng_state() != before:
-            adapter.set_rng_state(before)
-
-
 def capture(state: Any, adapter: Adapter, rank: int) -> Captured:
     check_state(state)
-    with rng_preserved(adapter) as rng:
+    with adapter.rng_preserved() as rng:
         walk = _Walk(adapter, rank, rng)
         adapter.scan(state, ())
         walk.found.tree = values.encode(state, (), walk.encode)

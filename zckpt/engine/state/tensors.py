@@ -19,7 +19,7 @@ from zckpt.plan.boxes import Index, Span, box_at, shape_of, span_boxes, volume, 
 
 @dataclass(eq=False)
 class Tensor:
-    """May stand in a state for the value that it describes."""
+    """The description of a tensor. A state may hold it in place of the value that it describes."""
 
     #: None where this rank holds no piece, and so cannot know.
     dtype: str | None
@@ -47,10 +47,17 @@ class Tensor:
 
     @staticmethod
     def whole(dtype: str, shape: Sequence[int], buffer: Buffer, **more: Any) -> "Tensor":
+        """A tensor that lies in one buffer."""
         return Tensor(dtype, tuple(shape), [Piece(whole(shape), buffer)], **more)
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether each element that this rank holds can be given a value of its own."""
+        return all(buffer.is_writable for _, buffer in self.pieces)
 
 
 def unsupported(name: str, what: str, remedy: str) -> UnsupportedValueError:
+    """The error for a tensor of a kind that zckpt refuses."""
     return UnsupportedValueError(f"{name!r} is {what}, which zckpt neither saves nor loads into. {remedy}.")
 
 

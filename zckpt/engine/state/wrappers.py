@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from zckpt.errors import UsageError
 
 T = TypeVar("T")
+OnReshard: TypeAlias = Literal["refuse", "keep"] | Callable[[list[Any]], Any]
 
 
 @dataclass(eq=False)
@@ -47,7 +48,7 @@ class PerRank(Generic[T]):
 
     value: T
     _: KW_ONLY
-    on_reshard: Literal["refuse", "keep"] | Callable[[list[Any]], Any] = "refuse"
+    on_reshard: OnReshard = "refuse"
 
     def __post_init__(self) -> None:
         if not callable(self.on_reshard) and self.on_reshard not in ("refuse", "keep"):

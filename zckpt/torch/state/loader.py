@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from zckpt.engine.load.binder import Binder, saved_kind
-from zckpt.engine.state.adapter import Adapter, Holder
-from zckpt.engine.state.capture import rng_preserved
-from zckpt.engine.state.finish import Finish
-from zckpt.format.names import Keys, name_of
+from zckpt.engine.load.match.finish import Finish, filling
+from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
+from zckpt.engine.load.match.saved import saved_kind
+from zckpt.engine.state.adapter import Adapter
 from zckpt.format.values import Node, entries
 from zckpt.torch import internals
 
@@ -18,7 +17,9 @@ from zckpt.torch import internals
 _GENERATORS = "zckpt_generators"
 
 
-class LoaderHolder(Holder):
+class LoaderHolder(MatchingHolder):
+    """Each rank has its own loader. Its state is built anew, since asking an idle one for it would start it."""
+
     is_per_rank = True
 
     def __init__(self, loader: Any, adapter: Adapter) -> None:
@@ -31,10 +32,10 @@ class LoaderHolder(Holder):
         state = self.owner.state_dict() if pending is None else pending
         return {**state, _GENERATORS: generators} if generators else state
 
-    def bind(self, binder: Binder, node: Node, keys: Keys) -> Finish:
+    def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
         if entries(node) is None:
-            return binder.mismatch(None, name_of(keys), f"the state has a loader, the checkpoint {saved_kind(node)}")
-        return binder.bind(None, node, keys, "free")
+            return matcher.mismatch(None, place.name, f"the state has a loader, the checkpoint {saved_kind(node)}")
+        return filling(None, self.restore, matcher.match(None, node, place.under(Rule.SAVED_DECIDES)))
 
     def restore(self, contents: Any) -> None:
         loader, state = self.owner, dict(contents)
@@ -61,7 +62,7 @@ def _generators(loader: Any) -> dict[str, torch.Generator]:
 @contextlib.contextmanager
 def _undoing_draws(adapter: Adapter, generators: list[torch.Generator]) -> Iterator[None]:
     before = [generator.get_state() for generator in generators]
-    with rng_preserved(adapter):
+    with adapter.rng_preserved():
         yield
     for generator, state in zip(generators, before, strict=True):
         generator.set_state(state)

@@ -21,6 +21,8 @@ class Role(NamedTuple):
     cut: Callable[[torch.Tensor], Any] | None = None
     #: FSDP1 gives a parameter with no local elements no gradient, so this rank has no state for it.
     is_idle: bool = False
+    #: Whether a load hook sees the parameter, and so may have it under another name than the checkpoint has.
+    is_hooked: bool = False
 
 
 def name_parameters(optimizer: Optimizer, known: Mapping[int, list[Role]]) -> dict[int, list[Role]]:

@@ -1,20 +1,117 @@
-"""Learning-rate schedulers."""
+"""The states of learning-rate schedulers and gradient scalers, wherever they lie in what an object hands out.
 
-from zckpt.engine.load.binder import Binder
-from zckpt.engine.state.adapter import Holder
-from zckpt.engine.state.finish import Finish
-from zckpt.format.names import Keys, name_of
-from zckpt.format.values import Node, elements, entries
+They are known by their keys, so that nested and wrapped ones are found too. A scheduler goes by the position of the
+optimizer's groups, and cannot follow them by their parameters as the optimizer does.
+"""
+
+import numbers
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from zckpt.engine.load.match.matching import Matching
+from zckpt.engine.load.match.saved import children
+from zckpt.format.values import Node, canonical, elements, encode, entries, tag_of, with_entries
+
+#: A mapping with one of these keys is a scheduler's state: torch's, ReduceLROnPlateau's, or timm's.
+_RATE_KEYS = ("base_lrs", "min_lrs", "base_values")
+#: The endings of the keys under which a scheduler has a list with an item for each group.
+_PER_GROUP = ("_lrs", "_values", "_momentums", "lr_lambdas")
+#: Where a scheduler saves the attributes of the callables that it was given. A `functools.partial` has none.
+_CALLABLE_KEYS = ("lr_lambdas", "_scale_fn_custom")
+
+Origins = list[set[int]] | None
 
 
-class SchedulerHolder(Holder):
-    """A scheduler goes by the position of the optimizer's groups, and so cannot follow them as the optimizer does."""
+def difference(matcher: Matching, contents: Any, node: Node, origins: Callable[[], Origins]) -> str | None:
+    """Why a scheduler or a scaler in the contents cannot take what was saved for it; None if all can.
 
-    def bind(self, binder: Binder, node: Node, keys: Keys) -> Finish:
-        saved, own = elements((entries(node) or {}).get("base_lrs")), getattr(self.owner, "base_lrs", None)
-        if saved is not None and own is not None and binder.selection.takes(name := name_of(keys)):
-            are_numbers = all(isinstance(rate, int | float) for rate in (*saved, *own))
-            if len(saved) != len(own) or (are_numbers and saved != own and sorted(saved) == sorted(own)):
-                text = f"a scheduler for groups with the rates {own} in the state, {saved} in the checkpoint"
-                return binder.mismatch(None, name, f"{text}; give the optimizer its groups as they were")
-        return super().bind(binder, node, keys)
+    `origins` gives, for each group of the optimizer, the places of the saved groups that its parameters were in.
+    """
+    for own, saved in _pairs(contents, node):
+        if "_growth_tracker" in own and not saved:
+            return "an enabled GradScaler in the state, a disabled one in the checkpoint; exclude it to start afresh"
+        rate_key = next((key for key in _RATE_KEYS if key in own and elements(saved.get(key)) is not None), None)
+        if rate_key is None or not isinstance(own[rate_key], list | tuple):
+            continue
+        own_rates = [_number(rate) for rate in own[rate_key]]
+        saved_rates = _items(matcher, saved[rate_key])
+        if len(own_rates) != len(saved_rates) or _have_moved(matcher, own_rates, saved_rates, saved, origins()):
+            return (
+                f"a scheduler for groups with the rates {own_rates} in the state, {saved_rates} in the checkpoint; "
+                "give the optimizer its groups as they were, in the same order"
+            )
+    return None
+
+
+def _have_moved(
+    matcher: Matching, own_rates: list[Any], saved_rates: list[Any], saved: Mapping[Hashable, Node], origins: Origins
+) -> bool:
+    """Whether some group would get what the scheduler saved for another, and that is not the same."""
+    places = set(range(len(saved_rates)))
+    if origins is None or len(origins) != len(places) or not all(drawn <= places for drawn in origins):
+        # The optimizer cannot tell, but the same rates in another order can.
+        return own_rates != saved_rates and sorted(map(repr, own_rates)) == sorted(map(repr, saved_rates))
+    for key, node in saved.items():
+        if str(key).endswith(_PER_GROUP) and len(elements(node) or ()) == len(origins):
+            items = _items(matcher, node)
+            if any(items[origin] != items[place] for place, drawn in enumerate(origins) for origin in drawn):
+                return True
+    return False
+
+
+def _items(matcher: Matching, node: Node) -> list[Any]:
+    """A saved list's items, in a form that compares by value."""
+    items = []
+    for item in elements(node) or ():
+        is_number = isinstance(item, int | float) or tag_of(item) in ("tensor", "scalar", "float")
+        items.append(_number(np.asarray(matcher.saved.peek(item))) if is_number else canonical(item).decode())
+    return items
+
+
+def _number(rate: Any) -> Any:
+    if isinstance(rate, torch.Tensor | np.ndarray):
+        rates = rate.flatten().tolist()
+        return float(rates[0]) if len(rates) == 1 else rates
+    return float(rate) if isinstance(rate, numbers.Real) else rate
+
+
+def _pairs(own: Any, node: Node) -> Iterator[tuple[Mapping[Any, Any], Mapping[Hashable, Node]]]:
+    """Each dict in the contents, with the entries that were saved in its place."""
+    saved = entries(node)
+    if isinstance(own, dict) and saved is not None:
+        yield own, saved
+    inside = children(node)
+    for key, item in _own_containers(own):
+        if key in inside:
+            yield from _pairs(item, inside[key])
+
+
+def with_dropped_entries(own: Any, node: Node) -> Node:
+    """The node, with the empty attributes of a scheduler's callables put back: DCP saves no empty dict."""
+    saved, items = entries(node), elements(node)
+    before = children(node)
+    after = dict(before)
+    for key, item in _own_containers(own):
+        if key in before:
+            after[key] = with_dropped_entries(item, before[key])
+        elif key in _CALLABLE_KEYS and saved is not None and _is_hollow(item):
+            after[key] = encode(item)
+    if all(child is before.get(key) for key, child in after.items()):
+        return node
+    if items is None:
+        return with_entries(node, after.items())
+    return list(after.values()) if type(node) is list else node | {"value": list(after.values())}
+
+
+def _own_containers(own: Any) -> list[tuple[Hashable, Any]]:
+    if not isinstance(own, dict | list | tuple):
+        return []
+    items = own.items() if isinstance(own, dict) else enumerate(own)
+    return [(key, item) for key, item in items if isinstance(item, dict | list | tuple)]
+
+
+def _is_hollow(value: Any) -> bool:
+    return all(map(_is_hollow, value)) if isinstance(value, list) else isinstance(value, dict) and not value

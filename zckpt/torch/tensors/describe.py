@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,6 +14,7 @@ from zckpt.engine.state.tensors import Tensor, require_few_axes, unsupported
 from zckpt.format.dtypes import ITEMSIZE, carrier
 from zckpt.plan.boxes import box_at, slices, volume
 from zckpt.torch import internals
+from zckpt.torch.tensors import frameworks
 from zckpt.torch.tensors.device import BITS, DeviceBuffer
 from zckpt.torch.tensors.placements import LocalBox, local_boxes, local_shape, split_axes
 
@@ -122,6 +124,8 @@ def _checked_dtype(value: torch.Tensor, name: str) -> str:
         raise unsupported(name, "a sparse or nested tensor", "Use to_dense(), or save its indices and values apart")
     if value.dtype not in DTYPE_NAMES:
         raise unsupported(name, f"a tensor of {value.dtype}", f"View or convert it to one of {', '.join(DTYPES)}")
+    if not value.data_ptr() and value.numel():
+        raise unsupported(name, "a tensor whose memory has been freed", "Pass the module that manages it instead")
     require_few_axes(name, value.ndim)
     return DTYPE_NAMES[value.dtype]
 
@@ -139,13 +143,32 @@ def _check_subclass(value: torch.Tensor, name: str) -> None:
     if not is_plain_parameter:
         remedy = "Convert it to plain tensors, or register it with zckpt.register_type"
         raise unsupported(name, f"a tensor of the subclass {cls.__qualname__}", remedy)
+    frameworks.require_real_values(value, name)
+
+
+class _HostMemory:
+    """Shows numpy a tensor on the CPU. `Tensor.numpy` would forbid for good to resize it, as observers and FSDP do."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: str) -> None:
+        self._storage = tensor.untyped_storage()
+        itemsize = ITEMSIZE[dtype]
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple([stride * itemsize for stride in tensor.stride()]),
+            "typestr": carrier(dtype).str,
+        }
 
 
 def _buffer(value: torch.Tensor, dtype: str) -> Buffer:
+    if not value.numel():
+        return HostBuffer(np.empty(value.shape, carrier(dtype)))
+    has_pending_sign = value.is_conj() or value.is_neg()
+    if value.is_cpu and not has_pending_sign:
+        return HostBuffer(np.asarray(_HostMemory(value, dtype)))
     value = value.detach()
-    if not (value.is_conj() or value.is_neg()):
+    if not has_pending_sign:
         value = value.view(BITS[ITEMSIZE[dtype]])  # no kernel then looks at what the bits mean
-        if value.is_cpu:
-            return HostBuffer(value.numpy().view(carrier(dtype)))
     # One event for each tensor, since a tensor that was just allocated may be the newest work on the stream.
     return DeviceBuffer(value, torch.cuda.current_stream(value.device).record_event() if value.is_cuda else None)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from zckpt.engine.state.buffers import Buffer, Staging
+from zckpt.engine.state.footprints import Footprint
 from zckpt.format.dtypes import Array
 from zckpt.plan.boxes import Box, slices
 
@@ -59,6 +60,11 @@ class DeviceBuffer(Buffer):
                 target.copy_(host.to(target.device))  # only a copy within one device applies the sign in every case
             else:
                 target.copy_(host, non_blocking=self._ready is not None)
+
+    def footprint(self) -> Footprint:
+        tensor, itemsize = self._tensor, self._tensor.element_size()
+        strides = tuple(stride * itemsize for stride in tensor.stride())
+        return Footprint(str(tensor.device), tensor.data_ptr(), tuple(tensor.shape), strides, itemsize)
 
     @property
     def is_writable(self) -> bool:

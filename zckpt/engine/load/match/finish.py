@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from zckpt.engine.state.tensors import Tensor
 
-# Called once the tensors are in place: completes the load of one value, and returns what belongs where it was.
+#: Called once the tensors are in place. Completes the load of one value, and returns what belongs where it was.
 Finish: TypeAlias = Callable[[], Any]
 
 
@@ -20,19 +20,29 @@ class Unchanged:
 
 
 def all_unchanged(finishes: Iterable[Finish]) -> bool:
+    """Whether the load leaves all of these values alone."""
     return all(isinstance(finish, Unchanged) for finish in finishes)
 
 
+def giving(value: Any) -> Finish:
+    """The Finish of a value that is complete once its tensors are filled."""
+    return lambda: value
+
+
 def filling(target: Any, fill: Callable[[Any], object], contents: Finish) -> Finish:
-    """The target stays where it is, and takes in the contents."""
+    """The Finish of a target that stays where it is, and takes in the contents through `fill`."""
+    if isinstance(contents, Unchanged):
+        return Unchanged(target)
 
     def finish() -> Any:
         fill(contents())
         return target
 
-    return Unchanged(target) if isinstance(contents, Unchanged) else finish
+    return finish
 
 
 def original(target: Any) -> Any:
-    """The value that a description stands for."""
-    return target.value if isinstance(target, Tensor) and target.value is not None else target
+    """The value that a tensor's description stands for. Any other target is itself."""
+    if isinstance(target, Tensor) and target.value is not None:
+        return target.value
+    return target

@@ -1,0 +1,249 @@
+"""Walk a state beside a saved tree, and plan the load without changing anything.
+
+A load ends as torch's own `load_state_dict` of the saved state would, or says why not. These are the rules, in the
+order of the table in docs/state.md:
+
+| The state has | The checkpoint must have | Rule |
+|---|---|---|
+| A top-level entry | That entry | `containers.match_top_level` |
+| A tensor | The same shape and dtype | `Matcher._match_tensor` |
+| A module or an optimizer | What its holder asks for | `MatchingHolder.match`, in `zckpt.torch.state` |
+| Any other stateful object | Anything, but its sharded tensors must match | `Matcher.match_object` |
+| A dict with tensors or objects | All of its entries, and no other tensors | `containers.match_dict` |
+| A list with tensors or objects | The same length | `containers.match_sequence` |
+| A per-rank value | One for this rank | `per_rank.match_per_rank` |
+| A plain value, or a container of them | Anything | `Matcher._replace` |
+| An object of an unknown type | Anything but tensors | `Matcher._replace` |
+
+Each rule notes the tensors to fill in `targets` and the differences in `findings`, and returns a `Finish`.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.load.match import containers, per_rank
+from zckpt.engine.load.match.doubts import Doubts
+from zckpt.engine.load.match.findings import Findings
+from zckpt.engine.load.match.finish import Finish, Unchanged, filling, giving, original
+from zckpt.engine.load.match.fresh import Fresh
+from zckpt.engine.load.match.kinds import is_irreplaceable, loads_in_place, unknown_type_in
+from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
+from zckpt.engine.load.match.saved import ABSENT, SavedTree, has_tensors, saved_kind
+from zckpt.engine.load.match.targets import Targets, has_shape
+from zckpt.engine.load.renaming import rename_for_state
+from zckpt.engine.load.selection import Selection
+from zckpt.engine.load.trials import Trial
+from zckpt.engine.state.adapter import Adapter, registered_contents
+from zckpt.engine.state.holders import Holder
+from zckpt.engine.state.tensors import Tensor
+from zckpt.engine.state.wrappers import PerRank, RngState
+from zckpt.format.registry import registration_of
+from zckpt.format.values import Node, elements, empty_mapping, entries, tag_of
+
+
+@dataclass(frozen=True)
+class Match:
+    """One rank's plan for a load."""
+
+    source: Source
+    findings: Findings
+    #: The names that this rank's state has.
+    claimed: set[str]
+    targets: Targets
+    fresh: Fresh
+    trials: list[Trial]
+    doubts: Doubts
+    #: Completes the load, once the targets are filled.
+    finish: Finish
+
+
+def match_state(state: dict[Any, Any], source: Source, adapter: Adapter, selection: Selection, rank: int) -> Match:
+    """Plan the load of a state on one rank."""
+    adapter.scan(state, ())
+    findings, root = Findings(), source.manifest.state
+    if selection.rename:
+        root, findings.warnings = rename_for_state(root, selection.rename, state, adapter)
+    return Matcher(SavedTree(source, root, rank, adapter.world_size), adapter, selection, findings).plan(state)
+
+
+class Matcher(Matching):
+    """Picks the rule for each value. `Matching` describes the methods that the rules call back."""
+
+    def __init__(self, saved: SavedTree, adapter: Adapter, selection: Selection, findings: Findings) -> None:
+        self.saved, self.adapter, self.selection, self.findings = saved, adapter, selection, findings
+        self.fresh = Fresh(saved, adapter)
+        self.targets = Targets(saved, adapter, selection, findings, self.fresh)
+        self.claimed = set()
+        self._trials: list[Trial] = []
+        self._doubts = Doubts(adapter)
+        self._unsaved_tensors: dict[str, Tensor] = {}
+        self._generators: list[Finish] = []
+
+    def plan(self, state: dict[Any, Any]) -> Match:
+        """Match the whole state."""
+        finish_state = containers.match_top_level(self, state, self.saved.root)
+        # Formats without ties keep one name of a tied tensor, which fills it under the others too.
+        is_filled = self.targets.shared_memory.is_filled
+        self.findings.missing += [name for name, tensor in self._unsaved_tensors.items() if not is_filled(tensor)]
+        self.findings.used_patterns = sorted(self.selection.include.used)
+
+        def finish() -> None:
+            finish_state()
+            for generators in self._generators:  # last, since `load_state_dict` methods may draw from them
+                self.adapter.set_rng_state(generators())
+
+        source = self.saved.source
+        return Match(source, self.findings, self.claimed, self.targets, self.fresh, self._trials, self._doubts, finish)
+
+    def match(self, target: Any, node: Node, place: Place) -> Finish:
+        self.claimed.add(place.name)
+        if place.name in self.selection.exclude:
+            return self.skip(target, place.name)
+        if isinstance(target, RngState):
+            return self._match_rng(target, node, place)
+        if isinstance(target, PerRank):
+            value = per_rank.match_per_rank(self, target.value, node, place, target.on_reshard)
+            return filling(target, functools.partial(setattr, target, "value"), value)
+        if tag_of(node) == "per_rank":
+            return per_rank.match_per_rank(self, target, node, place, "refuse")
+        is_tensor = self.adapter.is_tensor(target)
+        if not is_tensor and node is not ABSENT:
+            # Before asking `include`, which may name something inside.
+            finish = self._match_members(target, node, place)
+            if finish is not None:
+                return finish
+        if not self.selection.takes(place.name):
+            return self.skip(target, place.name)
+        if node is ABSENT:
+            return self._leave_unsaved(target, place)
+        if is_tensor and tag_of(node) == "tensor":
+            return self._match_tensor(target, node, place)
+        return self._replace(target, node, place)
+
+    def _match_members(self, target: Any, node: Node, place: Place) -> Finish | None:
+        """None unless the target is loaded member by member."""
+        holder = self.adapter.holder(target)
+        if holder is not None:
+            return self._match_holder(target, holder, node, place._replace(in_object=True))
+        if tag_of(node) == "object":
+            return self._match_registered(target, node, place)
+        saved_entries, saved_items = entries(node), elements(node)
+        if saved_entries is not None and isinstance(target, dict):
+            return containers.match_dict(self, target, node, place)
+        if saved_entries and self.selection.is_partial:
+            return self._match_selected_entries(target, node, place)
+        is_same_length = type(target) in (list, tuple) and saved_items is not None and len(saved_items) == len(target)
+        if is_same_length and loads_in_place(self.adapter, target):
+            return containers.match_sequence(self, target, saved_items or [], place)
+        return None
+
+    def _match_tensor(self, target: Any, node: Node, place: Place) -> Finish:
+        """Fill it in place. Where the saved structure decides and that cannot be done, a new one replaces it."""
+        tensor, pad = self.targets.describe(target, place.name), place.name in self.selection.pad
+        if place.rule is Rule.SAVED_DECIDES and not tensor.is_distributed:
+            info = self.saved.info(node)
+            assert info is not None
+            is_taken = self.targets.shared_memory.is_filled_from_another(tensor, node["name"])
+            if is_taken or not has_shape(tensor, info, pad=pad) or not tensor.is_writable:
+                return giving(self.fresh.allocate(node, like=tensor.value))
+        if self.targets.fill(tensor, node, place.name, pad=pad):
+            return giving(original(target))
+        return Unchanged(target)
+
+    def _match_holder(self, target: Any, holder: Holder, node: Node, place: Place) -> Finish:
+        if isinstance(holder, MatchingHolder):
+            restore = holder.match(self, node, place)
+        else:
+            restore = self.match_object(holder, holder.contents(), node, place)
+        return filling(target, lambda _: None, restore)
+
+    def match_object(self, holder: Holder, contents: Any, node: Node, place: Place) -> Finish:
+        if isinstance(contents, dict) and entries(node) is None and self.selection.takes(place.name):
+            difference = "the state has an object whose state is a dict, the checkpoint has not"
+            return self.mismatch(None, place.name, difference)
+        self.adapter.scan(contents, place.keys)
+        loaded = self.match(contents, node, place.under(Rule.SAVED_DECIDES))
+        self._doubts.note(self, holder, contents, node, place)
+        return filling(None, holder.restore, loaded)
+
+    def _match_registered(self, target: Any, node: Node, place: Place) -> Finish | None:
+        """An object of a registered type is built anew, around the tensors and modules that the old one has."""
+        registration, contents = registration_of(target), registered_contents(target)
+        if registration is None or registration.name != node["type"] or not loads_in_place(self.adapter, contents):
+            return None
+        finish = self.match(contents, node["value"], place._replace(rule=Rule.SAVED_DECIDES, in_object=True))
+        if isinstance(finish, Unchanged):
+            return Unchanged(target)
+        return lambda: registration.decode(finish())
+
+    def _match_selected_entries(self, target: Any, node: Node, place: Place) -> Finish | None:
+        """In a partial load, a placeholder such as None becomes a dict of just the entries that were asked for."""
+        is_unknown = unknown_type_in(self.adapter, target) is not None and has_tensors(node)
+        if is_unknown or loads_in_place(self.adapter, target):
+            return None
+        selected = containers.match_dict(self, empty_mapping(node), node, place)
+        return Unchanged(target) if isinstance(selected, Unchanged) else selected
+
+    def _match_rng(self, target: RngState, node: Node, place: Place) -> Finish:
+        generators = per_rank.match_generators(self, node, place)
+        if not isinstance(generators, Unchanged):
+            self._generators.append(generators)
+        return Unchanged(target)
+
+    def _leave_unsaved(self, target: Any, place: Place) -> Finish:
+        if self.adapter.is_tensor(target):
+            self._unsaved_tensors[place.name] = self.targets.describe(target, place.name)
+        else:
+            self.findings.missing.append(place.name)
+        return Unchanged(target)
+
+    def _replace(self, target: Any, node: Node, place: Place) -> Finish:
+        """The saved value takes the target's place, unless something in the target was waiting to be filled."""
+        must_stay = loads_in_place if place.rule is Rule.STATE_DECIDES else is_irreplaceable
+        if must_stay(self.adapter, target):
+            difference = f"the state has {_kind(target)}, the checkpoint {saved_kind(node)}"
+            return self.mismatch(target, place.name, difference)
+        unknown = unknown_type_in(self.adapter, target)
+        if unknown is not None and has_tensors(node):
+            what = f"a {unknown.__module__}.{unknown.__qualname__}, which zckpt cannot fill"
+            if not place.in_object:
+                remedy = "pass its memory as an array, a tensor or a zckpt.Shard, or None to get a new tensor"
+                return self.mismatch(target, place.name, f"tensors were saved, and the state has {what}; {remedy}")
+            self.findings.warnings.append(f"{place.name!r} holds {what}. Its object gets new, whole tensors instead.")
+        return self.new_value(node, place)
+
+    def new_value(self, node: Node, place: Place) -> Finish:
+        def plan_reference(inner: Node) -> Finish:
+            if tag_of(inner) == "tensor":
+                return giving(self.fresh.allocate(inner))
+            value = per_rank.match_per_rank(self, None, inner, Place().child(inner["name"]), "refuse")
+            return lambda: PerRank(value())
+
+        return self.fresh.value(node, place.name, plan_reference)
+
+    def add_trial(self, trial: Trial) -> Finish:
+        self._trials.append(trial)
+        return giving(None)
+
+    def skip(self, target: Any, name: str) -> Finish:
+        self.findings.skipped.append(name)
+        return Unchanged(target)
+
+    def mismatch(self, target: Any, name: str, difference: str) -> Finish:
+        self.findings.mismatched[name] = difference
+        return Unchanged(target)
+
+    def surplus(self, place: Place) -> None:
+        if not self.selection.takes(place.name):
+            self.findings.unasked.append(place.name)
+        elif place.in_per_rank:
+            self.findings.unexpected.append(place.name)
+        else:
+            self.findings.unclaimed.append(place.name)  # it may be another pipeline stage's
+
+
+def _kind(value: Any) -> str:
+    size = f" of {len(value)}" if isinstance(value, list | tuple) else ""
+    return f"a {type(original(value)).__name__}{size}"

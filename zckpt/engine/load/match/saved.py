@@ -1,0 +1,83 @@
+"""The saved side of a match: the checkpoint's tree under the names that the load asks for."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.reader.lazy_values import ReadingDecoder
+from zckpt.format.manifest import TensorInfo
+from zckpt.format.names import Keys
+from zckpt.format.values import Node, elements, entries, references, tag_of
+from zckpt.plan.ownership import is_replicated
+
+#: Stands for the node of an entry that the checkpoint lacks. None is the node of a saved None.
+ABSENT: Any = object()
+
+
+class SavedTree:
+    """The saved state as one rank of a job of `world_size` ranks sees it."""
+
+    def __init__(self, source: Source, root: Node, rank: int, world_size: int) -> None:
+        self.source, self.root = source, root
+        self._rank, self._world_size = rank, world_size
+        self._children: dict[Keys, dict[Hashable, Node]] = {}
+
+    def at(self, keys: Keys) -> Node:
+        """The node at these keys; None if there is none."""
+        if not keys:
+            return self.root
+        if keys[:-1] not in self._children:
+            self._children[keys[:-1]] = children(self.at(keys[:-1]))
+        return self._children[keys[:-1]].get(keys[-1])
+
+    def info(self, node: Node) -> TensorInfo | None:
+        """The record of a tensor node; None for any other node."""
+        if tag_of(node) != "tensor":
+            return None
+        return self.source.manifest.tensors[node["name"]]
+
+    def own_value(self, node: Node, needed_for: str) -> Node:
+        """This rank's value of a per-rank node; ABSENT if it saved none."""
+        return self.source.rank_values(self._rank, needed_for).get(node["name"], ABSENT)
+
+    def all_values(self, node: Node, needed_for: str) -> list[Node]:
+        """Every saving rank's value of a per-rank node; None for one that saved none."""
+        ranks = range(node["world_size"])
+        self.source.load_parts({part.rank: needed_for for part in self.source.manifest.parts if part.rank in ranks})
+        return [self.source.rank_values(rank, needed_for).get(node["name"]) for rank in ranks]
+
+    def peek(self, node: Node) -> Any:
+        """A node's value, with lazy arrays for its tensors. For the few values that the match itself depends on."""
+        return ReadingDecoder(self.source).decode(node)
+
+    def was_replicated(self, info: TensorInfo) -> bool:
+        """Whether every saving rank held all of a tensor."""
+        manifest = self.source.manifest
+        return is_replicated(manifest.layouts[info.layout], manifest.world_size)
+
+    def is_for_every_rank(self, node: Node) -> bool:
+        """Whether any rank may take a node whole: not if a tensor in it was sharded, or was one pipeline stage's."""
+        if self._world_size == 1:
+            return True
+        infos = map(self.info, references(node))
+        return all(info is None or self.was_replicated(info) for info in infos)
+
+
+def children(node: Node) -> dict[Hashable, Node]:
+    """The nodes right inside a mapping, list or tuple node, by key or position."""
+    return entries(node) or dict(enumerate(elements(node) or ()))
+
+
+def has_tensors(node: Node) -> bool:
+    """Whether there is a tensor anywhere in a node."""
+    return node is not ABSENT and any(tag_of(one) == "tensor" for one in references(node))
+
+
+def saved_kind(node: Node) -> str:
+    """What a node is, for a message."""
+    items = elements(node)
+    if items is not None:
+        return f"a list of {len(items)}"
+    if entries(node) is not None:
+        return "a mapping"
+    return "a tensor" if tag_of(node) == "tensor" else "a plain value"

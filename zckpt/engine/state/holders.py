@@ -1,0 +1,49 @@
+"""Holders: how the engine gets the contents of a module, optimizer or other stateful object, and puts them back."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+
+def has_state_dict(value: object) -> bool:
+    """Whether the value is an object with `state_dict` and `load_state_dict`."""
+    return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+class Holder:
+    """Stands for an object that has `state_dict` and `load_state_dict`. Subclasses know more about some kinds."""
+
+    #: Whether each rank has its own, without being wrapped in PerRank.
+    is_per_rank = False
+    #: For an optimizer, the key of its list of groups in the contents. Each rank adds its own groups to that list.
+    groups_key: str | None = None
+    #: The name of the owner's class, if the checkpoint is to record it.
+    class_name: str | None = None
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    def contents(self) -> Any:
+        """What is saved for the owner."""
+        return self.owner.state_dict()
+
+    def restore(self, contents: Any) -> None:
+        """Give the owner contents that were saved."""
+        self.owner.load_state_dict(contents)
+
+    def known_keys(self) -> Iterable[Hashable]:
+        """The keys of the contents, if they can be had without running the owner's code again."""
+        return ()
+
+
+class Accessors(Holder):
+    """Stands for an object whose two methods have other names, such as a random generator."""
+
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        super().__init__(None)
+        self._get, self._put = get, put
+
+    def contents(self) -> Any:
+        return self._get()
+
+    def restore(self, contents: Any) -> None:
+        self._put(contents)

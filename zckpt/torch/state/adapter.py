@@ -1,0 +1,159 @@
+"""Teaches the engine torch's tensors, modules, optimizers and generators."""
+
+from collections import ChainMap
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from zckpt.engine.load.match.matching import Matching
+from zckpt.engine.state.adapter import SCALARS, Adapter, registered_contents
+from zckpt.engine.state.holders import Accessors, Holder, has_state_dict
+from zckpt.engine.state.tensors import Tensor
+from zckpt.engine.state.wrappers import FlatShard, PerRank, Shard
+from zckpt.errors import UnsupportedValueError
+from zckpt.format.limits import MAX_DEPTH
+from zckpt.format.manifest import TensorInfo
+from zckpt.format.names import Keys
+from zckpt.format.registry import BY_TYPE
+from zckpt.torch import internals
+from zckpt.torch.state.loader import LoaderHolder
+from zckpt.torch.state.modules.holder import ModuleHolder
+from zckpt.torch.state.objects import ObjectHolder
+from zckpt.torch.state.optimizers.holder import OptimizerHolder, optimizer_holder
+from zckpt.torch.state.roles import Role
+from zckpt.torch.tensors import frameworks
+from zckpt.torch.tensors.allocate import empty_as_saved
+from zckpt.torch.tensors.describe import Describer, is_dtensor
+
+
+class TorchAdapter(Adapter):
+    """Makes one holder for each module and optimizer, so that each `state_dict` is called once."""
+
+    def __init__(self, world_size: int) -> None:
+        super().__init__(world_size)
+        self._describer = Describer()
+        #: All that `scan` has met. This and the dicts below go by id, and keep their objects so that no id is reused.
+        self._seen: dict[int, Any] = {}
+        self._modules: dict[int, ModuleHolder] = {}
+        self._optimizers: dict[int, tuple[Any, Holder]] = {}
+        self._optimizer_keys: dict[int, Keys] = {}
+        #: What each tensor that an optimizer might hold stands for: in a module, or by itself.
+        self._roles_in_modules: dict[int, list[Role]] = {}
+        self._loose_roles: dict[int, list[Role]] = {}
+
+    def scan(self, value: Any, keys: Keys) -> None:
+        """An optimizer needs its parameters' names, and a scheduler its optimizer, wherever those stand."""
+        if type(value) in SCALARS or id(value) in self._seen or len(keys) >= MAX_DEPTH:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, torch.Tensor | Shard | FlatShard):
+            self._note_loose_parameter(value, keys)
+        elif isinstance(value, nn.Module):
+            self._module_holder(value, keys)
+        elif isinstance(value, torch.optim.Optimizer):
+            self._optimizer_keys[id(value)] = keys
+        elif isinstance(value, dict | list | tuple):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                self.scan(item, (*keys, key))
+        elif isinstance(value, PerRank):
+            self.scan(value.value, keys)
+        else:
+            self.scan(registered_contents(value), keys)
+
+    def _note_loose_parameter(self, value: torch.Tensor | Shard | FlatShard, keys: Keys) -> None:
+        if not keys:
+            return
+        if isinstance(value, torch.Tensor):
+            if value.requires_grad or isinstance(value, nn.Parameter):
+                self._loose_roles.setdefault(id(value), [Role(str(keys[-1]), keys)])
+        elif isinstance(value.local, torch.Tensor) and value.local.requires_grad:
+            role = Role(str(keys[-1]), keys, tuple(value.shape), lambda tensor: replace(value, local=tensor))
+            self._loose_roles.setdefault(id(value.local), [role])
+
+    def _module_holder(self, module: nn.Module, keys: Keys) -> ModuleHolder:
+        if id(module) not in self._modules:
+            holder = self._modules[id(module)] = ModuleHolder(module, keys, self)
+            for tensor, roles in holder.entries.roles():
+                self._roles_in_modules.setdefault(id(tensor), roles)
+        return self._modules[id(module)]
+
+    def _optimizer_holder(self, optimizer: torch.optim.Optimizer) -> Holder:
+        if id(optimizer) not in self._optimizers:
+            holder = optimizer_holder(optimizer, ChainMap(self._roles_in_modules, self._loose_roles))
+            self._optimizers[id(optimizer)] = optimizer, holder
+        return self._optimizers[id(optimizer)][1]
+
+    def _group_origins(self, matcher: Matching, optimizer: torch.optim.Optimizer) -> list[set[int]] | None:
+        """Also for an optimizer that stands in the state inside Accelerate's wrapper."""
+        for number, keys in self._optimizer_keys.items():
+            holder = self._optimizer_holder(self._seen[number])
+            if isinstance(holder, OptimizerHolder) and (number == id(optimizer) or holder.owner is optimizer):
+                return holder.group_origins(matcher.saved.at(keys))
+        return None
+
+    def is_tensor(self, value: Any) -> bool:
+        if isinstance(value, torch.Tensor):
+            return type(value) not in BY_TYPE
+        return super().is_tensor(value)
+
+    def is_distributed(self, tensor: Any) -> bool:
+        return is_dtensor(tensor) or internals.is_sharded_tensor(tensor) or super().is_distributed(tensor)
+
+    def tensor(self, value: Any, name: str) -> Tensor | None:
+        if isinstance(value, torch.Tensor):
+            return None if type(value) in BY_TYPE else self._describer.describe(value, name)
+        return super().tensor(value, name)
+
+    def require_loadable(self, tensor: Any, name: str) -> None:
+        keeper = frameworks.master_keeper(tensor) if isinstance(tensor, nn.Parameter) else None
+        if keeper:
+            raise UnsupportedValueError(frameworks.undone_by(keeper, name))
+
+    def holder(self, value: Any) -> Holder | None:
+        if type(value) in SCALARS:
+            return None
+        if isinstance(value, nn.Module):
+            return self._module_holder(value, ())
+        if isinstance(value, torch.optim.Optimizer):
+            return self._optimizer_holder(value)
+        if isinstance(value, torch.Generator):
+            return Accessors(value.get_state, value.set_state)
+        if isinstance(value, internals.loaded("torchdata.stateful_dataloader", "StatefulDataLoader")):
+            return LoaderHolder(value, self)
+        if has_state_dict(value):
+            return ObjectHolder(value, self._group_origins)
+        return super().holder(value)
+
+    def allocate(self, info: TensorInfo, like: Any = None) -> Any:
+        if isinstance(like, torch.Tensor):
+            return empty_as_saved(info, like.device)
+        if like is None and info.library == "torch":
+            return empty_as_saved(info, "cpu")
+        return super().allocate(info, like)
+
+    def touched(self, tensors: list[Tensor]) -> None:
+        """Let autograd notice the change, as it would after `copy_`."""
+        plain = []
+        for tensor in tensors:
+            held = tensor.value.local if isinstance(tensor.value, Shard | FlatShard) else tensor.value
+            for one in held if isinstance(held, list | tuple) else [held]:
+                if is_dtensor(one):
+                    plain.append(internals.local_tensor(one))
+                elif isinstance(one, torch.Tensor) and not internals.is_sharded_tensor(one):
+                    plain.append(one)
+        torch.autograd.graph.increment_version([one for one in plain if not one.is_inference()])
+
+    def rng_state(self) -> dict[str, Any]:
+        state = super().rng_state() | {"torch": torch.get_rng_state().numpy().tobytes()}
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
+        return state
+
+    def set_rng_state(self, state: dict[str, Any]) -> None:
+        super().set_rng_state(state)
+        if "torch" in state:
+            torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8))

@@ -1,0 +1,159 @@
+"""A copy of an object's state that needs none of its code to be put back."""
+
+import dataclasses
+import math
+import random
+from collections import deque
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from zckpt.engine.state.adapter import SCALARS, Adapter
+from zckpt.engine.state.holders import has_state_dict
+from zckpt.torch.tensors.memory import plain_part, storage_key
+
+Undo = Callable[[], object]
+
+# What each reference in a container counts towards the limit, so that the search through a large dataset ends soon.
+_BYTES_PER_ITEM = 256
+_CONTAINERS = (dict, list, set, deque)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+class ObjectBackup:
+    """Covers the attributes of the `roots`, and all the containers, tensors, generators and stateful objects in them.
+
+    Other objects, such as a logger or a process group, are left alone: another thread may be changing those.
+    """
+
+    def __init__(self, roots: Iterable[Any], limit: float = math.inf, *, with_children: bool = True) -> None:
+        self.nbytes: float = 0
+        self._containers: list[Any] = []
+        self._tensors: list[torch.Tensor] = []
+        self._storages: dict[Any, torch.UntypedStorage] = {}
+        self._arrays: list[np.ndarray[Any, Any]] = []
+        self._generators: list[Any] = []
+        stack = [inside for root in roots for inside in _attributes(root)]
+        seen: dict[int, Any] = {}
+        while stack and self.nbytes <= limit:
+            value = stack.pop()
+            if id(value) not in seen and (with_children or not isinstance(value, nn.Module)):
+                seen[id(value)] = value  # kept, so that no other value gets its id
+                inside = self._note(value)
+                self.nbytes += _BYTES_PER_ITEM * len(inside)
+                stack += [item for item in inside if type(item) not in SCALARS]
+
+    def _note(self, value: Any) -> list[Any]:
+        """Returns the values inside it."""
+        if isinstance(value, torch.Tensor):
+            self._note_tensor(value)
+        elif isinstance(value, np.ndarray) and value.flags.writeable:
+            self._arrays.append(value)
+            self.nbytes += value.nbytes
+        elif isinstance(value, _GENERATORS):
+            self._generators.append(value)
+        elif isinstance(value, tuple):
+            return list(value)
+        elif isinstance(value, _CONTAINERS):
+            self._containers.append(value)
+            return _contents(value)
+        elif has_state_dict(value) or isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
+            return _attributes(value)
+        return []
+
+    def _note_tensor(self, tensor: torch.Tensor) -> None:
+        plain, key = plain_part(tensor), storage_key(tensor)
+        if plain is None:
+            self.nbytes += 0 if tensor.is_meta else math.inf  # there is no way to put it back
+            return
+        self._tensors.append(plain)
+        if key is not None and key not in self._storages:
+            self._storages[key] = plain.untyped_storage()
+            self.nbytes += plain.untyped_storage().nbytes()
+
+    def take(self) -> Callable[[], None]:
+        """Make the copy, in host memory. The result puts everything back as it is now."""
+        undos = [
+            *map(_keep_container, self._containers),
+            *map(_keep_storage, self._storages.values()),
+            *map(_keep_view, self._tensors),
+            *map(_keep_array, self._arrays),
+            *map(_keep_generator, self._generators),
+        ]
+
+        def undo_all() -> None:
+            for undo in undos:
+                undo()
+
+        return undo_all
+
+
+def _attributes(value: Any) -> list[Any]:
+    return [vars(value)] if hasattr(value, "__dict__") else []
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [*container, *container.values()]
+    return list(container)
+
+
+def _keep_container(container: Any) -> Undo:
+    before = _contents(container)
+
+    def undo() -> None:
+        if list(map(id, _contents(container))) == list(map(id, before)):
+            return
+        container.clear()
+        if isinstance(container, dict):
+            middle = len(before) // 2
+            for key, item in zip(before[:middle], before[middle:], strict=True):
+                container[key] = item
+        elif isinstance(container, set):
+            container.update(before)
+        else:
+            container.extend(before)
+
+    return undo
+
+
+def _keep_storage(storage: torch.UntypedStorage) -> Undo:
+    before = torch.UntypedStorage(storage.nbytes())
+    before.copy_(storage)
+
+    def undo() -> None:
+        if storage.nbytes() != before.nbytes():
+            storage.resize_(before.nbytes())
+        storage.copy_(before)
+
+    return undo
+
+
+def _keep_view(tensor: torch.Tensor) -> Undo:
+    """A hook may resize a tensor, or point it at other memory."""
+    before = tensor.data
+
+    def undo() -> None:
+        if not tensor.is_set_to(before) or tensor.dtype != before.dtype:
+            tensor.data = before
+
+    return undo
+
+
+def _keep_array(array: np.ndarray[Any, Any]) -> Undo:
+    before = array.copy()
+    return lambda: np.copyto(array, before)
+
+
+def _keep_generator(generator: Any) -> Undo:
+    if isinstance(generator, torch.Generator):
+        state = generator.get_state()
+        return lambda: generator.set_state(state)
+    holder = Adapter(1).holder(generator)
+    assert holder is not None
+    before = holder.contents()
+    return lambda: holder.restore(before)

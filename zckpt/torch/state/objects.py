@@ -1,0 +1,114 @@
+"""Any other object with `state_dict`: a scheduler, a scaler, an EMA, or a user's wrapper around model and optimizer.
+
+Its `load_state_dict` gets the saved structure, with the tensors that it has handed out filled in place. zckpt cannot
+know what it does with them, but looks for the modules and optimizers behind it, and protects those as it would if they
+stood in the state themselves.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from zckpt.engine.load.match.finish import Finish, Unchanged
+from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place
+from zckpt.engine.load.trials import Trial
+from zckpt.format.values import Node
+from zckpt.torch import internals
+from zckpt.torch.state import schedulers
+from zckpt.torch.state.backup import ObjectBackup
+from zckpt.torch.state.modules.tree import ModuleTree
+from zckpt.torch.state.reach import reachable
+from zckpt.torch.tensors import frameworks
+from zckpt.torch.tensors.memory import detached_copy, map_tensors, storage_key, tensors_in
+
+#: For an optimizer of the state, the saved groups that each of its groups draws on; None if that is not known.
+GroupOrigins = Callable[[Matching, torch.optim.Optimizer], list[set[int]] | None]
+
+
+class ObjectHolder(MatchingHolder):
+    """An object that zckpt knows only by its `state_dict` and `load_state_dict`."""
+
+    def __init__(self, owner: Any, group_origins: GroupOrigins) -> None:
+        super().__init__(owner)
+        self._group_origins = group_origins
+
+    @functools.cached_property
+    def _behind(self) -> list[nn.Module | torch.optim.Optimizer]:
+        return reachable(self.owner)
+
+    @functools.cached_property
+    def _trees(self) -> list[ModuleTree]:
+        return [ModuleTree(one) for one in self._behind if isinstance(one, nn.Module)]
+
+    def contents(self) -> Any:
+        contents = self.owner.state_dict()
+        if any(type(tensor) is torch.Tensor and tensor.shape == (0,) for tensor in tensors_in(contents)):
+            for tree in self._trees:
+                for name, param in tree.root.named_parameters():
+                    frameworks.require_real_values(param, name)
+        return contents
+
+    def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
+        contents = self.contents()
+        if matcher.selection.takes(place.name):
+            difference = schedulers.difference(matcher, contents, node, lambda: self._origins(matcher))
+            if difference:
+                return matcher.mismatch(None, place.name, difference)
+        node = schedulers.with_dropped_entries(contents, node)
+        tensors = tensors_in(contents)
+        if tensors and self._trees:
+            self._warn_of_masters(matcher, tensors, place)
+            contents = self._out_of_the_hooks_way(matcher, contents)
+        finish = matcher.match_object(self, contents, node, place)
+        if isinstance(finish, Unchanged) or not self._can_be_tried(contents, tensors):
+            return finish
+        return matcher.add_trial(
+            Trial(place.name, finish, functools.partial(ObjectBackup, [self.owner, *self._behind]))
+        )
+
+    def _origins(self, matcher: Matching) -> list[set[int]] | None:
+        """Those of the nearest optimizer. The others behind it are that optimizer's insides."""
+        optimizers = [one for one in self._behind if isinstance(one, torch.optim.Optimizer)]
+        return self._group_origins(matcher, optimizers[0]) if optimizers else None
+
+    def _can_be_tried(self, contents: Any, tensors: list[torch.Tensor]) -> bool:
+        """Whether it hands on the state of modules or optimizers, whose own loads may refuse and can be undone."""
+        members = [member for tree in self._trees for member in tree.members] if tensors else []
+        if any(internals.is_fsdp1(member.module) for member in members):
+            return False
+        return bool(members) or (_has_key(contents, "param_groups") and bool(self._behind))
+
+    def _out_of_the_hooks_way(self, matcher: Matching, contents: Any) -> Any:
+        """The contents, with copies for the tensors of modules that customize saving or loading.
+
+        Filled in place, such a tensor would reach a hook as both the saved value and the model's own.
+        """
+        hooked: set[Hashable] = set()
+        for tree in self._trees:
+            for module in tree.customized_modules():
+                hooked.update(map(storage_key, internals.own_tensors(module).values()))
+        hooked.discard(None)
+        if not hooked:
+            return contents
+        return map_tensors(contents, lambda tensor: detached_copy(tensor) if storage_key(tensor) in hooked else tensor)
+
+    def _warn_of_masters(self, matcher: Matching, tensors: list[torch.Tensor], place: Place) -> None:
+        """Only a warning: the object's own load may refresh the masters."""
+        for tree in self._trees:
+            engine_keeper = frameworks.engine_master_keeper(tree.root)
+            for param in tree.root.parameters():
+                keeper = engine_keeper or frameworks.master_keeper(param)
+                if keeper:
+                    if storage_key(param) in set(map(storage_key, tensors)):
+                        matcher.findings.warnings.append(frameworks.undone_by(keeper, place.name))
+                    break
+
+
+def _has_key(value: Any, key: str) -> bool:
+    """Whether a dict has the key, anywhere in nested dicts and lists."""
+    if isinstance(value, dict):
+        return key in value or any(_has_key(item, key) for item in value.values())
+    return isinstance(value, list | tuple) and any(_has_key(item, key) for item in value)

@@ -1,0 +1,47 @@
+"""Parameters whose real values a training framework keeps somewhere else.
+
+Such a framework leaves ordinary parameters in the model, and marks them with attributes of its own. Saving one may
+then save a placeholder, and a load into one may be undone by the next step.
+"""
+
+from typing import Any
+
+import torch
+
+from zckpt.errors import UnsupportedValueError
+
+#: By the attribute that marks a parameter: the framework whose optimizer overwrites it from a master copy.
+_MASTER_KEEPERS = {
+    "_hp_mapping": "DeepSpeed",  # ZeRO-1 and -2, and its bfloat16 optimizer
+    "_z3_optimizer": "DeepSpeed",
+    "main_param": "Megatron",
+}
+
+
+def require_real_values(param: torch.Tensor, name: str) -> None:
+    """Refuse a parameter that is only a placeholder, for saving and for loading."""
+    full_shape = vars(param).get("ds_shape")
+    if full_shape is not None and tuple(full_shape) != tuple(param.shape):
+        raise UnsupportedValueError(
+            f"{name!r} is a placeholder: DeepSpeed's ZeRO-3 keeps its {list(full_shape)} values in partitions, which "
+            "zckpt neither saves nor loads into. Use the engine's save_checkpoint and load_checkpoint."
+        )
+
+
+def master_keeper(param: torch.Tensor) -> str | None:
+    """The framework that will overwrite a parameter from a master copy at the next step, if any."""
+    attributes = vars(param)
+    return next((name for mark, name in _MASTER_KEEPERS.items() if mark in attributes), None)
+
+
+def engine_master_keeper(module: Any) -> str | None:
+    """The same for all the parameters of an engine. DeepSpeed's float16 optimizer marks none of them."""
+    return "DeepSpeed" if hasattr(vars(module).get("optimizer"), "refresh_fp32_params") else None
+
+
+def undone_by(framework: str, name: str) -> str:
+    """Why loading into such a parameter is no use."""
+    return (
+        f"{framework}'s optimizer keeps master copies of {name!r}, and its next step would undo a load into it. "
+        f"Load the model before {framework} makes its optimizer, or use {framework}'s own checkpoints."
+    )

@@ -1,0 +1,70 @@
+"""Which tensors lie in the same memory, and copies that do not."""
+
+import copy
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from zckpt.torch import internals
+from zckpt.torch.tensors.describe import is_dtensor
+
+
+def plain_part(value: Any) -> torch.Tensor | None:
+    """The tensor, or a DTensor's local one, if that has strided memory of its own. None for anything else."""
+    if is_dtensor(value):
+        value = internals.local_tensor(value)
+    if not isinstance(value, torch.Tensor) or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    if nn.parameter.is_lazy(value) or internals.is_sharded_tensor(value):
+        return None
+    return None if value.is_meta or value.is_nested or value.layout != torch.strided else value
+
+
+def storage_key(value: Any) -> Hashable:
+    """Equal for tensors that are views of one allocation. None for a value that has none."""
+    plain = plain_part(value)
+    if plain is None or not plain.untyped_storage().data_ptr():
+        return None
+    return plain.device, plain.untyped_storage().data_ptr()
+
+
+def is_same_view(one: torch.Tensor, other: Any) -> bool:
+    """Whether `other` is `one` in all but identity, as `one.detach()` is."""
+
+    def view(tensor: torch.Tensor) -> Hashable:
+        layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        return tensor.device, layout, tensor.is_conj(), tensor.is_neg()
+
+    first, second = plain_part(one), plain_part(other)
+    if first is None or second is None or is_dtensor(one) != is_dtensor(other):
+        return False
+    return view(first) == view(second)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """A copy of nested dicts, lists and tuples with each tensor changed. Other objects stay the same ones."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        result = copy.copy(value)  # of the same type, and with a state_dict's versions
+        for key, item in value.items():
+            result[key] = map_tensors(item, change)
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(item, change) for item in value)
+    return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors in nested dicts, lists and tuples."""
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def detached_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in other memory. A tensor without plain memory is returned as it is."""
+    return tensor if plain_part(tensor) is None else tensor.detach().clone()
