@@ -173,3 +173,74 @@ def test_fsdp2_uses_the_loaded_weights_though_it_had_gathered_the_old_ones(tmp_p
                 assert frozen(model(x)) == frozen(Net(0)(x))
 
     on_ranks(2, run)
+
+
+def test_names_that_show_a_wrapper_load_into_any_other(tmp_path):
+    def run(rank):
+        for at, wrap in enumerate(WRAPPERS):
+            zckpt.save(tmp_path / str(at), {"model": wrap(Net(0)).state_dict()})
+            for other in WRAPPERS:
+                zckpt.load(tmp_path / str(at), {"model": other(net := Net(1))})
+                assert frozen(list(net.parameters())) == frozen(list(Net(0).parameters()))
+
+    on_ranks(1, run)
+
+
+def test_a_normalization_layer_loads_from_before_it_counted_batches(tmp_path):
+    old = {name: value + 1 for name, value in nn.BatchNorm1d(2).state_dict().items() if "batches" not in name}
+    zckpt.save(tmp_path / "c", {"model": old})
+    expected, got = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    expected.load_state_dict(old)
+    zckpt.load(tmp_path / "c", {"model": got})
+    assert frozen(got) == frozen(expected)
+
+
+def test_the_advice_on_a_meta_model_names_what_to_empty_spoils_and_a_lost_tie_warns(tmp_path):
+    zckpt.save(tmp_path / "c", {"model": Net(0)})
+    with torch.device("meta"):
+        net = Net(1)
+        net.out.register_buffer("inv_freq", torch.ones(2), persistent=False)
+    with pytest.raises(zckpt.CheckpointError, match=r"to_empty.*'out\.inv_freq'.*'out\.weight = module\.weight'"):
+        zckpt.load(tmp_path / "c", {"model": net})
+    with pytest.warns(RuntimeWarning, match=r"ties 'model/out\.weight = model/module\.weight', which the model lacks"):
+        zckpt.load(tmp_path / "c", {"model": net.to_empty(device="cpu")})
+
+
+def test_a_parameter_that_is_a_view_of_another_loads_only_values_that_agree(tmp_path):
+    def autoencoder(is_tied):
+        net = nn.Sequential(nn.Linear(4, 3, bias=False), nn.Linear(3, 4, bias=False))
+        if is_tied:
+            net[1].weight = nn.Parameter(net[0].weight.t())
+        return net
+
+    zckpt.save(tmp_path / "untied", {"model": autoencoder(False)})
+    zckpt.save(tmp_path / "tied", {"model": (saved := autoencoder(True))})
+    before = frozen(net := autoencoder(True))
+    with pytest.raises(zckpt.StateMismatchError, match=r"'model/0\.weight' shares memory with \['model/1\.weight'\]"):
+        zckpt.load(tmp_path / "untied", {"model": net})
+    assert frozen(net) == before
+    zckpt.load(tmp_path / "tied", {"model": net})
+    assert frozen(net) == frozen(saved)
+
+
+def test_buffers_that_nothing_keeps_equal_return_to_their_ranks(tmp_path):
+    def run(rank):
+        wrappers = {
+            "fsdp2": sharded,
+            "silent": lambda net: DistributedDataParallel(net, forward_sync_buffers=False),
+            "ddp": DistributedDataParallel,
+        }
+        for name, wrap in wrappers.items():
+            net = Net(0)
+            net.register_buffer("scale", torch.zeros(2))
+            model = wrap(net)
+            net.scale.fill_(1 + rank)
+            zckpt.save(tmp_path / name, {"model": model})
+            net.scale.fill_(-1)
+            assert zckpt.load(tmp_path / name, {"model": model}).warnings == ()
+            assert net.scale.tolist() == [1 if name == "ddp" else 1 + rank] * 2
+
+    on_ranks(2, run)
+    with pytest.warns(RuntimeWarning, match="own values of the buffers 'model/scale'"):
+        zckpt.load(tmp_path / "fsdp2", state := {}, reshard=True)
+    assert state["model"]["scale"].tolist() == [1, 1]

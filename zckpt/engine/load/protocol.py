@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -219,7 +219,7 @@ class Load:
         finally:
             self._adapter.touched([target.tensor for target in match.targets.in_place])
 
-    def _run_loads(self, phase: str, loads: dict[str, Callable[[], object]], matched: _Matched) -> Findings:
+    def _run_loads(self, phase: str, loads: Mapping[str, Callable[[], object]], matched: _Matched) -> Findings:
         """Run objects' own loads, and raise on all ranks if one has refused or has found a mismatch."""
         refused = matched.match.findings.refused
         errors = self._team.prepare(phase, lambda: [trials.attempt(*one, refused) for one in loads.items()])

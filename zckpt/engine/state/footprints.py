@@ -83,7 +83,7 @@ def _crossing_ranges(footprints: dict[int, Footprint]) -> list[list[int]]:
 
 def _share(one: Footprint, other: Footprint) -> bool:
     try:
-        return bool(np.shares_memory(_phantom(one), _phantom(other), max_work=_MAX_WORK))
+        return bool(np.shares_memory(_phantom(one), _phantom(other), max_work=_MAX_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -42,7 +42,7 @@ def saved_placements(info: TensorInfo, like: Any) -> list[Any]:
     axes = list(info.placements)
     if len(axes) != like.device_mesh.ndim:  # the mesh has changed, so just its innermost dimension splits
         first = next((axis for axis in axes if axis is not None), None)
-        axes = [None] * (like.device_mesh.ndim - 1) + [first]
+        axes = [*[None] * (like.device_mesh.ndim - 1), first]
     if tuple(axes) == split_axes(like.placements):
         return list(like.placements)  # which also know in what order the dimensions split
     return [Replicate() if axis is None else Shard(axis) for axis in axes]

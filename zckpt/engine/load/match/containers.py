@@ -15,7 +15,7 @@ Finishes = dict[Hashable, Finish]
 
 
 def match_top_level(matcher: Matching, state: Mapping, node: Node) -> Finish:
-    """Each entry of the state must be saved. Leaving out the optimizer is a choice; one of several tensors, an error."""
+    """Each entry must be saved. Leaving out the optimizer is a choice; one of several tensors, a mismatch."""
     place = Place()
     if not state:
         return _match_by_saved(matcher, state, node, place.under(Rule.SAVED_DECIDES))

@@ -98,8 +98,8 @@ def warnings_of(findings: Findings) -> list[str]:
         )
     if findings.unified:
         warnings.append(
-            f"Each rank saved its own values of the buffers {some(findings.unified)}, but the number of ranks has "
-            "changed, so all get those of the lowest rank. Set them anew, or make them DTensors, which reshard."
+            f"Each rank saved its own values of the buffers {some(findings.unified)}, but the ranks are not the same "
+            "now, so they get those of the lowest one. Set them anew, or make them DTensors, which reshard."
         )
     return warnings
 

@@ -26,7 +26,7 @@ class Fresh:
 
     def allocate(self, node: Node, like: Any = None) -> Any:
         """Room for the whole of a saved tensor. Tied names get the same. `like` is the value that it replaces."""
-        name, info = node["name"], self._saved.info(node)
+        name, info = self._saved.name_to_read(node), self._saved.info(node)
         assert info is not None
         if info.path not in self._by_path:
             self._saved.source.require_backing(name, [whole(info.shape)], info.nbytes)

@@ -87,6 +87,7 @@ class Matcher(Matching):
         # Formats without ties keep one name of a tied tensor, which fills it under the others too.
         is_filled = self.targets.shared_memory.is_filled
         self.findings.missing += [name for name, tensor in self._unsaved_tensors.items() if not is_filled(tensor)]
+        self.findings.unified = self.saved.unified
         self.findings.used_patterns = sorted(self.selection.include.used)
 
         def finish() -> None:
@@ -145,7 +146,7 @@ class Matcher(Matching):
         if place.rule is Rule.SAVED_DECIDES and not tensor.is_distributed:
             info = self.saved.info(node)
             assert info is not None
-            is_taken = self.targets.shared_memory.is_filled_from_another(tensor, node["name"])
+            is_taken = self.targets.shared_memory.is_filled_from_another(tensor, self.saved.name_to_read(node))
             if is_taken or not has_shape(tensor, info, pad=pad) or not tensor.is_writable:
                 return giving(self.fresh.allocate(node, like=tensor.value))
         if self.targets.fill(tensor, node, place.name, pad=pad):

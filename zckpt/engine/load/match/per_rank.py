@@ -35,11 +35,8 @@ def match_per_rank(matcher: Matching, value: Any, node: Node, place: Place, on_r
 
 def _match_merged(matcher: Matching, value: Any, node: Node, place: Place, merge: Callable[[list[Any]], Any]) -> Finish:
     holder = matcher.adapter.holder(value)
-    if holder is None:
-        takes_merged_value = not is_irreplaceable(matcher.adapter, value)
-    else:
-        takes_merged_value = holder.groups_key is None
-    if not takes_merged_value:
+    is_optimizer = holder is not None and holder.groups_key is not None
+    if is_optimizer or (holder is None and is_irreplaceable(matcher.adapter, value)):
         raise UsageError(
             f"The result of a merge function cannot be put into {place.name!r}, which is or holds an optimizer, a "
             "shard or several objects. Give each object a PerRank of its own, or use on_reshard='keep'."

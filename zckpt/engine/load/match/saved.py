@@ -5,6 +5,7 @@ from typing import Any
 
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader.lazy_values import ReadingDecoder
+from zckpt.format import rank_copies
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import Keys
 from zckpt.format.values import Node, elements, entries, references, tag_of
@@ -21,6 +22,8 @@ class SavedTree:
         self.source, self.root = source, root
         self._rank, self._world_size = rank, world_size
         self._children: dict[Keys, dict[Hashable, Node]] = {}
+        #: Tensors that differed by rank, and that this rank reads though none of the values was its own.
+        self.unified: list[str] = []
 
     def at(self, keys: Keys) -> Node:
         """The node at these keys; None if there is none."""
@@ -34,7 +37,17 @@ class SavedTree:
         """The record of a tensor node; None for any other node."""
         if tag_of(node) != "tensor":
             return None
-        return self.source.manifest.tensors[node["name"]]
+        return self.source.manifest.tensors[self._choose(node).tensor]
+
+    def name_to_read(self, node: Node) -> str:
+        """The saved tensor that this rank reads for a tensor node: its own copy, if the ranks' values differed."""
+        choice = self._choose(node)
+        if choice.has_unusable_copies:
+            self.unified.append(choice.tensor)
+        return choice.tensor
+
+    def _choose(self, node: Node) -> rank_copies.Choice:
+        return rank_copies.choose(self.source.manifest.rank_copies, node["name"], self._rank, self._world_size)
 
     def own_value(self, node: Node, needed_for: str) -> Node:
         """This rank's value of a per-rank node; ABSENT if it saved none."""
@@ -59,8 +72,9 @@ class SavedTree:
         """Whether any rank may take a node whole: not if a tensor in it was sharded, or was one pipeline stage's."""
         if self._world_size == 1:
             return True
-        infos = map(self.info, references(node))
-        return all(info is None or self.was_replicated(info) for info in infos)
+        tensors = self.source.manifest.tensors
+        names = [one["name"] for one in references(node) if tag_of(one) == "tensor"]
+        return all(self.was_replicated(tensors[name]) for name in names)
 
 
 def children(node: Node) -> dict[Hashable, Node]:

@@ -46,7 +46,7 @@ class Targets:
 
         A new tensor is not part of the state yet. It is filled early, in one pass.
         """
-        saved_name, info = node["name"], self._saved.info(node)
+        saved_name, info = self._saved.name_to_read(node), self._saved.info(node)
         assert info is not None
         if not has_shape(tensor, info, pad=pad) or not self._has_dtype(tensor, info, name):
             own, other = f"{tensor.dtype}{list(tensor.shape)}", f"{info.dtype}{list(info.shape)}"

@@ -37,7 +37,7 @@ class Entries:
         self._tie_fsdp1_copies()
 
     def _call_state_dict(self) -> Any:
-        """The user's hooks get what `torch.save(model.state_dict())` would give them. Without any, keep_vars is quicker."""
+        """Hooks get detached tensors, as they usually do. Without any, `keep_vars` is quicker."""
         if any(internals.customizes_saving(member.module) for member in self.tree.members):
             with self._sharded_state_dicts():
                 return self.tree.root.state_dict()
@@ -70,9 +70,11 @@ class Entries:
 
     def load(self, values: Mapping[Hashable, Any], versions: Mapping[str, Any]) -> None:
         """Call the model's `load_state_dict` with entries and versions that go by clean names."""
-        state_dict = OrderedDict((self.tree.raw_key(name), value) for name, value in values.items())
+        state_dict: Any = OrderedDict((self.tree.raw_key(name), value) for name, value in values.items())
         paths = self.tree.version_paths()
-        by_full_path = {self.tree.raw_key(path): version for path, version in versions.items() if path not in paths}
+        by_full_path = {
+            str(self.tree.raw_key(path)): version for path, version in versions.items() if path not in paths
+        }
         by_full_path |= {full: versions[path] for path, full in paths.items() if path in versions}
         if by_full_path:
             internals.set_module_versions(state_dict, OrderedDict(by_full_path))

@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from zckpt.engine.load.match.findings import some
@@ -120,7 +119,7 @@ class ModuleHolder(MatchingHolder):
     def _require_loadable(self, matcher: Matching, place: Place) -> None:
         keeper = frameworks.engine_master_keeper(self.owner)
         for name, value in self.entries.values.items():
-            is_meta = isinstance(value, torch.Tensor) and value.is_meta
+            is_meta = name in self.entries.own and value.is_meta
             if (is_meta or keeper) and matcher.selection.takes(place.child(name).name):
                 if keeper:
                     raise UnsupportedValueError(frameworks.undone_by(keeper, place.name))

@@ -80,7 +80,7 @@ class Staging:
         if not targets.fill(targets.describe(staged, place.name), node, place.name, pad=pads_now, is_new=True):
             return Unchanged(value)
         if name in self._own.own and is_same_shape and tensor.is_writable:
-            targets.shared_memory.claim(tensor, node["name"])
+            targets.shared_memory.claim(tensor, self._matcher.saved.name_to_read(node))
         return giving(staged)
 
     def _stage_ties(self) -> None:
@@ -113,7 +113,8 @@ class Staging:
 
     def _likely_destination(self, info: TensorInfo) -> torch.Tensor | None:
         """A foreign tensor must be sharded, or not, like the entry that a hook will make of it."""
-        candidates = [value for value in map(self._own.values.get, self.absent) if plain_part(value) is not None]
+        absent = [self._own.values[name] for name in self.absent]
+        candidates: list[torch.Tensor] = [value for value in absent if plain_part(value) is not None]
         return max(candidates, key=lambda one: (one.shape == info.shape, one.ndim == len(info.shape)), default=None)
 
     def _new_tensor(self, info: TensorInfo, dtype: torch.dtype, like: Any) -> torch.Tensor:

@@ -108,7 +108,7 @@ class ModuleTree:
         return member.clean + rest
 
     def version_paths(self) -> dict[str, str]:
-        """For each real module, its key among the versions of a `state_dict`, by the one that it has without wrappers."""
+        """Each real module's key among the versions of a `state_dict`, by its key without wrappers."""
         return {member.clean[:-1]: member.full[:-1] for member in self.by_clean.values()}
 
 

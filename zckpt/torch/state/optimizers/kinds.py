@@ -51,7 +51,7 @@ def why_unfit(
     saved_groups: list[SavedGroup],
     saved_states: Mapping[Hashable, Node],
 ) -> str | None:
-    """Why a saved state cannot serve the optimizer; None if it may. The class is unknown in format 1.0, and in torch's."""
+    """Why a saved state cannot serve the optimizer; None if it may. Only format 1.1 has the saved class."""
     if saved_class == class_name(optimizer):
         return None
     own_options = {str(key) for group in optimizer.param_groups for key in group}

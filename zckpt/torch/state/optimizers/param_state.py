@@ -176,7 +176,7 @@ class ParamStateMatcher:
         return pairing.moments.as_saved(info, shape, dtype, device)
 
     def _match_other(self, pairing: _Pairing, key: Hashable, node: Node, place: Place) -> Finish:
-        """A plain value, or a container. The tensors in one, such as a history of gradients, follow the parameter too."""
+        """A plain value, or a container. Tensors in one, such as past gradients, follow the parameter too."""
         matcher = self._matcher
         is_ordinary = self._param.is_cpu and not is_dtensor(self._param)
         if is_ordinary or not has_tensors(node) or any(tag_of(one) != "tensor" for one in references(node)):

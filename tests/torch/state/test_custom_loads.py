@@ -1,0 +1,283 @@
+"""Modules with code of their own for saving or loading end as after torch's load, or are refused untouched."""
+
+import copy
+import tracemalloc
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+from torch.ao import quantization
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+
+import zckpt
+from tests.engine.load import test_matching
+from tests.support.ranks import on_ranks
+from tests.torch.exact import frozen
+from tests.torch.parallel import mesh_of
+from zckpt.engine.load import trials
+
+load = test_matching.load
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::DeprecationWarning", "ignore::UserWarning")
+
+
+@pytest.fixture(params=["backed up", "too large to back up"])
+def any_size(request, monkeypatch):
+    if request.param != "backed up":
+        monkeypatch.setattr(trials, "MAX_BACKUP_BYTES", 0)
+
+
+class Pair(nn.Module):
+    def __init__(self, names="ab", rows=4):
+        super().__init__()
+        for name in names:
+            self.add_module(name, nn.Linear(4, rows, bias=False))
+
+
+class Swapping(Pair):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) < 2:
+            a, b = f"{prefix}a.weight", f"{prefix}b.weight"
+            state[a], state[b] = state[b], state[a]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+class Renaming(Pair):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        if f"{prefix}x.weight" in state:
+            state[f"{prefix}b.weight"] = state.pop(f"{prefix}x.weight")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Tolerant(Pair):
+    def load_state_dict(self, state):
+        return super().load_state_dict(state, strict=False)
+
+
+def splitting(rows=4):
+    def split(_, state, prefix, metadata):
+        state[f"{prefix}q"], state[f"{prefix}k"] = state.pop(f"{prefix}weight").chunk(2)
+
+    def join(_, state, prefix, *rest):
+        state[f"{prefix}weight"] = torch.cat([state.pop(f"{prefix}q"), state.pop(f"{prefix}k")])
+
+    layer = nn.Linear(4, rows)
+    layer.register_state_dict_post_hook(split)
+    layer.register_load_state_dict_pre_hook(join)
+    return layer
+
+
+def observing(batches):
+    layer = nn.Sequential(nn.Linear(4, 6)).train()
+    layer.qconfig = quantization.get_default_qat_qconfig("fbgemm")
+    layer = quantization.prepare_qat(layer)
+    for _ in range(batches):
+        layer(torch.randn(3, 4))
+    return layer
+
+
+def model(inner, head=3):
+    return nn.ModuleDict({"before": nn.Linear(2, 2), "inner": inner, "head": nn.Linear(2, head)})
+
+
+class Wrapper:
+    def __init__(self, inner, **options):
+        self.parts, self.options = {"model": [inner]}, options
+
+    def state_dict(self):
+        return self.parts["model"][0].state_dict()
+
+    def load_state_dict(self, state):
+        self.parts["model"][0].load_state_dict(state, **self.options)
+
+
+PAIRS = {
+    "swap": (Pair, Swapping),
+    "rename": (lambda: Pair("ax"), Renaming),
+    "split": (splitting, splitting),
+    "resize": (lambda: observing(2), lambda: observing(0)),
+    "old weight norm": (
+        lambda: nn.utils.weight_norm(Pair().a),
+        lambda: nn.utils.parametrizations.weight_norm(Pair().a),
+    ),
+    "scripted": (lambda: torch.jit.script(nn.BatchNorm1d(2)), lambda: torch.jit.script(nn.BatchNorm1d(2))),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:An object's own:RuntimeWarning")
+@pytest.mark.parametrize("wrap", [lambda one: one, Wrapper], ids=["direct", "wrapped"])
+@pytest.mark.parametrize("kind", PAIRS)
+def test_a_load_ends_as_torchs_does(load, any_size, kind, wrap):
+    saved, expected, got = (model(PAIRS[kind][at]()) for at in (0, 1, 1))
+    expected.load_state_dict(copy.deepcopy(saved.state_dict()))
+    load({"model": wrap(saved)}, {"model": wrap(got)})
+    assert frozen(got) == frozen(expected)
+
+
+def test_saving_or_loading_does_not_keep_an_observer_from_resizing(load):
+    saved, state = observing(0), observing(0)
+    load({"model": saved}, {"model": state})
+    x = torch.randn(3, 4)
+    assert frozen(state(x)) == frozen(saved(x))
+
+
+def test_hooks_run_once_after_the_rest_of_the_model_is_loaded_and_may_remove_themselves(load, any_size):
+    saved, got, seen = model(Pair()), model(Pair()), []
+
+    def hook(*_):
+        seen.append(frozen(got.before))
+        handle.remove()
+
+    handle = got.inner.register_load_state_dict_pre_hook(hook)
+    load({"model": saved}, {"model": got})
+    assert (seen, got.inner._load_state_dict_pre_hooks) == ([frozen(saved.before)], OrderedDict())
+
+
+@pytest.mark.parametrize(
+    ("saved", "make", "cause"),
+    [
+        (lambda: Pair("ay"), Renaming, r"(?s)inner\.b\.weight: missing.*inner\.y\.weight: in the checkpoint"),
+        (lambda: Pair("ax", rows=5), Renaming, r"inner\.b\.weight: float32\[4, 4\] in the state, float32\[5, 4\]"),
+        (lambda: Pair("a"), Swapping, r"model: its own load_state_dict failed with KeyError"),
+        (lambda: nn.ModuleList([observing(1), Pair("a")]), lambda: nn.ModuleList([observing(0), Swapping()]), "KeyErr"),
+    ],
+)
+def test_what_torch_refuses_is_refused_with_the_state_untouched(load, any_size, saved, make, cause):
+    state = {"step": 0, "model": model(make()), "w": torch.zeros(2)}
+    before = frozen(state)
+    with pytest.raises(zckpt.StateMismatchError, match=cause):
+        load({"step": 1, "model": model(saved()), "w": torch.ones(2)}, state)
+    assert frozen(state) == before
+
+
+def test_an_unforeseeable_refusal_is_undone_or_else_called_partial(load, monkeypatch):
+    def refuse(module, *_):
+        module.was_told = True
+        module.a.weight = nn.Parameter(torch.zeros(1))
+        raise ValueError("not today")
+
+    got = model(Pair())
+    got.inner.register_load_state_dict_post_hook(refuse)
+    before, weight = frozen(got), got.inner.a.weight
+    for wrap in (lambda one: one, Wrapper):
+        with pytest.raises(zckpt.StateMismatchError, match="ValueError: not today"):
+            load({"model": model(Pair())}, {"model": wrap(got)})
+        assert (frozen(got), got.inner.a.weight is weight, hasattr(got.inner, "was_told")) == (before, True, False)
+    monkeypatch.setattr(trials, "MAX_BACKUP_BYTES", 0)
+    with pytest.raises(zckpt.PartialLoadError, match="ValueError: not today"):
+        load({"model": model(Pair())}, {"model": got})
+
+
+@pytest.mark.parametrize("options", [{"exclude": "model/head"}, {"strict": False}, {"pad": True}], ids=str)
+def test_options_reach_through_a_hook_on_the_whole_model(load, any_size, options):
+    saved, got = model(observing(1)), model(observing(0), head=5)
+    got.register_load_state_dict_pre_hook(lambda *_: None)
+    head = got.head.weight.detach().clone()
+    if "pad" in options:
+        head[:3] = saved.head.weight.detach()
+    before = frozen(got)
+    preview = load({"model": saved}, {"model": got}, dry_run=True, **options)
+    assert frozen(got) == before
+    report = load({"model": saved}, {"model": got}, **options)
+    assert (frozen(got.inner), frozen(got.head.weight)) == (frozen(saved.inner), frozen(head))
+    for one in (preview, report):
+        assert {*one.skipped, *one.mismatched, *one.padded} == {"model/head.weight", "model/head.bias"}
+
+
+def test_an_excluded_entry_stays_though_a_hook_moves_another_onto_it(load):
+    got = Swapping()
+    before = frozen(got.a)
+    load({"model": Pair()}, {"model": got}, exclude="model/a")
+    assert frozen(got.a) == before
+
+
+def test_a_tie_across_a_hook_ends_in_torchs_order_and_needs_only_one_name(load):
+    def tied():
+        made = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+        made[1].weight = made[0].weight
+        made[0].register_load_state_dict_pre_hook(lambda _, state, *rest: state.update({"0.weight": torch.ones(2, 2)}))
+        return made
+
+    saved = tied()
+    for entries in (saved.state_dict(), {"0.weight": saved[0].weight}):
+        load({"model": entries}, {"model": (got := tied())})
+        assert frozen(got) == frozen(saved)
+
+
+def test_an_override_that_is_not_strict_loads_with_a_warning(load):
+    saved, got = Pair("ax"), Tolerant()
+    with pytest.warns(RuntimeWarning, match=r"'model/b\.weight' are not in the checkpoint.*'model/x\.weight' are in"):
+        report = load({"model": saved}, {"model": got})
+    assert (report.missing, report.unexpected) == (("model/b.weight",), ("model/x.weight",))
+    assert frozen(got.a) == frozen(saved.a)
+
+
+def test_a_wrapper_that_loads_nothing_is_reported_and_one_that_grows_is_not(load):
+    with pytest.warns(RuntimeWarning, match=r"'model/b\.weight' are not in.*'model/a\.weight' are in") as heard:
+        report = load({"model": Wrapper(Pair("a"))}, {"model": Wrapper(Pair("b"), strict=False)})
+    assert (report.missing, report.unexpected) == (("model/b.weight",), ("model/a.weight",))
+    assert (report.warnings, heard[0].filename) == ((str(heard[0].message),), test_matching.__file__)
+    grown = test_matching.Box(a=torch.ones(3), b=torch.ones(1))
+    assert load({"box": grown}, {"box": test_matching.Box(a=torch.ones(1), c=torch.ones(1))}).warnings == ()
+
+
+def test_versions_follow_a_renamed_module_and_their_absence_warns(load):
+    saved = nn.ModuleDict({"old": Swapping()})
+    load({"model": saved}, {"model": (got := nn.ModuleDict({"new": Swapping()}))}, rename={"old": "new"})
+    assert frozen(got.new) == frozen(saved.old)
+    with pytest.warns(RuntimeWarning, match="which version of the modules 'new'"):
+        load({"model": dict(saved.state_dict())}, {"model": got}, rename={"old": "new"})
+    assert frozen(got.new.a) == frozen(saved.old.b)
+
+
+def test_torch_finds_the_versions_under_activation_checkpointing(load):
+    saved, got = (nn.Sequential(checkpoint_wrapper(Swapping())) for _ in range(2))
+    load({"model": saved}, state := {})
+    got.load_state_dict(state["model"])
+    assert frozen(got) == frozen(saved)
+
+
+def test_optimizer_state_follows_a_parameter_that_a_hook_renames(load):
+    saved, got = Pair("ax"), Renaming()
+    optimizers = [torch.optim.Adam(one.parameters()) for one in (saved, got)]
+    saved.x(saved.a(torch.ones(4))).sum().backward()
+    optimizers[0].step()
+    load({"model": saved, "optim": optimizers[0]}, {"model": got, "optim": optimizers[1]})
+    assert frozen(optimizers[1]) == frozen(optimizers[0])
+
+
+def test_only_the_entries_that_a_hook_sees_take_new_memory(load, monkeypatch):
+    monkeypatch.setattr(trials, "MAX_BACKUP_BYTES", 0)
+    saved, got = (nn.ModuleDict({"large": nn.Linear(1000, 1000), "inner": cls()}) for cls in (Pair, Swapping))
+    tracemalloc.start()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        load({"model": saved}, {"model": got})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert max(peak, *(event.cpu_memory_usage for event in profile.events())) < got.large.weight.nbytes
+    assert frozen(got.large) == frozen(saved.large)
+
+
+def test_hooks_work_on_sharded_models_and_on_pipeline_stages(tmp_path):
+    def run(rank):
+        for kind in ("swap", "rename"):
+            torch.manual_seed(0)
+            saved, expected, got = (model(PAIRS[kind][at]()) for at in (0, 1, 1))
+            expected.load_state_dict(saved.state_dict())
+            for one in (saved, expected, got):
+                fully_shard(one, mesh=mesh_of(2))
+            zckpt.save(tmp_path / kind, {"model": saved})
+            zckpt.load(tmp_path / kind, {"model": got})
+            assert frozen(got) == frozen(expected)
+
+        saved, got = Pair("ax"[rank]), Renaming("ab"[rank]) if rank else Pair("a")
+        zckpt.save(tmp_path / "stages", {"model": saved})
+        with pytest.raises(zckpt.StateMismatchError, match=r"model/a\.weight: in the checkpoint"):
+            zckpt.load(tmp_path / "stages", {"model": Renaming("b")})
+        zckpt.load(tmp_path / "stages", {"model": got})
+        assert frozen(list(got.parameters())) == frozen(list(saved.parameters()))
+
+    on_ranks(2, run)
