@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from msgspec import msgpack
 from torch.distributed.checkpoint import default_planner, filesystem, metadata, planner
+from zckpt.engine.load.binder import Binder
 
 from benchmarks import workloads
 from benchmarks.harness import Settings, table
 from zckpt.engine.chunks.fetch import plan_reads
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
-from zckpt.engine.load.binder import Binder
 from zckpt.engine.load.selection import Selection
 from zckpt.engine.ranks.votes import Pooled
 from zckpt.engine.save import catalog, merge, planning

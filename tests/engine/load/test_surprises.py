@@ -97,7 +97,7 @@ def test_a_renamed_entry_takes_the_place_of_the_one_that_it_lands_on(load, renam
     ("rename", "warning"),
     [
         ({"emma/module": "model"}, r"keys \['emma/module'\], which match no saved name"),
-        ({"ema/module": "modle"}, "to 'modle.head.w', which the state does not have"),
+        ({"ema/module": "modle"}, "to 'modle.body.w', which the state does not have"),
         ({"ema/module.head": "model/head"}, "only some of the saved 'model'.*'model/body.w'"),
         (str, "changes no saved name"),
     ],

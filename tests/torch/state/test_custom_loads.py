@@ -1,5 +1,6 @@
 """Modules with code of their own for saving or loading end as after torch's load, or are refused untouched."""
 
+import contextlib
 import copy
 import tracemalloc
 from collections import OrderedDict
@@ -80,7 +81,7 @@ def observing(batches):
 
 
 def model(inner, head=3):
-    return nn.ModuleDict({"before": nn.Linear(2, 2), "inner": inner, "head": nn.Linear(2, head)})
+    return nn.Sequential(OrderedDict(before=nn.Linear(2, 2), inner=inner, head=nn.Linear(2, head)))
 
 
 class Wrapper:
@@ -107,13 +108,15 @@ PAIRS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:An object's own:RuntimeWarning")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("wrap", [lambda one: one, Wrapper], ids=["direct", "wrapped"])
 @pytest.mark.parametrize("kind", PAIRS)
 def test_a_load_ends_as_torchs_does(load, any_size, kind, wrap):
     saved, expected, got = (model(PAIRS[kind][at]()) for at in (0, 1, 1))
     expected.load_state_dict(copy.deepcopy(saved.state_dict()))
-    load({"model": wrap(saved)}, {"model": wrap(got)})
+    is_renamed_unseen = wrap is Wrapper and list(saved.state_dict()) != list(got.state_dict())
+    with pytest.warns(RuntimeWarning, match="Unless it converts") if is_renamed_unseen else contextlib.nullcontext():
+        load({"model": wrap(saved)}, {"model": wrap(got)})
     assert frozen(got) == frozen(expected)
 
 
@@ -209,14 +212,14 @@ def test_a_tie_across_a_hook_ends_in_torchs_order_and_needs_only_one_name(load):
 
 def test_an_override_that_is_not_strict_loads_with_a_warning(load):
     saved, got = Pair("ax"), Tolerant()
-    with pytest.warns(RuntimeWarning, match=r"'model/b\.weight' are not in the checkpoint.*'model/x\.weight' are in"):
+    with pytest.warns(RuntimeWarning, match=r"object has 'model/b\.weight'; only the checkpoint has 'model/x"):
         report = load({"model": saved}, {"model": got})
     assert (report.missing, report.unexpected) == (("model/b.weight",), ("model/x.weight",))
     assert frozen(got.a) == frozen(saved.a)
 
 
 def test_a_wrapper_that_loads_nothing_is_reported_and_one_that_grows_is_not(load):
-    with pytest.warns(RuntimeWarning, match=r"'model/b\.weight' are not in.*'model/a\.weight' are in") as heard:
+    with pytest.warns(RuntimeWarning, match=r"object has 'model/b\.weight'; only the checkpoint has 'model/a") as heard:
         report = load({"model": Wrapper(Pair("a"))}, {"model": Wrapper(Pair("b"), strict=False)})
     assert (report.missing, report.unexpected) == (("model/b.weight",), ("model/a.weight",))
     assert (report.warnings, heard[0].filename) == ((str(heard[0].message),), test_matching.__file__)

@@ -86,15 +86,15 @@ def warnings_of(findings: Findings) -> list[str]:
     """All that is doubtful about a load that succeeds."""
     warnings = list(findings.warnings)
     tolerated = {
-        "are not in the checkpoint, and keep their values": findings.tolerated_missing,
-        "are in the checkpoint, and were not taken": findings.tolerated_unexpected,
-        "have another shape in the checkpoint, and were not taken": findings.tolerated_mismatched,
+        "only the object has": findings.tolerated_missing,
+        "only the checkpoint has": findings.tolerated_unexpected,
+        "the shapes differ for": findings.tolerated_mismatched,
     }
-    clauses = [f"{some(names)} {what}" for what, names in tolerated.items() if names]
+    clauses = [f"{what} {some(names)}" for what, names in tolerated.items() if names]
     if clauses:
         warnings.append(
             f"An object's own load_state_dict accepted a state that does not match it: {'; '.join(clauses)}. "
-            "If that is not intended, use rename=. If it is, name them in exclude=."
+            "Unless it converts them, these were not loaded. To load them under other names, use rename=."
         )
     if findings.unified:
         warnings.append(

@@ -67,7 +67,7 @@ class ModuleHolder(MatchingHolder):
         if entries(node) is None:
             return matcher.mismatch(None, place.name, f"the state has a module, the checkpoint {saved_kind(node)}")
         place, own = place.under(Rule.STATE_DECIDES), self.entries
-        node = without_wrapper_names(node, own.tree)
+        node = without_wrapper_names(node, own)
         saved, versions = entries(node) or {}, internals.module_versions(empty_mapping(node))
         self._require_loadable(matcher, place)
         self._warn_of_lost_ties(matcher, saved, place)

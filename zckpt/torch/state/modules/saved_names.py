@@ -1,28 +1,31 @@
-"""Saved names that still show a wrapper, because they are those of `state_dict` on a wrapped model."""
+"""Saved names that still show a wrapper, because they are those of `state_dict` on a wrapped model.
+
+A component such as "module." or "_orig_mod." is taken for a wrapper's if all the saved names below some module begin
+with it. Where that module really has a child of that name, the reading that matches more entries wins. Below a load
+hook nothing is guessed, since the hook may expect to remove the component itself; only the model's own wrappers count.
+"""
 
 from collections import defaultdict
 
 from zckpt.engine.load.renaming import renamed
 from zckpt.format.values import Node, entries
 from zckpt.torch import internals
-from zckpt.torch.state.modules.tree import ModuleTree
+from zckpt.torch.state.modules.entries import Entries
+
+#: New names, or what is left of them to be read, by saved name.
+Reading = dict[str, str]
 
 
-def without_wrapper_names(node: Node, tree: ModuleTree) -> Node:
-    """A module's saved node, with "module.", "_orig_mod." and the like taken out of its names.
-
-    A component is a wrapper's if all the names below a module begin with it, and the module has no such child. If the
-    names are exactly those of this model's own wrappers, that settles it even where it has a child called "module".
-    Below a load hook only the second test applies, since the hook may expect to remove the component itself.
-    """
+def without_wrapper_names(node: Node, own: Entries) -> Node:
+    """A module's saved node, with the wrappers' components taken out of its names."""
     names = [name for name in entries(node) or () if isinstance(name, str)]
-    if not any(f"{wrapper}." in name for name in names for wrapper in internals.WRAPPED_ATTRIBUTES):
+    if all(name in own.values for name in names):
         return node
-    new_names: dict[str, str] = {}
-    _strip({name: name for name in names}, "", tree, new_names)
-    by_own_wrappers = {name: str(tree.clean_name(name)) for name in names}
-    if all(tree.raw_key(clean) == name for name, clean in by_own_wrappers.items()):
-        new_names = max(by_own_wrappers, new_names, key=lambda found: _known_count(found, tree))
+    readings = [_read_below("", {name: name for name in names}, own)]
+    by_own_wrappers = {name: str(own.tree.clean_name(name)) for name in names}
+    if all(own.tree.raw_key(clean) == name for name, clean in by_own_wrappers.items()):
+        readings.append(by_own_wrappers)
+    new_names = _best(readings, own)
     if all(old == new for old, new in new_names.items()):
         return node
 
@@ -33,22 +36,25 @@ def without_wrapper_names(node: Node, tree: ModuleTree) -> Node:
     return renamed(node, rename)
 
 
-def _known_count(new_names: dict[str, str], tree: ModuleTree) -> int:
-    return sum(name[: name.rfind(".") + 1] in tree.by_clean for name in new_names.values())
-
-
-def _strip(rests: dict[str, str], prefix: str, tree: ModuleTree, result: dict[str, str]) -> None:
-    """`rests` has, by saved name, what follows the part that leads to the module at the clean `prefix`."""
-    by_child: defaultdict[str, dict[str, str]] = defaultdict(dict)
+def _read_below(prefix: str, rests: Reading, own: Entries) -> Reading:
+    """`rests` has what follows, in each saved name, the part that leads to the module at the clean `prefix`."""
+    literal = {name: prefix + rest for name, rest in rests.items()}
+    if prefix.startswith(own.tree.hooked):
+        return literal
+    by_child: defaultdict[str, Reading] = defaultdict(dict)
     for name, rest in rests.items():
-        result[name] = prefix + rest
         child, dot, inner = rest.partition(".")
         if dot:
             by_child[child][name] = inner
-    if prefix.startswith(tree.hooked):
-        return
+    readings = [literal]
     for child, inside in by_child.items():
-        if f"{prefix}{child}." in tree.by_clean:
-            _strip(inside, f"{prefix}{child}.", tree, result)
-        elif child in internals.WRAPPED_ATTRIBUTES and len(inside) == len(rests):
-            _strip(inside, prefix, tree, result)
+        if f"{prefix}{child}." in own.tree.by_clean:
+            literal.update(_read_below(f"{prefix}{child}.", inside, own))
+        if child in internals.WRAPPED_ATTRIBUTES and len(inside) == len(rests):
+            readings.append(_read_below(prefix, inside, own))
+    return _best(readings, own)
+
+
+def _best(readings: list[Reading], own: Entries) -> Reading:
+    """The first of those with the most names that the model has."""
+    return max(readings, key=lambda reading: sum(name in own.values for name in reading.values()))
