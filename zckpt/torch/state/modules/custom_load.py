@@ -113,6 +113,7 @@ class CustomLoad:
         if is_lenient:
             findings.missing += self._names(missing)
             for name in unexpected:
+                self._matcher.claimed.discard(self._place.child(name).name)
                 self._matcher.surplus(self._place.child(name))
         else:  # an override has passed strict=False itself. What it does not save, it does not miss
             findings.tolerated_missing += self._names(name for name in missing if name in self._own.values)

@@ -103,6 +103,7 @@ class Staging:
 
     def _stage_foreign(self, name: Hashable) -> None:
         matcher, node, place = self._matcher, self._saved[name], self._place.child(name)
+        matcher.claimed.add(place.name)  # until the model's load calls it unexpected
         info = matcher.saved.info(node)
         if info is None:
             self.finishes[name] = matcher.new_value(node, place)
