@@ -36,7 +36,7 @@ ACTIONS = {
 }
 
 
-@dataclass(eq=False)
+@dataclass
 class Files:
     """The files of one checkpoint. Steps that are links to one another share them."""
 
@@ -74,7 +74,7 @@ class Directory:
         assert not best or best in self.steps.values(), "the best intact step is lost"
         assert {step for step in intact if keep_every and step % keep_every == 0} <= present
         for step, files in self.intact().items():
-            if step == max(intact) or files is best or step in self.links:
+            if step == max(intact) or files == best or step in self.links:
                 zckpt.load(self.at(step), state := state_at(-1))
                 assert version_of(state) == files.version
         for path in self.path.glob("*.corrupt-*"):
