@@ -1,7 +1,6 @@
 """`zckpt ls` and `zckpt prune`: the commands that work on a directory of checkpoints."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, paragraph, size, table
 from zckpt.cli.values import assignments, cut
 from zckpt.engine.chunks.source import Source
+from zckpt.engine.reader.display import natural_key
 from zckpt.engine.reader.lazy_values import metadata_of
 from zckpt.engine.run.directory import MAX_LOOKS, Run, reason_set_aside, step_name
 from zckpt.engine.run.planner import RemovalPlan, plan_removal
@@ -86,7 +86,7 @@ def _list(directory: Storage) -> tuple[list[_Listed], list[str]]:
     for _ in range(MAX_LOOKS):
         # After the children, so that an attempt which begins meanwhile cannot pass for a checkpoint.
         unfinished = directory.unfinished()
-        names = sorted(set(children) - set(unfinished), key=_natural_order)
+        names = sorted(set(children) - set(unfinished), key=natural_key)
         looked_at = run_all(lambda name: _look_at(directory, name), names, thread_count(remote=directory.remote))
         found = [one for one in looked_at if one]
         if found:
@@ -115,14 +115,6 @@ def _look_at(directory: Storage, name: str) -> _Listed | None:
     figures = summary(manifest) | {"tensor_count": len(manifest.tensors)}
     metadata = " ".join(assignments(manifest.metadata, manifest, rounded=True))
     return _Listed(name, place.url, figures=figures, metadata=metadata)
-
-
-def _natural_order(name: str) -> list[str | int]:
-    """Text and numbers in turn, so that `step-9` comes before `step-10`."""
-    parts: list[str | int] = []
-    for text, digits in re.findall("([^0-9]*)([0-9]*)", name):
-        parts += [text, int(digits or -1)]
-    return parts
 
 
 def _table(found: list[_Listed], page: Page) -> list[Line]:
@@ -240,7 +232,7 @@ def prune_run(path: str, retention: Retention, dry_run: bool) -> Result:
         dry_run=dry_run,
         plan=plan,
         unremovable=unremovable,
-        ignored=sorted(run.other_checkpoints(), key=_natural_order),
+        ignored=sorted(run.other_checkpoints(), key=natural_key),
         cleared=[name for name in unfinished_before if name not in unfinished],
         unfinished=unfinished,
     )

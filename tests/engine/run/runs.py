@@ -26,6 +26,19 @@ class Full(Disk):
         return perform()
 
 
+class Unreadable(Disk):
+    """The chunks of one step cannot be opened."""
+
+    def __init__(self, root, step):
+        super().__init__(root)
+        self._folder = f"step_{step:08d}/arrays"
+
+    def handle(self, call, perform):
+        if call.name == "open" and self._folder in call.path:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return perform()
+
+
 class Pinned(Disk):
     """One step cannot be renamed, as in a lower layer of a container's image."""
 

@@ -1,4 +1,3 @@
-import errno
 import logging
 import os
 import re
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 
 import zckpt
-from tests.engine.run.runs import Full, damage, fill
+from tests.engine.run.runs import Full, Unreadable, damage, fill
 from tests.support.disk import Disk, state_at, version_of, versions_in
 from zckpt import CheckpointManager
 from zckpt.engine.save import background
@@ -303,19 +302,13 @@ def test_a_checkpoint_is_not_taken_for_an_empty_run(tmp_path):
 
 
 def test_neither_a_mismatch_nor_a_read_error_is_a_reason_to_fall_back(tmp_path):
-    class Unreadable(Disk):
-        def handle(self, call, perform):
-            if call.name == "open" and "step_00000003/arrays" in call.path:
-                raise OSError(errno.EIO, os.strerror(errno.EIO))
-            return perform()
-
     fill(tmp_path, 1)
     zckpt.save(tmp_path / "step_00000002", state_at(2) | {"bias": np.zeros(9)})
     run = CheckpointManager(tmp_path)
     with pytest.raises(zckpt.StateMismatchError):
         restored(run)
     fill(tmp_path, 3)
-    with Unreadable(tmp_path).watching(), pytest.raises(zckpt.CheckpointError, match="Input/output"):
+    with Unreadable(tmp_path, 3).watching(), pytest.raises(zckpt.CheckpointError, match="Input/output"):
         restored(run)
     assert run.steps() == [1, 2, 3]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import zckpt
-from tests.engine.run.runs import Full, Pinned, damage, fill
+from tests.engine.run.runs import Full, Pinned, Unreadable, damage, fill
 from tests.engine.run.test_manager import restored
 from tests.support.disk import Disk, state_at, version_at, versions_in
 from zckpt import CheckpointManager
@@ -34,15 +34,9 @@ def test_a_damaged_step_does_not_win_keep_best(tmp_path, restarts):
 
 
 def test_a_best_step_that_cannot_be_read_stays_and_so_does_the_next_best(tmp_path):
-    class Unreadable(Disk):
-        def handle(self, call, perform):
-            if call.name == "open" and "step_00000001/arrays" in call.path:
-                raise OSError(errno.EIO, os.strerror(errno.EIO))
-            return perform()
-
     save_with_losses(CheckpointManager(tmp_path, None), {1: 0.1, 2: 0.2, 3: 0.9})
     run = CheckpointManager(tmp_path, 1, keep_best="loss")
-    with Unreadable(tmp_path).watching(), pytest.warns(RuntimeWarning, match="step_00000001 stays.*Input/output"):
+    with Unreadable(tmp_path, 1).watching(), pytest.warns(RuntimeWarning, match="step_00000001 stays.*Input/output"):
         save_with_losses(run, {4: 0.9})
     assert versions_in(tmp_path) == [1, 2, 4]
     save_with_losses(run, {5: 0.9})
@@ -91,6 +85,13 @@ def test_a_failed_save_leaves_what_the_newest_step_links_to(tmp_path, kind):
     assert version_at(newest) == 1
     fill(tmp_path, 4, keep=1)
     assert os.listdir(tmp_path) == ["step_00000004"]
+
+
+def test_a_multiple_of_keep_every_keeps_what_its_files_link_to(tmp_path):
+    fill(tmp_path, 1, 3)
+    shutil.copytree(tmp_path / "step_00000001", tmp_path / "step_00000002", copy_function=os.symlink)
+    fill(tmp_path, 5, keep=1, keep_every=2)
+    assert (CheckpointManager(tmp_path).steps(), version_at(tmp_path / "step_00000002")) == ([1, 2, 5], 1)
 
 
 def test_rollback_does_not_rename_what_a_step_that_stays_links_to(tmp_path):

@@ -46,8 +46,8 @@ class Health:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._verdict: _Verdict | None = None
-        #: The symbolic links among its files, when they were last walked.
-        self._inner_links: list[str] = []
+        #: The symbolic links among its files, when they were last looked for.
+        self._inner_links: list[str] | None = None
         self._score: float | None = None
         #: The stamp of the manifest that the score was read from.
         self._scored_manifest: bytes | None = None
@@ -87,9 +87,14 @@ class Health:
         return self._score
 
     def linked_paths(self) -> set[str]:
-        """The paths that must stay for its symbolic links to work. Those among its files count once it was checked."""
+        """The paths that must stay for the step's symbolic links to work: itself, or those among its files."""
         if self._storage.remote:
             return set()
+        if self._inner_links is None:
+            try:
+                self._inner_links = _likely_links(self._storage.url)
+            except OSError:
+                self._inner_links = []
         paths: set[str] = set()
         for link in (self._storage.url, *self._inner_links):
             if os.path.islink(link):
@@ -141,6 +146,14 @@ def _files_under(folder: str) -> Iterator[os.DirEntry[str]]:
             yield from _files_under(entry.path)
         else:
             yield entry
+
+
+def _likely_links(folder: str) -> list[str]:
+    """A run may keep thousands of steps, so one is walked only if it has a link at its top, as after `cp -rs`."""
+    with os.scandir(folder) as scan:
+        if not any(entry.is_symlink() for entry in scan):
+            return []
+    return [entry.path for entry in _files_under(folder) if entry.is_symlink()]
 
 
 def _stamp(path: str) -> bytes:

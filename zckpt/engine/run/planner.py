@@ -37,14 +37,12 @@ def plan_removal(run: Run, retention: Retention, incoming: int = 0, progress: Pr
             faulty[step] = Fault(str(error))
 
     while retention.surplus(scores, incoming):
-        for step, in_full in _relied_on(scores, retention, incoming).items():
-            fault = run.health(step).fault(in_full=in_full, progress=progress)
-            if fault is not None:
-                faulty[step] = fault
-                del scores[step]
-                break
-        else:
+        found = _first_fault(run, _relied_on(scores, retention, incoming), progress)
+        if found is None:
             break
+        step, fault = found
+        faulty[step] = fault
+        del scores[step]
 
     surplus = set(retention.surplus(scores, incoming))
     staying = (scores.keys() | faulty.keys()) - surplus
@@ -68,3 +66,11 @@ def _relied_on(scores: Scores, retention: Retention, incoming: int) -> dict[int,
     if best is not None:
         in_full[best] = True
     return in_full
+
+
+def _first_fault(run: Run, checks: dict[int, bool], progress: Progress | None) -> tuple[int, Fault] | None:
+    for step, in_full in checks.items():
+        fault = run.health(step).fault(in_full=in_full, progress=progress)
+        if fault is not None:
+            return step, fault
+    return None

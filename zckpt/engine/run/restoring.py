@@ -4,6 +4,7 @@
 other ranks wait for it, however long that takes.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,6 +53,10 @@ class Restored:
     warnings: list[str]
 
 
+class _OvertakenError(Exception):
+    """The step that was being loaded has been removed or replaced."""
+
+
 def all_steps(runs: Sequence[Run]) -> list[int]:
     """The steps that any of the runs has, ascending."""
     return sorted({step for run in runs for step in run.steps()})
@@ -94,22 +99,26 @@ class Restore:
 
     def _search(self, step: int | None) -> Restored | None:
         for _ in range(MAX_LOOKS):
-            for candidate in self._list(step):
-                if candidate in self._damaged:
-                    continue
-                report = self._try_to_load(candidate)
-                if report is not None:
-                    return self._conclude(candidate, report)
-                if candidate not in self._damaged:
-                    break
-            else:
-                if self._damaged:
-                    raise self._nothing_loads(step)
-                return None
+            with contextlib.suppress(_OvertakenError):
+                return self._load_first_intact(step)
         raise CheckpointError(
             f"{MAX_LOOKS} checkpoints of {self._runs[0].directory.url} were removed while they were being loaded. "
             "Let the job that saves them keep more, or save less often."
         )
+
+    def _load_first_intact(self, step: int | None) -> Restored | None:
+        for candidate in self._list(step):
+            if candidate in self._damaged:
+                continue
+            try:
+                report = self._load(candidate)
+            except CorruptCheckpointError as error:
+                self._damaged[candidate] = str(error)
+            else:
+                return self._conclude(candidate, report)
+        if self._damaged:
+            raise self._nothing_loads(step)
+        return None
 
     def _list(self, step: int | None) -> list[Candidate]:
         """The newest first, and the directory's copy before the mirror's."""
@@ -136,27 +145,26 @@ class Restore:
             keep_waiting=always,
         )
 
-    def _try_to_load(self, candidate: Candidate) -> LoadReport | None:
-        """None if the candidate is damaged, which is then noted, or is gone."""
+    def _load(self, candidate: Candidate) -> LoadReport:
+        """Raises _OvertakenError in place of an error that is due to another job's rotation."""
         storage = self._runs[candidate.place].at(candidate.step)
         request = dataclasses.replace(self._request, path=storage)
         try:
             return Load(self._team, self._runtime.adapter(self._team.size), request).run()
         except (CorruptCheckpointError, CheckpointNotFoundError) as error:
-            if not self._team.lead("look again", storage.holds_checkpoint, decision=bool):
-                log.debug("%s was removed while it was being loaded", storage.url)
-            elif isinstance(error, CorruptCheckpointError):
-                self._damaged[candidate] = str(error)
-            elif candidate not in self._missed:  # it may have been replaced
-                self._missed.add(candidate)
-            else:
+            is_there = self._team.lead("look again", storage.holds_checkpoint, decision=bool)
+            if not is_there:
+                raise _OvertakenError from error
+            if isinstance(error, CorruptCheckpointError) or candidate in self._missed:
                 raise
+            self._missed.add(candidate)  # it may have been replaced
+            raise _OvertakenError from error
         except PartialLoadError as error:
             # A strict load of the next step overwrites all that this one has written. Another might not.
             if not (isinstance(error.__cause__, CheckpointNotFoundError) and self._request.strict):
                 raise
             self._partial = error
-        return None
+            raise _OvertakenError from error
 
     def _conclude(self, loaded: Candidate, report: LoadReport) -> Restored:
         def update_the_runs() -> None:

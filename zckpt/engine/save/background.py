@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import cast
 
-from zckpt.engine.ranks.communicator import Communicator
+from zckpt.engine.ranks.communicator import Communicator, Solo
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import SaveResult, log
 from zckpt.engine.save.protocol import Save, SaveRequest
@@ -70,7 +70,7 @@ settle = wait_until_idle
 def release_memory() -> None:
     """Free the arena, once no save needs it. Inside a save, this does nothing."""
     if _this_thread.save is None:
-        with _idle_lane():
+        with _turn(Solo()):
             _lane.arena.release()
 
 
@@ -147,17 +147,6 @@ def _inside(watched: _WatchedCommunicator) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _idle_lane() -> Iterator[None]:
-    """Hold the lane's lock while no save is running. The wait is outside it, since a callback may need it to save."""
-    while True:
-        wait_until_idle()
-        with _lane.lock:
-            if not _lane.is_busy():
-                yield
-                return
-
-
-@contextlib.contextmanager
 def _turn(communicator: Communicator) -> Iterator[_WatchedCommunicator]:
     """Wait for the save before, unless this one is nested in it."""
     watched = _WatchedCommunicator(communicator)
@@ -173,9 +162,10 @@ def _turn(communicator: Communicator) -> Iterator[_WatchedCommunicator]:
             yield watched
         return
     while True:
-        with _idle_lane(), _inside(watched):
-            # A signal handler may have started a save just before this thread counted as being inside one.
-            if not _lane.is_busy():
+        # The wait is outside the lock, since a future's callback may need that to save.
+        wait_until_idle()
+        with _lane.lock, _inside(watched):
+            if not _lane.is_busy():  # else another thread, or a signal handler, was quicker
                 yield watched
                 return
 
