@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -301,14 +302,21 @@ def test_a_flat_state_keeps_its_ties(tmp_path):
     assert [path.name for path in (tmp_path / "back/arrays").glob("?")] == ["a"]
 
 
+@contextlib.contextmanager
+def resealed(path):
+    manifest = json.loads((path / "manifest.json").read_text())
+    del manifest["manifest_sha256"]
+    yield manifest
+    (path / "manifest.json").write_bytes(seal(json.dumps(manifest).encode()))
+
+
 @pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"compression": "lz4"}, {"to": "npz"}])
 def test_chunks_that_a_manifest_only_claims_are_refused_before_they_are_planned(tmp_path, options):
     zckpt.save(tmp_path / "source", {"w": np.ones(1, "float32")})
-    manifest, count = json.loads((file := tmp_path / "source/manifest.json").read_text()), 1 << 24
-    del manifest["manifest_sha256"]
-    manifest["tensors"]["w"] |= {"shape": [count], "chunks": [1]}
-    manifest |= {"layouts": [msgspec.to_builtins(whole_layout((count,), [0]))], "writers": [[[0, 0, 1, count]]]}
-    file.write_bytes(seal(json.dumps(manifest).encode()))
+    count = 1 << 24
+    with resealed(tmp_path / "source") as manifest:
+        manifest["tensors"]["w"] |= {"shape": [count], "chunks": [1]}
+        manifest |= {"layouts": [msgspec.to_builtins(whole_layout((count,), [0]))], "writers": [[[0, 0, 1, count]]]}
     tracemalloc.start()
     try:
         with pytest.raises(zckpt.CorruptCheckpointError, match="no entry for chunk"):
@@ -348,3 +356,11 @@ def test_rank_copies_placements_and_the_optimizers_class_survive_a_subtree_and_a
     exported = torch.load(tmp_path / "out.pt")
     assert (exported["scale"].tolist(), list(exported["optim"])) == ([1, 1], ["state", "param_groups"])
     assert "only the lowest rank's is written: 'scale'" in caplog.text
+
+
+def test_a_tensor_outside_the_state_is_named(tmp_path, caplog):
+    zckpt.save(tmp_path / "source", {"w": np.ones(1), "stray": np.ones(1), "own": zckpt.PerRank(np.ones(1))})
+    with resealed(tmp_path / "source") as manifest:
+        del manifest["state"]["stray"]
+    zckpt.convert(tmp_path / "source", tmp_path / "out", dtype="float32")
+    assert caplog.messages == ["Nothing in the state refers to these tensors, which are not converted: 'stray'."]

@@ -178,3 +178,9 @@ def test_a_part_of_a_module_keeps_its_versions(tmp_path):
     torch.save(model.state_dict(), tmp_path / "in.pt")
     zckpt.convert(tmp_path / "in.pt", tmp_path / "out.pt", subtree="body")
     assert torch.load(tmp_path / "out.pt")._metadata == model["body"].state_dict()._metadata
+
+
+def test_arrays_among_tensors_are_named(tmp_path, caplog):
+    zckpt.save(tmp_path / "ckpt", {"w": torch.ones(1), "order": random_array("int64", (2,))})
+    zckpt.convert(tmp_path / "ckpt", tmp_path / "out.pt")
+    assert caplog.messages == ["These numpy arrays become torch tensors: 'order'."]

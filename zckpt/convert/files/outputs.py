@@ -16,7 +16,7 @@ from zckpt.errors import CheckpointExistsError
 from zckpt.storage.base import lost_race_error
 from zckpt.storage.local import attempts, syscalls
 from zckpt.storage.local.commit import holds_checkpoint
-from zckpt.storage.local.folders import carry_over, delete, keep_mode, make_folders, settle
+from zckpt.storage.local.folders import carry_over, delete, keep_mode, make_durable, make_folders
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def new_file(path: str, overwrite: bool) -> Iterator[BinaryIO]:
             os.replace(draft, path)
         else:
             _place_new(draft, path)
-        settle(parent)
+        make_durable(parent)
 
 
 @contextlib.contextmanager
@@ -96,9 +96,9 @@ def new_folder(path: str, kind: FolderKind, overwrite: bool) -> Iterator[str]:
         if check_destination(path, kind, overwrite):
             _replace_folder(draft, path, kind.own)
         else:
-            settle(draft)
+            make_durable(draft)
             os.rename(draft, path)
-            settle(parent)
+            make_durable(parent)
 
 
 @contextlib.contextmanager
@@ -135,11 +135,11 @@ def _replace_folder(draft: str, path: str, own: re.Pattern[str]) -> None:
         keep_mode(path, draft)
         if os.path.islink(path):
             _make_links_absolute(draft, path)
-    settle(draft)
+    make_durable(draft)
     if not syscalls.exchange(draft, path):
         os.rename(path, os.path.join(os.path.dirname(draft), "previous"))
         os.rename(draft, path)
-    settle(os.path.dirname(path))
+    make_durable(os.path.dirname(path))
 
 
 def _make_links_absolute(draft: str, origin: str) -> None:
@@ -169,11 +169,11 @@ def _move_files_in(draft: str, path: str, kind: FolderKind) -> None:
     try:
         for name in sorted(os.listdir(draft), key=lambda name: name in kind.entry_points):
             if name in kind.entry_points:
-                settle(path)
+                make_durable(path)
             _place_new(f"{draft}/{name}", f"{path}/{name}")
             placed.append(f"{path}/{name}")
     except BaseException:
         for file in reversed(placed):
             os.unlink(file)
         raise
-    settle(path)
+    make_durable(path)

@@ -12,6 +12,8 @@ from zckpt.convert.state.contents import (
     RankValues,
     Stored,
     VariesByRank,
+    log,
+    some,
     warn_of_other_files,
 )
 from zckpt.convert.state.inventory import Inventory
@@ -20,7 +22,9 @@ from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.save.commit import draft_manifest, write_arrays
 from zckpt.format.manifest import TensorInfo
+from zckpt.format.rank_copies import copy_names
 from zckpt.format.sealing import FORMAT_VERSION
+from zckpt.format.values import references, tag_of
 from zckpt.plan.authorship import Placed, build_tables
 from zckpt.plan.boxes import whole
 from zckpt.plan.ownership import whole_layout
@@ -40,6 +44,7 @@ def read(source: Source) -> Contents:
         name: VariesByRank(entry.world_size, [(by_name[held.tensor], held.ranks) for held in entry.held])
         for name, entry in manifest.rank_copies.items()
     }
+    _warn_of_strays(source)
     decoder = _SourceDecoder(source, by_name | with_copies)
     return Contents(
         state=decoder.decode(manifest.state),
@@ -48,6 +53,17 @@ def read(source: Source) -> Contents:
         world_size=manifest.world_size,
         format_version="1.0" if manifest.format_version == "1.0" else FORMAT_VERSION,
     )
+
+
+def _warn_of_strays(source: Source) -> None:
+    """Name the tensors that are no part of the state, as another program's checkpoint may have."""
+    manifest = source.manifest
+    nodes = list(references(manifest.state))
+    used = {node["name"] for node in nodes} | copy_names(manifest.rank_copies)
+    # The tensors inside a per-rank value are named after it, so the parts need not be read.
+    per_rank = tuple(f"{node['name']}/" for node in nodes if tag_of(node) == "per_rank")
+    if strays := [name for name in manifest.tensors if name not in used and not name.startswith(per_rank)]:
+        log.warning("Nothing in the state refers to these tensors, which are not converted: %s.", some(strays))
 
 
 def _stored(source: Source, name: str, info: TensorInfo) -> Stored:

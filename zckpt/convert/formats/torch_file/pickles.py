@@ -71,6 +71,10 @@ def state_to_pickle(inventory: Inventory) -> dict[Any, Any]:
     if builder.unbuilt_types:
         names = some(sorted(builder.unbuilt_types))
         log.warning("Objects of %s are written as the plain values that they were saved as.", names)
+    # A state of arrays alone is converted for that purpose. Among tensors, their owner will expect arrays again.
+    arrays = [name for name, tensor in inventory.tensors.items() if tensor.library == "numpy"]
+    if 0 < len(arrays) < len(inventory.tensors):
+        log.warning("These numpy arrays become torch tensors: %s.", some(arrays))
     return state
 
 
