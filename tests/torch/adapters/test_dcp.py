@@ -309,7 +309,7 @@ def test_a_state_may_be_part_of_the_checkpoint_but_must_match_it(tmp_path):
         dcp.load({"model": model}, storage_reader=StorageReader(tmp_path / "c", **options), planner=planner)
         return {name: tensor.tolist() for name, tensor in model.items()}
 
-    with pytest.warns(RuntimeWarning, match="not loaded: model/b"):
+    with pytest.warns(RuntimeWarning, match="not loaded: 'model/b'"):
         assert load({"a": torch.zeros(2)}) == {"a": [1, 1]}
     partial = dcp.DefaultLoadPlanner(allow_partial_load=True)
     for name, wrong, planner in (
@@ -381,7 +381,7 @@ def test_the_public_route_reshards_within_groups_and_uses_no_collective_of_their
         # The dict of an optimizer that has not stepped has nothing that could take a share of the moments.
         fresh = build(1, sharded)
         for load in (plain_load, public_load):
-            with pytest.warns(RuntimeWarning, match="optim got whole tensors"):
+            with pytest.warns(RuntimeWarning, match="'optim' got whole tensors"):
                 load({"model": fresh["model"], "optim": fresh["optim"].state_dict()}, tmp_path / "live")
         if rank == 0:
             return wanted, wanted, wanted
@@ -511,6 +511,11 @@ def test_what_is_not_loaded_is_named_once(tmp_path, load):
     (text,) = warned({"app": {"0.weight": torch.zeros(3)}}, strict=False)
     assert "app/0.weight" in text
 
+    # Below the top level it is the engine that calls the object's methods, and that warns.
+    zckpt.save(tmp_path / "c", {"run": {"app": saved, "w": torch.ones(1), "other": torch.ones(1)}}, overwrite=True)
+    texts = warned({"run": {"app": Lenient(1), "w": torch.zeros(1)}})
+    assert [sum(name in text for text in texts) for name in ("run/app/1.weight", "run/other")] == [1, 1]
+
 
 @both_loads
 def test_moments_that_a_load_makes_have_their_order_in_memory(tmp_path, load):
@@ -521,3 +526,16 @@ def test_moments_that_a_load_makes_have_their_order_in_memory(tmp_path, load):
     blocking({"optim": optim.state_dict()}, tmp_path / "c")
     load(state := {"optim": fresh.state_dict()}, tmp_path / "c")
     torch.testing.assert_close(state["optim"]["state"], optim.state_dict()["state"], check_stride=True)
+
+
+@both_loads
+def test_the_lenient_retry_hides_nothing_that_a_load_hook_finds(tmp_path, load):
+    def drop_bias(module, saved, *args):
+        del saved["bias"]
+
+    blocking({"model": nn.Linear(2, 2)}, tmp_path / "c")
+    model = nn.Linear(2, 2)
+    model.register_load_state_dict_pre_hook(drop_bias)
+    before = model.weight.clone()
+    assert "bias" in str(failure(load, {"model": model}, tmp_path / "c"))
+    assert torch.equal(model.weight, before)

@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import nn
 
+from zckpt.engine.load.match.findings import some
 from zckpt.engine.load.protocol import Load, LoadRequest
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import LoadReport, warn
@@ -26,8 +27,6 @@ from zckpt.format.names import Keys, name_of
 from zckpt.torch.adapters.dcp_calls import Call
 from zckpt.torch.runtime import TorchRuntime
 from zckpt.torch.tensors.describe import is_dtensor
-
-_NAMES_SHOWN = 10
 
 
 def load(call: Call, request: LoadRequest, timeout: float | None) -> None:
@@ -46,26 +45,52 @@ def load(call: Call, request: LoadRequest, timeout: float | None) -> None:
         report = run()
     except StateMismatchError:
         # Nothing has changed. See whether DCP would let the differences pass.
-        rehearsal = run(strict=False, dry_run=True)
-        if rehearsal.mismatched or (rehearsal.missing and not call.allows_missing()):
+        preview = run(strict=False, dry_run=True)
+        if not _may_pass(preview, call.allows_missing()):
             raise
-        if rehearsal.unexpected:
-            _warn(
-                f"The checkpoint at {rehearsal.path} has entries that the state lacks, and they are not loaded: "
-                f"{_list(rehearsal.unexpected)}. If that is meant, name them in the reader's exclude=."
-            )
+        _warn_of_left_out(preview)
         report = run(strict=False)
+        # A module's load hooks may find what a dry run cannot.
+        unforeseen = [name for name in _unexplained(report, report.missing) if name not in preview.missing]
+        if unforeseen and not call.allows_missing():
+            warn(f"These are not in the checkpoint at {report.path}, and keep their values: {some(unforeseen)}.")
 
-    if report.mismatched:  # the reader has strict=False
-        _warn(f"These differ from the checkpoint at {report.path}, and were not loaded: {_list(report.mismatched)}.")
+    mismatched = _unexplained(report, report.mismatched)
+    if mismatched:
+        warn(f"These differ from the checkpoint at {report.path}, and were not loaded: {some(mismatched)}.")
     if unstepped and _has_dtensors(state):
-        filled = sorted(unstepped - _unstepped_optimizers(state))
-        if filled:
-            _warn(
-                f"The dict of an optimizer that has not stepped does not say how its moments are sharded, so "
-                f"{_list(filled)} got whole tensors, which do not fit sharded parameters. Put the optimizer itself "
-                "into the state, or the result of torch's get_state_dict."
-            )
+        _warn_of_whole_moments(unstepped - _unstepped_optimizers(state))
+
+
+def _may_pass(preview: LoadReport, allows_missing: bool) -> bool:
+    """Whether the dry run shows why the strict load was refused, and DCP allows all of that."""
+    missing = _unexplained(preview, preview.missing)
+    if _unexplained(preview, preview.mismatched) or (missing and not allows_missing):
+        return False
+    return bool(missing or _unexplained(preview, preview.unexpected))
+
+
+def _unexplained(report: LoadReport, names: Sequence[str]) -> list[str]:
+    """Without those that the engine warns of: they lie in an object whose own `load_state_dict` judges them."""
+    return [name for name in names if not any(repr(name) in text for text in report.warnings)]
+
+
+def _warn_of_left_out(preview: LoadReport) -> None:
+    left_out = _unexplained(preview, preview.unexpected)
+    if left_out:
+        warn(
+            f"The checkpoint at {preview.path} has entries that the state lacks, and they are not loaded: "
+            f"{some(left_out)}. If that is meant, name them in the reader's exclude=."
+        )
+
+
+def _warn_of_whole_moments(optimizers: set[str]) -> None:
+    if optimizers:
+        warn(
+            "The dict of an optimizer that has not stepped does not say how its moments are sharded, so "
+            f"{some(sorted(optimizers))} got whole tensors, which do not fit sharded parameters. Put the optimizer "
+            "itself into the state, or the result of torch's get_state_dict."
+        )
 
 
 def _members(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, object]]:
@@ -92,14 +117,3 @@ def _has_dtensors(state: dict[Any, Any]) -> bool:
         if any(map(is_dtensor, tensors)):
             return True
     return False
-
-
-def _list(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    if len(names) > _NAMES_SHOWN:
-        return f"{shown} and {len(names) - _NAMES_SHOWN} more"
-    return shown
-
-
-def _warn(text: str) -> None:
-    warn(text, stacklevel=4)  # at DCP's call of the reader
