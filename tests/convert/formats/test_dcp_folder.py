@@ -197,6 +197,19 @@ def test_what_flattening_drops_is_restored(tmp_path, kind, steps):
     assert train(resumed, range(steps, 6)) == train(job, range(steps, 6))
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_scheduler_resumes_though_dcp_dropped_all_of_its_functions(tmp_path, is_nested):
+    def scheduler(optim):
+        inner = schedulers.LambdaLR(optim, partial(halving))
+        return schedulers.SequentialLR(optim, [schedulers.LinearLR(optim), inner], [1]) if is_nested else inner
+
+    train(job := job_with(scheduler, 0), range(2))
+    dcp.save(state_dicts(job), checkpoint_id=tmp_path / "dcp")
+    zckpt.convert(tmp_path / "dcp", tmp_path / "ckpt", packed=True)
+    zckpt.load(tmp_path / "ckpt", resumed := job_with(scheduler, 1))
+    assert train(resumed, range(2, 6)) == train(job, range(2, 6))
+
+
 def test_an_export_names_what_dcp_has_no_place_for_and_brings_it_back(tmp_path, caplog):
     state = {"by_number": {1: 0.5}, "nothing": {}, "pair": (np.ones(2), {})}
     zckpt.save(tmp_path / "ckpt", state, step=3)
