@@ -20,7 +20,7 @@ from tests.support.disk import state_at, version_of
 from zckpt.cli.runs import prune_run
 from zckpt.engine.run.retention import Retention
 
-SEEDS = int(os.environ.get("ZCKPT_MODEL_SEEDS", "3"))
+SEEDS = int(os.environ.get("ZCKPT_MODEL_SEEDS", "4"))
 ACTIONS = {
     "save": 6,
     "save_beside_a_reader": 2,
