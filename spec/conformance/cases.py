@@ -292,4 +292,5 @@ CASES = {
     "order": Case(1, orders, version="1.1"),
     "placements": Case(4, placements, {"packed": True}, live=placed_tensors, version="1.1"),
     "class": Case(1, training, {"packed": True}, live=training_objects, version="1.1"),
+    "rank-copies": Case(4, rank_copies, live=module_with_rank_copies, version="1.1"),
 }

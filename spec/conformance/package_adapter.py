@@ -44,6 +44,16 @@ def held(path, name):
     return [choose(manifest.rank_copies, name, rank, size).tensor for rank in range(size)]
 
 
+def read(checkpoint, name):
+    """A rank copy is no entry of the state, so the package gives it only as the value of a rank that held it."""
+    if name in checkpoint:
+        return np.asarray(checkpoint[name])
+    for entry in checkpoint:
+        if name in (names := held(checkpoint.path, entry)):
+            return checkpoint.read_rank(names.index(name))[entry]
+    raise KeyError(name)
+
+
 def answer(op, path=None, name=None):
     if op == "features":
         return {"unsupported": [], "version": "1.1"}
@@ -52,7 +62,7 @@ def answer(op, path=None, name=None):
         return {"ok": True} if report.ok else {"error": "corrupt", "message": report.problems[0]}
     checkpoint = zckpt.open(path)
     if op == "tensor":
-        return tensor_form(np.asarray(checkpoint[name]))
+        return tensor_form(read(checkpoint, name))
     if op == "held":
         return {"held": held(path, name)}
     if op == "owners":

@@ -27,6 +27,11 @@ def blank(saved):
     return None
 
 
+def entries_of(expected):
+    """The tensors that are entries of the state, which rank copies are not."""
+    return {name: tensor for name, tensor in expected["tensors"].items() if not name.startswith("zckpt.rank_copies/")}
+
+
 def assert_holds(state, expected):
     tensors = {}
 
@@ -35,21 +40,22 @@ def assert_holds(state, expected):
             return ["per_rank", [value_form(own, describe, (*keys, rank)) for rank, own in enumerate(value.value)]]
         if isinstance(value, Custom):
             return ["object", value.type, value_form(value.value, describe, keys)]
-        tensors[name := "/".join(map(str, keys))] = tensor_form(value)
+        tensors[name := "/".join(map(str, keys))] = tensor_form(np.asarray(value))
         return ["tensor", name]
 
     wanted = run.Check("state", {}, [{"state": expected["values"]["state"]}], set())
     assert run.fault(wanted, {"state": value_form(state, describe)}) is None
-    assert tensors == expected["tensors"]
+    assert tensors == entries_of(expected)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_opens_and_verifies(name):
-    assert set(zckpt.open(run.GOLDEN / name)) == set(EXPECTED[name]["tensors"])
+    assert set(zckpt.open(run.GOLDEN / name)) == entries_of(EXPECTED[name]).keys()
     for check in run.valid_checks(name, run.GOLDEN / name, EXPECTED[name]):
         assert run.fault(check, package_adapter.answer(**check.request)) is None
 
 
+@pytest.mark.filterwarnings("ignore:Each rank saved its own values")
 @pytest.mark.parametrize("verify", ["full", "fast"])
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("training", "class", "rng")])
 def test_it_loads_whole(name, verify, monkeypatch):

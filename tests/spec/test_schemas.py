@@ -46,6 +46,9 @@ def test_a_closed_schema_notices_unknown_members():
         "order-repeats-an-axis",
         "order-not-an-array",
         "placement-negative",
+        "copies-held-empty",
+        "copies-world-size-zero",
+        "copy-of-no-rank",
     ],
 )
 def test_the_schemas_refuse_malformed_members(name, tmp_path):

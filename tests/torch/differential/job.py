@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim.swa_utils import AveragedModel
+from torch.utils._pytree import tree_leaves
 
 from tests.torch.differential.hooks import HOOKED_LAYERS, MODELS, Counting, Remembering
 from tests.torch.differential.layers import LAYERS, WIDTH
@@ -55,11 +56,14 @@ class Lenient:
         return self.model.state_dict()
 
     def load_state_dict(self, entries):
+        both_sides = self.state_dict() | entries
         try:
-            self.hid_a_mismatch = any(self.model.load_state_dict(entries, strict=False))
+            missing, unexpected = self.model.load_state_dict(entries, strict=False)
         except Exception:
             self.has_raised = True
             raise
+        hidden = tree_leaves([both_sides.get(key) for key in missing + unexpected])
+        self.hid_a_mismatch = any(isinstance(one, torch.Tensor) for one in hidden)
 
 
 class Shadow:

@@ -7,7 +7,8 @@
 | torch's objects, where torch fails or loses a weight | The unbroken run, unless zckpt warns |
 
 zckpt may refuse instead, with the state untouched, but only if the two sides are built differently, or torch fails
-too, or the state holds a value that zckpt documents as unsupported. A mismatch that a wrapper hides needs a warning.
+too, or the state holds a value that zckpt documents as unsupported. If a wrapper hides that only one side has
+a tensor, zckpt must warn.
 """
 
 import tempfile
@@ -127,6 +128,8 @@ class Trial:
             return verdict
         if name == "dcp export" and not difference(run, references.dcp):
             return Verdict(AS_DCP)
+        if name == "wrapped" and not difference(run, references.torch_with_intact_moments):
+            return Verdict(BETTER)  # moments that the loading side already has keep their order in memory
         if self.draw.change == "wrapper" and not difference(run, references.unbroken):
             return Verdict(BETTER)
         return verdict
