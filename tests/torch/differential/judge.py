@@ -104,6 +104,10 @@ class Trial:
         if run.error:
             if run.wrapper_has_raised and not difference(run, references.torch):
                 return Verdict(FAILS_AS_TORCH)
+            # Only torch's optimizers are known well enough to be refused another one's state.
+            is_unknown = change == "optimizer" and self.draw.loading.optimizer == "Preconditioned"
+            if is_unknown and run.warnings and references.torch.error:
+                return Verdict(WARNED, run.warnings[0])
             return Verdict(WRONG, f"not refused, but {len(run.snapshots)} snapshots on it raised {run.error!r:.600}")
         if change in ("groups", "wrapper"):
             # A scheduler lists its groups by position. The rates that it gives them are still compared.
