@@ -162,7 +162,7 @@ def load(
         dry_run=dry_run,
         storage_options=storage_options,
     )
-    background.settle()
+    background.wait_until_idle()
     team = Team(runtime.communicator(group, timeout))
     return Load(team, runtime.adapter(team.size), request).run()
 

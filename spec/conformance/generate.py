@@ -19,7 +19,7 @@ from spec.conformance.neutral import owned_form, tensor_form, value_form
 from spec.conformance.run import GOLDEN, reseal
 from tests.support.ranks import on_ranks
 from zckpt.engine.chunks.writer import Encoding
-from zckpt.format.manifest import FORMAT_VERSION
+from zckpt.format.sealing import FORMAT_VERSION
 
 
 def expectations(case):

@@ -19,8 +19,8 @@ from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.save.protocol import Save, SaveRequest
 from zckpt.engine.state.adapter import Adapter
-from zckpt.format.manifest import seal
 from zckpt.format.names import part_key
+from zckpt.format.sealing import seal
 
 ENCODINGS = {
     "plain": {},

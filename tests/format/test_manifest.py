@@ -9,7 +9,8 @@ import zckpt
 from tests.engine.samples import save_sample
 from zckpt.format import limits
 from zckpt.format.layouts import MeshLayout
-from zckpt.format.manifest import decode_manifest, encode_manifest, seal
+from zckpt.format.manifest import decode_manifest, encode_manifest
+from zckpt.format.sealing import seal
 
 
 @pytest.fixture(scope="module")

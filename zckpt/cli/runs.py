@@ -112,7 +112,7 @@ def _look_at(directory: Storage, name: str) -> _Listed | None:
         if isinstance(error, CheckpointNotFoundError) and not place.holds_checkpoint():
             return None
         return _Listed(name, place.url, problem=str(error))
-    figures = summary(manifest) | {"tensor_count": len(manifest.tensors)}
+    figures = summary(manifest) | {"tensor_count": len(manifest.state_tensors())}
     metadata = " ".join(assignments(manifest.metadata, manifest, rounded=True))
     return _Listed(name, place.url, figures=figures, metadata=metadata)
 

@@ -21,6 +21,7 @@ from zckpt.engine.tools import rewrite
 from zckpt.format.dtypes import Array
 from zckpt.plan.boxes import Box
 from zckpt.storage import locate
+from zckpt.storage.local.commit import OWN_FILES
 
 # The other formats store a tied tensor once for each of its names.
 _STORE_TIES_ONCE = ("zckpt", "dcp", "torch")
@@ -42,7 +43,7 @@ def _claim_destination(request: Request) -> Iterator[Request]:
     if request.to != "zckpt":
         outputs.check_destination(destination.url, detect.format_named(request.to).folder_kind, request.overwrite)
     elif not destination.remote and os.path.islink(destination.url) and destination.holds_checkpoint():
-        with outputs.in_place_of_link(destination.url, native.OWN_FILES) as draft:
+        with outputs.in_place_of_link(destination.url, OWN_FILES) as draft:
             yield dataclasses.replace(request, destination=locate(draft))
         return
     yield request

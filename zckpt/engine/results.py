@@ -51,7 +51,7 @@ class LoadReport:
     warnings: tuple[str, ...] = ()
 
 
-def warn(text: str, stacklevel: int = 1) -> None:
+def warn(text: str) -> None:
     """For what both a person at the terminal and the log of an unattended job must show."""
     log.warning("%s", text)
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))

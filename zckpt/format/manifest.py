@@ -19,14 +19,7 @@ from zckpt.format.limits import Positive, Shape, Size
 from zckpt.format.names import ARRAYS, is_safe_key
 from zckpt.format.rank_copies import RankCopies, check_rank_copies, copy_names
 from zckpt.format.ranks import RankList, Runs
-from zckpt.format.sealing import FORMAT_VERSION as FORMAT_VERSION
-from zckpt.format.sealing import KNOWN_FEATURES as KNOWN_FEATURES
-from zckpt.format.sealing import SEAL as SEAL
-from zckpt.format.sealing import lfs_remedy as lfs_remedy
-from zckpt.format.sealing import malformed as malformed
-from zckpt.format.sealing import rerooted as rerooted
-from zckpt.format.sealing import seal as seal
-from zckpt.format.sealing import seal_members, unseal
+from zckpt.format.sealing import malformed, seal_members, unseal
 from zckpt.format.values import Decoder, Node, entries
 
 

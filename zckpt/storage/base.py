@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from zckpt.errors import CheckpointError, CheckpointExistsError
 from zckpt.format.digests import Bytes
-from zckpt.format.manifest import SEAL
+from zckpt.format.sealing import SEAL
 
 # Fills a buffer from an offset.
 ReadInto: TypeAlias = Callable[[int, memoryview], None]

@@ -26,9 +26,9 @@ from zckpt.engine.reader.zarr_tree import ZarrTree
 from zckpt.format import limits
 from zckpt.format.dtypes import ITEMSIZE
 from zckpt.format.index import decode_entries, decode_part
-from zckpt.format.manifest import malformed, seal
 from zckpt.format.names import is_safe_key
 from zckpt.format.registry import BY_NAME
+from zckpt.format.sealing import malformed, seal
 from zckpt.plan.resplit import Target, resplit_all
 from zckpt.storage import locate
 

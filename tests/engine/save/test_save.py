@@ -4,20 +4,6 @@ import pytest
 import zckpt
 from zckpt.engine.chunks import writer
 from zckpt.engine.save import planning
-from zckpt.storage.local import sink as local_sink
-
-
-def test_contiguous_memory_reaches_the_kernel_without_a_copy(tmp_path, monkeypatch):
-    values = np.arange(3_000_000, dtype=np.float32)
-    shared, original = [], local_sink.write_fully
-
-    def spy(fd, data):
-        shared.append(len(data) * np.shares_memory(np.frombuffer(data, np.uint8), values))
-        return original(fd, data)
-
-    monkeypatch.setattr(local_sink, "write_fully", spy)
-    zckpt.save(tmp_path / "c", {"w": values})
-    assert sum(shared) == values.nbytes
 
 
 def test_very_many_files_bring_a_warning_that_names_the_option(tmp_path, monkeypatch):

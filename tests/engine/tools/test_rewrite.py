@@ -13,7 +13,7 @@ from tests.support import places
 from tests.support.places import Place, each_encoding, new_place, on_both, state
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.tools import rewrite
-from zckpt.format.manifest import seal
+from zckpt.format.sealing import seal
 from zckpt.plan.resplit import Target
 
 place = places.place

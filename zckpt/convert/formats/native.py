@@ -29,10 +29,7 @@ from zckpt.plan.authorship import Placed, build_tables
 from zckpt.plan.boxes import whole
 from zckpt.plan.ownership import whole_layout
 from zckpt.storage.base import Storage
-from zckpt.storage.local.commit import _OWN
-
-#: What a checkpoint's folder has of its own. Anything else in it is the user's.
-OWN_FILES = _OWN
+from zckpt.storage.local.commit import OWN_FILES
 
 
 def read(source: Source) -> Contents:

@@ -19,9 +19,10 @@ from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckp
 from zckpt.format.digests import sha256
 from zckpt.format.index import Entry, Part, decode_entries, decode_part
 from zckpt.format.limits import MAX_MANIFEST_BYTES
-from zckpt.format.manifest import NodeChecker, TensorInfo, decode_manifest, lfs_remedy, malformed
+from zckpt.format.manifest import NodeChecker, TensorInfo, decode_manifest
 from zckpt.format.names import MANIFEST, part_key
 from zckpt.format.ranks import RankList
+from zckpt.format.sealing import lfs_remedy, malformed
 from zckpt.format.values import Node
 from zckpt.plan.boxes import Box, Index, index_at, position, whole
 from zckpt.plan.indexing import chunks_in

@@ -16,9 +16,10 @@ from zckpt.errors import UsageError
 from zckpt.format import compression
 from zckpt.format.digests import BlockDigests, sha256
 from zckpt.format.index import Entry, encode_part
-from zckpt.format.manifest import FORMAT_VERSION, Manifest, PartInfo, TensorInfo
+from zckpt.format.manifest import Manifest, PartInfo, TensorInfo
 from zckpt.format.names import chunk_key, pack_key, part_key
 from zckpt.format.ranks import RankList
+from zckpt.format.sealing import FORMAT_VERSION
 from zckpt.format.values import Node
 from zckpt.plan import grid
 from zckpt.plan.authorship import Tables

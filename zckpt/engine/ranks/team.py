@@ -23,13 +23,10 @@ import xxhash
 from msgspec import Raw, msgpack
 
 from zckpt.engine.ranks import votes
-from zckpt.engine.ranks.communicator import Communicator, InFlight, Solo
-from zckpt.engine.ranks.failures import as_checkpoint_error, rank_names, require_same, sendable
+from zckpt.engine.ranks.communicator import Communicator
+from zckpt.engine.ranks.failures import as_checkpoint_error
 from zckpt.engine.ranks.votes import Ballot, Failure, Pooled, Reply
 from zckpt.errors import CheckpointError
-
-# UNTYPED: all but Team have moved to `communicator` and `failures`.
-__all__ = ["Communicator", "InFlight", "Solo", "Team", "as_checkpoint_error", "rank_names", "require_same", "sendable"]
 
 B = TypeVar("B")
 D = TypeVar("D")
@@ -117,15 +114,13 @@ class Team:
         ballot: type[B],
         keep_waiting: Callable[[], bool] | None = None,
     ) -> D | None: ...
-    @overload  # UNTYPED
-    def vote(self, phase: str, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = ...) -> Any: ...
     def vote(
         self,
         phase: str,
         work: Callable[[], B],
-        decide: Callable[[list[B]], D | None] = lambda _: None,  # UNTYPED: the default
+        decide: Callable[[list[B]], D],
         *,
-        ballot: Any = None,  # UNTYPED: the default
+        ballot: type[B],
         decision: Any = None,
         keep_waiting: Callable[[], bool] | None = None,
     ) -> D | None:
@@ -134,8 +129,6 @@ class Team:
         `decide` must end within the others' timeout, not counting the time in which `keep_waiting` returns True.
         That is asked on another thread, a few times per timeout.
         """
-        if ballot is None:  # UNTYPED
-            ballot = decision = Any
         return self._vote(phase, work, decide, ballot, decision, keep_waiting)
 
     @overload
@@ -152,20 +145,13 @@ class Team:
     def pool(
         self, phase: str, work: Callable[[], Sequence[B]], decide: Callable[[list[Pooled[B]]], D], *, message: type[B]
     ) -> D | None: ...
-    @overload  # UNTYPED
     def pool(
         self,
         phase: str,
-        work: Callable[[], tuple[Sequence[bytes], Any]],
-        decide: Callable[[list[list[bytes]], list[Any]], Any],
-    ) -> Any: ...
-    def pool(
-        self,
-        phase: str,
-        work: Callable[[], Any],
-        decide: Callable[..., D],
+        work: Callable[[], Sequence[B]],
+        decide: Callable[[list[Pooled[B]]], D],
         *,
-        message: Any = None,  # UNTYPED: the default
+        message: type[B],
         decision: Any = None,
     ) -> D | None:
         """A vote on messages that many ranks have in common. Each distinct one is sent, and decoded, once.
@@ -173,8 +159,6 @@ class Team:
         `work` returns this rank's messages. `decide` gets the distinct ones, rank 0's first and in their order, and
         may take longer than the others' timeout. The ranks first send digests, and learn who sends which message.
         """
-        if message is None:  # UNTYPED
-            return self._untyped_pool(phase, work, decide)
         own = self.prepare(phase, lambda: _by_digest(work()))
         holders: dict[bytes, list[int]] = {}
 
@@ -192,16 +176,6 @@ class Team:
             return decide([Pooled(decode(sent[ranks[0]][digest]), ranks) for digest, ranks in holders.items()])
 
         return self._vote(phase, send, receive, dict[bytes, Raw], decision, always)
-
-    def _untyped_pool(self, phase: str, work: Callable[[], Any], decide: Callable[..., D]) -> D | None:  # UNTYPED
-        def unpool(offers: list[Pooled[Any]]) -> D:
-            by_rank = {rank: offer.message for offer in offers for rank in offer.ranks}
-            ordered = [by_rank[rank] for rank in range(self.size)]
-            return decide([blobs for blobs, _ in ordered], [extra for _, extra in ordered])
-
-        anything: Any = Any
-        result: D = self.pool(phase, lambda: [work()], unpool, message=anything, decision=anything)
-        return result
 
     def _vote(
         self,

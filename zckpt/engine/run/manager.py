@@ -231,7 +231,7 @@ class Manager:
             team.lead("catch the mirror up", lambda: mirror.catch_up(restored.loaded.step))
         self._schedule.restart_clock()
         for text in restored.warnings:
-            warn(text, stacklevel=2)
+            warn(text)
         return restored.loaded.step
 
     def rollback(self, step: int) -> None:

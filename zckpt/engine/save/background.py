@@ -64,9 +64,6 @@ def wait_until_idle() -> None:
         _lane.idle.wait()
 
 
-settle = wait_until_idle
-
-
 def release_memory() -> None:
     """Free the arena, once no save needs it. Inside a save, this does nothing."""
     if _this_thread.save is None:

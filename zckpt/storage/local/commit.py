@@ -27,8 +27,8 @@ from zckpt.storage.local.sink import create, write_fully
 
 log = logging.getLogger("zckpt")
 
-# The names in a checkpoint's folder that are zckpt's. All others are the user's, and outlast an overwrite.
-_OWN = re.compile(rf"{MANIFEST}|{ZARR_JSON}|{ARRAYS}|{INDEX}|{PACKS}|attempt-[0-9a-f]{{32}}|\.zckpt")
+#: The names in a checkpoint's folder that are zckpt's. All others are the user's, and outlast an overwrite.
+OWN_FILES = re.compile(rf"{MANIFEST}|{ZARR_JSON}|{ARRAYS}|{INDEX}|{PACKS}|attempt-[0-9a-f]{{32}}|\.zckpt")
 
 
 def holds_checkpoint(path: str) -> bool:
@@ -44,7 +44,7 @@ def _has_index(path: str, names: list[str]) -> bool:
     if parts:
         return any(map(PART_NAME.fullmatch, parts))
     # The purge of a scratch file system takes the files, and leaves the folders.
-    return (ARRAYS in names or PACKS in names) and all(map(_OWN.fullmatch, names))
+    return (ARRAYS in names or PACKS in names) and all(map(OWN_FILES.fullmatch, names))
 
 
 def _has_manifest(path: str, names: list[str]) -> bool:
@@ -113,7 +113,7 @@ class LocalAttempt(Attempt):
             syscalls.sync_file(file.fd)
         replaces = self._overwrite and self._check_destination()
         if replaces:
-            carry_over(self._final, self._data, _OWN)
+            carry_over(self._final, self._data, OWN_FILES)
         keep_mode(self._final, self._data)
         make_durable(self._data)
         self._is_half_committed = True

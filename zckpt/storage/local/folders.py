@@ -42,9 +42,6 @@ def make_durable(folder: str) -> None:
     syscalls.flush_drive(folder)
 
 
-settle = make_durable
-
-
 def make_folders(path: str) -> None:
     """Make a folder and those above it, durably."""
     if not os.path.isdir(path):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from zckpt.engine.ranks.team import Communicator, Solo
+from zckpt.engine.ranks.communicator import Communicator, Solo
 from zckpt.engine.results import log
 from zckpt.errors import UsageError
 from zckpt.storage import Path, locate

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from zckpt.engine.load.protocol import Load, LoadRequest
-from zckpt.engine.ranks.team import Solo, Team
+from zckpt.engine.ranks.communicator import Solo
+from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log
 from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
