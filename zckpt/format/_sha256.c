@@ -40,10 +40,12 @@ static const uint32_t ROUND[64] = {
 typedef struct {
     __m128i abef, cdgh;
     const uint8_t *next;
+    uint8_t *copy; /* Where the next bytes are stored as they are hashed, if they are. */
 } Hash;
 
 /* Inlined with a constant `lanes`, so that all of it unrolls into registers. */
-WITH_SHA static inline __attribute__((always_inline)) void compress(Hash *hashes, const int lanes, size_t steps)
+WITH_SHA static inline __attribute__((always_inline)) void
+compress(Hash *hashes, const int lanes, size_t steps, const int copies)
 {
     const __m128i big_endian = _mm_set_epi8(12, 13, 14, 15, 8, 9, 10, 11, 4, 5, 6, 7, 0, 1, 2, 3);
     Hash before[LANES], now[LANES];
@@ -57,7 +59,12 @@ WITH_SHA static inline __attribute__((always_inline)) void compress(Hash *hashes
             FOR_LANES {
                 __m128i *ring = recent[lane], words;
                 if (quad < 4) {
-                    words = _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)now[lane].next + quad), big_endian);
+                    words = _mm_loadu_si128((const __m128i *)now[lane].next + quad);
+                    if (copies) {
+                        __asm__("" : "+x"(words)); /* The memory may be changing, so it must be loaded only once. */
+                        _mm_storeu_si128((__m128i *)now[lane].copy + quad, words);
+                    }
+                    words = _mm_shuffle_epi8(words, big_endian);
                 } else {
                     words = _mm_sha256msg1_epu32(ring[quad % 4], ring[(quad + 1) % 4]);
                     words = _mm_add_epi32(words, _mm_alignr_epi8(ring[(quad + 3) % 4], ring[(quad + 2) % 4], 4));
@@ -75,14 +82,18 @@ WITH_SHA static inline __attribute__((always_inline)) void compress(Hash *hashes
             now[lane].abef = _mm_add_epi32(now[lane].abef, before[lane].abef);
             now[lane].cdgh = _mm_add_epi32(now[lane].cdgh, before[lane].cdgh);
             now[lane].next += STEP;
+            if (copies)
+                now[lane].copy += STEP;
         }
     }
     FOR_LANES hashes[lane] = now[lane];
 }
 
-WITH_SHA static void compress_one(Hash *hash, size_t steps) { compress(hash, 1, steps); }
+WITH_SHA static void compress_one(Hash *hash, size_t steps) { compress(hash, 1, steps, 0); }
 
-WITH_SHA static void compress_two(Hash *hashes, size_t steps) { compress(hashes, 2, steps); }
+WITH_SHA static void compress_two(Hash *hashes, size_t steps) { compress(hashes, 2, steps, 0); }
+
+WITH_SHA static void copy_and_compress_two(Hash *hashes, size_t steps) { compress(hashes, 2, steps, 1); }
 
 static Hash begin(const uint8_t *message)
 {
@@ -90,6 +101,7 @@ static Hash begin(const uint8_t *message)
         _mm_set_epi32(START[0], START[1], START[4], START[5]),
         _mm_set_epi32(START[2], START[3], START[6], START[7]),
         message,
+        NULL,
     };
 }
 
@@ -118,13 +130,23 @@ static void finish(Hash *hash, size_t done, size_t length, uint8_t *digest)
 
 static size_t least(size_t one, size_t other) { return one < other ? one : other; }
 
-static void hash_blocks(const uint8_t *data, size_t length, size_t block, uint8_t *digests)
+/* With `copy`, also copy the data there. The digests are then those of the copy, even if the data changes. */
+static void hash_blocks(const uint8_t *data, size_t length, size_t block, uint8_t *digests, uint8_t *copy)
 {
     while (length) {
         size_t first = least(length, block), second = least(length - first, block), shared = second / STEP * STEP;
         Hash hashes[LANES] = {begin(data), begin(data + first)};
 
-        compress_two(hashes, shared / STEP);
+        if (copy) {
+            hashes[0].copy = copy;
+            hashes[1].copy = copy + first;
+            copy_and_compress_two(hashes, shared / STEP);
+            hashes[0].next = memcpy(hashes[0].copy, hashes[0].next, first - shared);
+            hashes[1].next = memcpy(hashes[1].copy, hashes[1].next, second - shared);
+            copy += first + second;
+        } else {
+            compress_two(hashes, shared / STEP);
+        }
         finish(&hashes[0], shared, first, digests);
         if (!second)
             return;
@@ -137,29 +159,32 @@ static void hash_blocks(const uint8_t *data, size_t length, size_t block, uint8_
 
 static PyObject *blocks(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    Py_buffer data;
+    Py_buffer data, copy = {0};
     Py_ssize_t block;
     PyObject *digests = NULL;
 
-    if (!PyArg_ParseTuple(arguments, "y*n", &data, &block))
+    if (!PyArg_ParseTuple(arguments, "y*n|w*", &data, &block, &copy))
         return NULL;
     if (block < 1)
         PyErr_SetString(PyExc_ValueError, "a block has at least one byte");
+    else if (copy.obj && copy.len != data.len)
+        PyErr_SetString(PyExc_ValueError, "the copy must be as long as the data");
     else
         digests = PyBytes_FromStringAndSize(NULL, (data.len / block + (data.len % block > 0)) * DIGEST);
     if (digests) {
         uint8_t *out = (uint8_t *)PyBytes_AsString(digests);
         PyThreadState *thread = data.len < LONG_BYTES ? NULL : PyEval_SaveThread();
-        hash_blocks(data.buf, data.len, block, out);
+        hash_blocks(data.buf, data.len, block, out, copy.buf);
         if (thread)
             PyEval_RestoreThread(thread);
     }
     PyBuffer_Release(&data);
+    PyBuffer_Release(&copy);
     return digests;
 }
 
 static PyMethodDef methods[] = {
-    {"blocks", blocks, METH_VARARGS, "blocks(data, block_size): the digests of the blocks of data, end to end."},
+    {"blocks", blocks, METH_VARARGS, "blocks(data, block_size[, copy]): the digests of the blocks, end to end."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,10 +1,12 @@
 """The two digests of a block, and the hashing of a stream into blocks."""
 
+import contextlib
 import hashlib
 import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
 import xxhash
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
@@ -50,7 +52,31 @@ def _fastest_sha256() -> BlockHash:
     return in_pairs
 
 
+def _copy_then_hash(data: memoryview, block: int, copy: memoryview) -> list[str]:
+    np.copyto(np.frombuffer(copy, np.uint8), np.frombuffer(data, np.uint8))  # unlike a slice, this lets threads run
+    return sha256_blocks(copy, block)
+
+
+def _fastest_copying_sha256() -> Callable[[memoryview, int, memoryview], list[str]]:
+    """The compiled module copies at no cost, since its rounds leave the processor time to wait for memory."""
+    if sha256_blocks is sha256_singly:
+        return _copy_then_hash
+    from zckpt.format._sha256 import blocks
+
+    def while_copying(data: memoryview, block: int, copy: memoryview) -> list[str]:
+        return blocks(data, block, copy).hex(" ", 32).split()
+
+    sample = memoryview(bytes(range(251)) * 2)
+    copy = memoryview(bytearray(len(sample)))
+    with contextlib.suppress(TypeError):  # an older build takes no third argument
+        if while_copying(sample, 192, copy) == sha256_singly(sample, 192) and copy == sample:
+            return while_copying
+    return _copy_then_hash
+
+
 sha256_blocks = _fastest_sha256()
+#: Copies the bytes, and gives the digests of the copy's blocks, even if the original changes meanwhile.
+copy_sha256_blocks = _fastest_copying_sha256()
 
 
 class BlockDigests:
@@ -63,9 +89,12 @@ class BlockDigests:
         self.sha256: list[str] = []
         self.xxh3: list[str] = []
 
-    def add(self, data: memoryview) -> None:
-        """Hash the next bytes of the chunk."""
+    def add(self, data: memoryview, copy_from: memoryview | None = None) -> None:
+        """Hash the next bytes. With `copy_from`, `data` is filled from there in the same pass."""
         block = self._block_size or len(data)
-        self.sha256 += sha256_blocks(data, block)
+        if copy_from is None:
+            self.sha256 += sha256_blocks(data, block)
+        else:
+            self.sha256 += copy_sha256_blocks(copy_from, block, data)
         self.xxh3 += xxh3_blocks(data, block)
         self.length += len(data)

@@ -1,5 +1,8 @@
 """Whatever commits verifies, even if the state changes while it is saved."""
 
+import hashlib
+import threading
+
 import numpy as np
 import pytest
 
@@ -31,3 +34,27 @@ def test_digests_and_stored_bytes_come_from_one_copy(kind, encoding, changes_bac
         zckpt.save(place.url, {"replay": values}, **encoding, **place.options)
     assert zckpt.verify(place.url, **place.options).problems == []
     zckpt.load(place.url, {"replay": values}, **place.options)
+
+
+@pytest.mark.parametrize(
+    ("size", "block"), [(1, 16), (500, 48), (700, 192), (5000, 1024), (3 << 18, 1 << 18), ((1 << 20) + 77, 1 << 18)]
+)
+def test_hashing_while_copying_gives_the_digests_of_the_copy(size, block):
+    values, stop = np.random.default_rng(size).integers(0, 256, size, np.uint8), threading.Event()
+    copy = memoryview(bytearray(size))
+    digests.copy_sha256_blocks(values.data, block, copy)
+    assert copy == values.data
+
+    def change():
+        while not stop.is_set():
+            np.add(values, 1, out=values)
+
+    thread = threading.Thread(target=change)
+    thread.start()
+    try:
+        for _ in range(3):
+            found = digests.copy_sha256_blocks(values.data, block, copy)
+            assert found == [hashlib.sha256(copy[at : at + block]).hexdigest() for at in range(0, size, block)]
+    finally:
+        stop.set()
+        thread.join()

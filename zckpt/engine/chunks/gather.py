@@ -1,8 +1,8 @@
 """Copy a chunk's bytes out of the pieces of a tensor that cover it.
 
 The bytes are always copied, even where a piece holds them in order already. Another thread may change the tensor at
-any moment, and the digests and the stored bytes must come from one and the same copy. The copy costs next to nothing,
-because it stays in the processor's cache for the hashes and for the write.
+any moment, and the digests and the stored bytes must come from one and the same copy. The copy stays in the
+processor's cache for the hashes and for the write.
 """
 
 from collections import defaultdict
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zckpt.engine.state.buffers import Piece, array_in, run_in
+from zckpt.format.digests import BlockDigests
 from zckpt.format.dtypes import Array
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.boxes import (
@@ -71,8 +72,11 @@ class _Share(NamedTuple):
     piece_box: Box
 
 
-def gather(chunk: Chunk, step: int, memory: memoryview) -> Iterator[memoryview]:
-    """A chunk's bytes, padding included, `step` at a time. Each step is a copy in `memory`, valid until the next."""
+def gather(chunk: Chunk, step: int, memory: memoryview, digests: BlockDigests | None = None) -> Iterator[memoryview]:
+    """A chunk's bytes, padding included, `step` at a time. Each step is a copy in `memory`, valid until the next.
+
+    The copies are also added to `digests`, which takes less time than hashing them afterwards.
+    """
     info = chunk.info
     shares = _shares(chunk)
     is_padded = sum(volume(share.common) for share in shares) * info.itemsize < info.chunk_bytes
@@ -81,13 +85,18 @@ def gather(chunk: Chunk, step: int, memory: memoryview) -> Iterator[memoryview]:
     window = np.frombuffer(memory, np.uint8)
     for start in range(0, info.chunk_bytes, step):
         length = min(step, info.chunk_bytes - start)
-        if run is not None and start + length <= len(run):
-            np.copyto(window[:length], run[start : start + length])
-        else:
+        data = memory[:length]
+        if run is None or start + length > len(run):
             if is_padded:
                 window[:length].fill(0)
-            _copy_elements(by_step[start // step], info, start, memory[:length])
-        yield memory[:length]
+            _copy_elements(by_step[start // step], info, start, data)
+            if digests is not None:
+                digests.add(data)
+        elif digests is not None:
+            digests.add(data, copy_from=run[start : start + length].data)
+        else:
+            np.copyto(window[:length], run[start : start + length])
+        yield data
 
 
 def _shares(chunk: Chunk) -> list[_Share]:

@@ -153,27 +153,27 @@ class ChunkWriter:
         offset = 0
         for chunk in chunks:
             digests = BlockDigests(None if is_compressed else self._encoding.block_size)
-            for data in self._stored_bytes(chunk, memory):
-                digests.add(data)
-                yield data
+            yield from self._stored_bytes(chunk, memory, digests)
             entry = Entry(chunk.index, key, offset, digests.length, tuple(digests.sha256), tuple(digests.xxh3))
             self.entries.append((chunk.info.path, entry))
             offset += digests.length
             if offset >= _LARGE_PACK_BYTES:
                 return
 
-    def _stored_bytes(self, chunk: Chunk, memory: memoryview) -> Iterable[memoryview]:
-        """A chunk as it is stored, in memory that no other thread can change."""
+    def _stored_bytes(self, chunk: Chunk, memory: memoryview, digests: BlockDigests) -> Iterable[memoryview]:
+        """A chunk as it is stored, in memory that no other thread can change. The same bytes go to `digests`."""
         codec = self._encoding.compression
         if codec is None:
             block = self._encoding.block_size
             step = _STEP_BYTES if _is_on_host(chunk.pieces[0]) else WINDOW  # a device likes few, large transfers
-            return gather(chunk, max(block, step // block * block), memory)
+            return gather(chunk, max(block, step // block * block), memory, digests)
         size = chunk.info.chunk_bytes
         if size > len(memory):
             memory = np.empty(size, np.uint8).data
         (data,) = gather(chunk, size, memory)
-        return [memoryview(compression.compress(data, codec, chunk.info.itemsize))]
+        frame = memoryview(compression.compress(data, codec, chunk.info.itemsize))
+        digests.add(frame)
+        return [frame]
 
 
 def _is_on_host(piece: Piece) -> bool:
