@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from msgspec import msgpack
 from torch.distributed.checkpoint import default_planner, filesystem, metadata, planner
-from zckpt.engine.load.binder import Binder
 
 from benchmarks import workloads
 from benchmarks.harness import Settings, table
 from zckpt.engine.chunks.fetch import plan_reads
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
+from zckpt.engine.load.match.matcher import match_state
 from zckpt.engine.load.selection import Selection
 from zckpt.engine.ranks.votes import Pooled
 from zckpt.engine.save import catalog, merge, planning
@@ -116,10 +116,9 @@ def _zckpt(size: int, folder: Path) -> list[object]:
 
     def plan_load() -> None:
         source = Source.open(locate(folder))
-        binder = Binder(source, Adapter(new_size), Selection(), rank)
-        binder.bind_state(state)
-        assert len(binder.targets) == len(tables.tensors)
-        plan_reads(source, [(name, pieces) for name, _, pieces in binder.targets])
+        targets = match_state(state, source, Adapter(new_size), Selection(), rank).targets.in_place
+        assert len(targets) == len(tables.tensors)
+        plan_reads(source, [(name, pieces) for name, _, pieces in targets])
 
     seconds = describing + coordinating + sealing
     return ["zckpt", f"{size:,}", f"{len(manifest) / 1e6:.2f}", f"{seconds:.2f}", f"{_timed(plan_load)[1]:.2f}"]

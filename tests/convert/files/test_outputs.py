@@ -10,6 +10,7 @@ import pytest
 import zckpt
 from tests.convert.samples import FOREIGN, files_below
 from zckpt.convert import run_conversion
+from zckpt.convert.files import outputs
 from zckpt.storage.local import attempts, syscalls
 
 
@@ -175,3 +176,14 @@ def test_the_successor_of_a_linked_folder_has_its_other_files(sources, tmp_path)
     out.symlink_to(snapshot)
     zckpt.convert(second, f"{out}/", to="hf", overwrite=True)
     assert (number_in(out), number_in(snapshot), (out / "config.json").read_text()) == (2, 1, "{}")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_keep_an_output_open(tmp_path):
+    with outputs.new_file(str(tmp_path / "out"), overwrite=False) as file:
+        file.write(b"once")
+        child = os.fork()
+        if child == 0:
+            os._exit(os.path.exists(f"/dev/fd/{file.fileno()}"))
+        assert os.waitpid(child, 0)[1] == 0
+    assert (tmp_path / "out").read_bytes() == b"once"

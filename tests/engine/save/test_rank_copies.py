@@ -114,10 +114,12 @@ def test_a_rewrite_keeps_a_class_and_does_not_claim_a_later_version(tmp_path, ho
     assert (manifest.format_version, manifest.state["optim"]["class"]) == ("1.0", "a.Adam")
 
 
-def test_stages_keep_the_lowest_ranks_class():
-    nodes = [{"$": "dict", "value": [[0, 0]]}] + [{"$": "dict", "class": name, "value": [[name, 0]]} for name in "ab"]
+@pytest.mark.parametrize(("classes", "label"), [("aa", {"class": "a"}), ("ab", {})])
+def test_stages_keep_a_class_only_if_they_agree_on_it(classes, label):
+    nodes = [{"$": "dict", "class": name, "value": [[stage, 0]]} for stage, name in enumerate(classes)]
+    nodes.append({"$": "dict", "value": [[2, 0]]})
     subtrees = [Pooled(merge.Subtree({"optim": node}, []), [rank]) for rank, node in enumerate(nodes)]
-    expected = {"$": "dict", "class": "a", "value": [[0, 0], ["a", 0], ["b", 0]]}
+    expected = {"$": "dict", **label, "value": [[0, 0], [1, 0], [2, 0]]}
     assert merge.merge_trees(subtrees, lowest=False) == {"optim": expected}
 
 

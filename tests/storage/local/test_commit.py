@@ -158,6 +158,7 @@ def test_a_live_attempt_is_never_cleaned_up(tmp_path, monkeypatch, has_locks):
         monkeypatch.setattr(syscalls, "try_lock", lambda _: None)
         monkeypatch.setattr(base, "HEARTBEAT_SECONDS", 0.01)
     attempt = locate(tmp_path / "ckpt").begin("0" * 32, overwrite=False)
+    monkeypatch.setattr(attempts, "_claims", {})  # as another process sees it
     lock = (tmp_path / attempt.ticket).with_name("lock")
     os.utime(lock, (0, 0))
     while not has_locks and lock.stat().st_mtime == 0:
@@ -169,6 +170,15 @@ def test_a_live_attempt_is_never_cleaned_up(tmp_path, monkeypatch, has_locks):
         attempt.commit(b"{}")
     attempt.abort()
     assert (version_at(tmp_path / "ckpt"), os.listdir(tmp_path)) == (1, ["ckpt"])
+
+
+def test_a_sweep_spares_its_own_process_where_locks_do_not_keep_it_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(syscalls, "try_lock", lambda _: True)
+    attempt = locate(tmp_path / "ckpt").begin("0" * 32, overwrite=False)
+    locate(tmp_path).sweep()
+    assert (tmp_path / attempt.ticket).exists()
+    attempt.abort()
+    assert os.listdir(tmp_path) == []
 
 
 def test_a_checkpoint_that_a_job_on_another_machine_left_moved_aside_still_counts(tmp_path, monkeypatch):

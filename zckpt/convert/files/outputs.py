@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from zckpt.errors import CheckpointExistsError
 from zckpt.storage.base import lost_race_error
+from zckpt.storage.descriptors import Descriptor
 from zckpt.storage.local import attempts, syscalls
 from zckpt.storage.local.commit import holds_checkpoint
 from zckpt.storage.local.folders import carry_over, delete, keep_mode, make_durable, make_folders
@@ -57,11 +58,14 @@ def check_destination(path: str, kind: FolderKind | None, overwrite: bool) -> bo
 
 @contextlib.contextmanager
 def durable_file(path: str) -> Iterator[BinaryIO]:
-    """A new file inside a draft, which is synced when the block ends."""
-    with open(path, "xb") as file:
+    """A new file inside a draft, which is synced when the block ends. A forked child does not keep it open."""
+    with (
+        Descriptor.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor,
+        open(descriptor.fd, "wb", closefd=False) as file,
+    ):
         yield file
         file.flush()
-        syscalls.sync_file(file.fileno())
+        syscalls.sync_file(descriptor.fd)
 
 
 @contextlib.contextmanager

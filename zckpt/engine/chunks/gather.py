@@ -32,7 +32,7 @@ from zckpt.plan.boxes import (
 
 @dataclass(frozen=True)
 class Chunk:
-    """A chunk to write, with pieces that cover it. There may be other pieces of the tensor among them."""
+    """A chunk to write, with pieces that cover it. Each is looked at, so leave out those that lie elsewhere."""
 
     info: TensorInfo
     index: Index
@@ -46,21 +46,6 @@ def pieces_by_chunk(pieces: Sequence[Piece], chunks: Index) -> dict[Index, list[
         for index in chunks_touching(piece.box, chunks):
             found[index].append(piece)
     return found
-
-
-def with_own_pieces(chunks: Sequence[Chunk]) -> list[Chunk]:
-    """Leave each chunk only the pieces that touch it. A list of pieces that chunks share is gone through once."""
-    sorted_out: dict[tuple[int, Index], dict[Index, list[Piece]]] = {}
-    narrowed = []
-    for chunk in chunks:
-        if len(chunk.pieces) == 1:
-            narrowed.append(chunk)
-            continue
-        key = id(chunk.pieces), chunk.info.chunks
-        if key not in sorted_out:
-            sorted_out[key] = pieces_by_chunk(chunk.pieces, chunk.info.chunks)
-        narrowed.append(Chunk(chunk.info, chunk.index, sorted_out[key][chunk.index]))
-    return narrowed
 
 
 class _Share(NamedTuple):

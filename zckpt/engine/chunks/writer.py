@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from zckpt.engine.chunks.gather import Chunk as Chunk
-from zckpt.engine.chunks.gather import gather, with_own_pieces
+from zckpt.engine.chunks.gather import gather
 from zckpt.engine.state.buffers import COMPRESSION_MEMORY, WINDOW, Buffer, Piece, scratch
 from zckpt.errors import UsageError
 from zckpt.format import compression
@@ -121,7 +121,6 @@ class ChunkWriter:
 
     def write_all(self, chunks: Sequence[Chunk]) -> None:
         """Write on several threads."""
-        chunks = with_own_pieces(chunks)
         threads = self._threads
         if self._encoding.compression and chunks:
             # Each thread holds a chunk, Blosc's frame, and a copy of the frame.

@@ -127,9 +127,10 @@ def _common_head(versions: list[_Version], keys: Keys) -> Node:
     if not tagged:
         return versions[0].node
     head = dict(tagged[0].node)
-    classes = [node["class"] for _, node in tagged if "class" in node]
-    if classes:
-        head["class"] = classes[0]
+    classes = {node["class"] for _, node in tagged if "class" in node}
+    head.pop("class", None)
+    if len(classes) == 1:  # stages with different optimizers get no label, since any would be wrong for some
+        head["class"] = classes.pop()
     metadata = [_Version(rank, node["metadata"]) for rank, node in tagged if "metadata" in node]
     if metadata:
         head["metadata"] = _Merger((), lowest=True).merge(metadata, keys)

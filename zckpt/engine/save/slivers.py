@@ -25,7 +25,7 @@ _WINDOW_CHUNKS = 256
 
 
 class Task(NamedTuple):
-    """A rank's duty for one chunk, with the tensor's record and the pieces that the rank holds of it."""
+    """A rank's duty for one chunk, with the tensor's record and the rank's pieces that touch the chunk."""
 
     info: TensorInfo
     duty: Duty

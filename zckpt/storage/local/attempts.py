@@ -16,6 +16,7 @@ import re
 import secrets
 import socket
 import time
+import weakref
 from pathlib import Path
 
 from zckpt.errors import CheckpointExistsError
@@ -55,6 +56,7 @@ class Claim:
                 delete(folder)
             raise
         self._heartbeat = Heartbeat(lambda: os.utime(f"{folder}/lock"))
+        _claims[os.path.realpath(folder)] = self
 
     @property
     def is_held(self) -> bool:
@@ -65,6 +67,16 @@ class Claim:
         """Call this before deleting the folder: NFS cannot delete one that holds an open file."""
         self._heartbeat.stop()
         self._lock.close_quietly()
+
+
+# This process's claims, by the real paths of their folders.
+_claims: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()
+
+
+def _is_claimed_here(folder: str) -> bool:
+    """Its lock cannot tell: some file systems have none, and others grant a process the one that it holds already."""
+    claim = _claims.get(os.path.realpath(folder))
+    return claim is not None and claim.is_held
 
 
 def _wait_for_lock(folder: str, final: str) -> Descriptor:
@@ -155,7 +167,7 @@ def sweep(directory: str, *, only: str | None = None, spare: str | None = None) 
 
 
 def _remove_if_dead(folder: str, final: str) -> None:
-    if os.path.islink(folder):
+    if os.path.islink(folder) or _is_claimed_here(folder):
         return
     with Descriptor.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as lock:
         if _is_dead(lock):
