@@ -3,30 +3,34 @@
 import itertools
 import math
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 import zckpt
+from tests.engine.samples import save_on_threads
 from tests.support.disk import skip_fsync
 from zckpt.engine.chunks import fetch
 from zckpt.plan import grid
 
 
 def calls_made(action):
-    count = 0
+    """On this thread, and on those that it starts."""
+    calls = itertools.count()
 
     def trace(*_):
-        nonlocal count
-        count += 1
+        next(calls)
 
-    before = sys.gettrace()
+    before, before_on_threads = sys.gettrace(), threading.gettrace()
     sys.settrace(trace)
+    threading.settrace(trace)
     try:
         action()
     finally:
         sys.settrace(before)
-    return count
+        threading.settrace(before_on_threads)
+    return next(calls)
 
 
 def uneven(size, count, seed):
@@ -88,6 +92,25 @@ def test_four_times_the_pieces_are_about_four_times_the_work(tmp_path, monkeypat
     few, many = (work(tmp_path / str(count), split, shape_for(count), count) for count in (81, 324))
     assert (zckpt.open(tmp_path / "324/c")["w"].chunks == shape_for(324)) == is_one_chunk
     assert {name: many[name] / few[name] for name in few if many[name] > 4.6 * few[name]} == {}
+
+
+def test_four_times_the_slivers_are_about_four_times_the_work(tmp_path, monkeypatch):
+    skip_fsync(monkeypatch)
+    monkeypatch.setenv("ZCKPT_THREADS", "1")
+    monkeypatch.setattr(grid, "PLAIN", grid.ChunkSizes(small=64))
+
+    def save(count):
+        values = np.arange(12 * count, dtype=np.int32).reshape(-1, 3)
+        both = rows(values, count, seed=0)
+        shards = [zckpt.Shard(both.local[rank::2], shape=values.shape, offset=both.offset[rank::2]) for rank in (0, 1)]
+        path = tmp_path / str(count)
+        calls = calls_made(lambda: save_on_threads(path, [{"w": shard} for shard in shards], packed=True))
+        saved = zckpt.open(path)["w"]
+        np.testing.assert_array_equal(saved[...], values)
+        assert 4 < saved.chunks[0] < 40  # so that there are many chunks, and both ranks have pieces of most
+        return calls
+
+    assert save(400) < 4.6 * save(100)
 
 
 @pytest.mark.parametrize(("split", "other"), [(rows, tiles), (tiles, ranges), (ranges, rows)])
