@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zckpt.convert.state.contents import Contents, Labelled, RankValues, Refused, Stored, VariesByRank, log, some
+from zckpt.engine.state.entry_table import EntryTable
 from zckpt.engine.state.tensors import Tensor
 from zckpt.errors import UnsupportedValueError
 from zckpt.format import values
 from zckpt.format.names import Keys, name_of
 from zckpt.format.rank_copies import PREFIX, Held, RankCopies
 from zckpt.format.ranks import RankList
-from zckpt.format.values import TAG, Node
+from zckpt.format.values import Node
 
 
 @dataclass
@@ -78,14 +79,21 @@ class _Walk:
 
     def __init__(self, contents: Contents, keeps_ranks: bool) -> None:
         metadata = values.encode(contents.metadata, ("metadata",))
-        self.inventory = Inventory(contents.step, metadata, contents.world_size, contents.format_version)
+        self._table = EntryTable[Stored](remedy="Rename it in the source, or choose a subtree without it (--subtree).")
+        self.inventory = Inventory(
+            contents.step,
+            metadata,
+            contents.world_size,
+            contents.format_version,
+            tensors=self._table.tensors,
+            keys=self._table.keys,
+        )
         #: The names to warn of.
         self.made_lists: list[str] = []
         self.lost_copies: list[str] = []
         self.lost_classes: list[str] = []
         self._describe = contents.describe
         self._keeps_ranks = keeps_ranks
-        self._names: set[str] = set()
         self._by_identity: dict[Hashable, Stored] = {}
 
     def encode(self, value: Any, keys: Keys) -> Node:
@@ -104,10 +112,7 @@ class _Walk:
     def _tensor(self, tensor: Stored, keys: Keys) -> Node:
         if tensor.require_backing:
             tensor.require_backing()
-        name = self._claim(keys)
-        self.inventory.tensors[name] = tensor
-        self.inventory.keys[name] = tuple(map(str, keys))
-        return {TAG: "tensor", "name": name}
+        return self._table.add_tensor(tensor, keys)
 
     def _tensor_with_copies(self, value: VariesByRank, keys: Keys) -> Node:
         (ordinary, its_ranks), *copies = value.held
@@ -127,10 +132,10 @@ class _Walk:
         if not self._keeps_ranks:
             self.made_lists.append(name_of(keys))
             return values.encode([by_rank.get(rank) for rank in range(value.world_size)], keys, self.encode)
-        name = self._claim(keys)
+        node = self._table.add_per_rank(keys, value.world_size)
         for rank, own in by_rank.items():
-            self.inventory.per_rank[rank][name] = values.encode(own, (*keys, rank), self.encode)
-        return {TAG: "per_rank", "name": name, "world_size": value.world_size}
+            self.inventory.per_rank[rank][node["name"]] = values.encode(own, (*keys, rank), self.encode)
+        return node
 
     def _unpickled(self, value: Any, keys: Keys) -> Node:
         """A tensor in memory, or an object of any class, as a trusted pickle may hold."""
@@ -143,16 +148,6 @@ class _Walk:
             return self._tensor(tensor, keys)
         self.lost_classes.append(name)
         return values.encode(_plain_contents(value, name), keys, self.encode)
-
-    def _claim(self, keys: Keys) -> str:
-        name = name_of(keys)
-        if name in self._names or not values.is_text(name):
-            raise UnsupportedValueError(
-                f"The name {name!a}, which is an entry's keys joined by '/', occurs twice or is not valid Unicode. "
-                "Rename it in the source, or choose a subtree without it (--subtree)."
-            )
-        self._names.add(name)
-        return name
 
 
 def _in_memory(tensor: Tensor, name: str) -> Stored:

@@ -5,17 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zckpt.engine.state.adapter import Adapter
+from zckpt.engine.state.entry_table import EntryTable
 from zckpt.engine.state.holders import Holder
 from zckpt.engine.state.tensors import Tensor
 from zckpt.engine.state.wrappers import PerRank, RngState
 from zckpt.errors import UnsupportedValueError, UsageError
 from zckpt.format import values
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import TAG, Node
+from zckpt.format.values import Node
 
 
 @dataclass
 class Captured:
+    """A state, taken apart. The nodes of `tree` refer by name to `tensors` and `per_rank`."""
+
     tree: Node = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
     keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -27,6 +30,7 @@ class Captured:
 
 
 def check_state(state: object) -> None:
+    """Raise UsageError unless the state is a dict."""
     if not isinstance(state, dict):
         raise UsageError(
             f"The state must be a dict, and is a {type(state).__name__}. Wrap it, as in {{'model': model}}."
@@ -34,6 +38,7 @@ def check_state(state: object) -> None:
 
 
 def capture(state: Any, adapter: Adapter, rank: int) -> Captured:
+    """Take a state apart without copying its tensors. Raises UnsupportedValueError for what cannot be saved."""
     check_state(state)
     with adapter.rng_preserved() as rng:
         walk = _Walk(adapter, rank, rng)
@@ -45,8 +50,11 @@ def capture(state: Any, adapter: Adapter, rank: int) -> Captured:
 
 
 class _Walk:
+    """`values.encode` goes through the plain values, and hands everything else to `encode`."""
+
     def __init__(self, adapter: Adapter, rank: int, rng: dict[str, Any]) -> None:
-        self.found = Captured()
+        self._table = EntryTable[Tensor](remedy="Rename that key.")
+        self.found = Captured(tensors=self._table.tensors, keys=self._table.keys)
         self._adapter, self._rank, self._rng = adapter, rank, rng
         self._first_names: dict[Hashable, str] = {}
         self._in_per_rank = False
@@ -81,30 +89,21 @@ class _Walk:
         return values.with_class(node, holder.class_name) if holder.class_name else node
 
     def _tensor(self, tensor: Tensor, keys: Keys) -> Node:
-        name = self._claim(keys)
+        node = self._table.add_tensor(tensor, keys)
+        name = node["name"]
         if self._in_per_rank and tensor.is_distributed:
             raise UnsupportedValueError(f"{name!r} is a shard inside a PerRank. Use only one of the two.")
-        self.found.tensors[name] = tensor
-        self.found.keys[name] = tuple(map(str, keys))
-        if tensor.identity is not None and (first := self._first_names.setdefault(tensor.identity, name)) != name:
-            self.found.ties[name] = first
-        return {TAG: "tensor", "name": name}
+        if tensor.identity is not None:
+            first = self._first_names.setdefault(tensor.identity, name)
+            if first != name:
+                self.found.ties[name] = first
+        return node
 
     def _per_rank(self, value: Any, keys: Keys) -> Node:
         if self._in_per_rank:
             return values.encode(value, keys, self.encode)
-        name = self._claim(keys)
+        node = self._table.add_per_rank(keys, self._adapter.world_size)
         self._in_per_rank = True
-        self.found.per_rank[name] = values.encode(value, (*keys, self._rank), self.encode)
+        self.found.per_rank[node["name"]] = values.encode(value, (*keys, self._rank), self.encode)
         self._in_per_rank = False
-        return {TAG: "per_rank", "name": name, "world_size": self._adapter.world_size}
-
-    def _claim(self, keys: Keys) -> str:
-        name = name_of(keys)
-        if not values.is_text(name):
-            raise UnsupportedValueError(f"The name {name!a} is not valid Unicode. Rename that key.")
-        if name in self.found.tensors or name in self.found.per_rank:
-            raise UnsupportedValueError(
-                f"Two entries have the name {name!r}, since a name is the keys joined by '/'. Rename one of them."
-            )
-        return name
+        return node
