@@ -1,4 +1,6 @@
 import ast
+import functools
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -6,19 +8,47 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "zckpt"
-# A module may import from its own line and from the lines below it.
+# A layer may import only from the layers after it. Those in one string may not import each other.
 LAYERS = ["__main__", "cli", "__init__", "convert", "api", "torch", "engine", "storage plan", "format", "threads"]
 LAYERS += ["errors moved version"]
-LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
+# The same inside a layer.
+ROOMS = {
+    "cli": ["__init__", "process", "commands", "checks runs writes", "info", "names terminal values", "signals text"],
+    "convert": ["__init__", "pipeline", "formats", "request state", "files"],
+    "torch": ["__init__", "adapters", "runtime", "state", "tensors", "ranks", "internals"],
+    "engine": ["__init__", "run", "tools", "save", "load", "reader", "chunks", "state", "ranks", "results progress"],
+    "storage": ["__init__", "local remote", "base descriptors"],
+}
+DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 MODULES = sorted(PACKAGE.rglob("*.py"))
+BY_NAME = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path for path in MODULES
+}
+
+
+def levels(lines):
+    return {name: level for level, line in enumerate(lines) for name in line.split()}
+
+
+LEVEL = levels(LAYERS)
 
 
 def layer(path):
     return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
+def room(path):
+    return path.relative_to(PACKAGE).parts[1].removesuffix(".py")
+
+
+@functools.cache
+def syntax(path):
+    return ast.parse(path.read_text())
+
+
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """The dotted names that a file imports anywhere: also inside functions, and under TYPE_CHECKING."""
+    for node in ast.walk(syntax(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -26,15 +56,49 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_one_way():
-    wrong = []
+@functools.cache
+def imported_files(path):
+    """The package's own Python files that a file imports."""
+    found = (BY_NAME.get(name) or BY_NAME.get(name.rpartition(".")[0]) for name in imports(path))
+    return set(filter(None, found))
+
+
+def upward_imports(files, part_of, level):
+    """The imports among these files that go to another part which is not below their own."""
+    return [
+        f"{path.relative_to(PACKAGE)} imports {target.relative_to(PACKAGE)}"
+        for path in files
+        for target in imported_files(path) & set(files)
+        if part_of(target) != part_of(path) and level[part_of(target)] <= level[part_of(path)]
+    ]
+
+
+def test_imports_point_down_the_layers():
+    assert {layer(path) for path in MODULES} == set(LEVEL)
+    assert upward_imports(MODULES, layer, LEVEL) == []
+
+
+@pytest.mark.parametrize("name", ROOMS)
+def test_imports_point_down_the_rooms_of_a_layer(name):
+    files = [path for path in MODULES if layer(path) == name]
+    level = levels(ROOMS[name])
+    assert {room(path) for path in files} == set(level)
+    assert upward_imports(files, room, level) == []
+
+
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter({path: imported_files(path) for path in MODULES}).prepare()  # or CycleError
+
+
+def test_public_named_classes_and_functions_have_docstrings():
+    bare = []
     for path in MODULES:
-        for name in imports(path):
-            top, second, *_ = *name.split("."), ""
-            target = second if second in LEVEL else "__init__"
-            if top == "zckpt" and target != layer(path) and LEVEL[target] <= LEVEL[layer(path)]:
-                wrong.append(f"{path.relative_to(PACKAGE)} imports {name}")
-    assert wrong == []
+        # Of overloads, only the last definition counts.
+        defined = {node.name: node for node in syntax(path).body if isinstance(node, DEFINITIONS)}
+        for name, node in defined.items():
+            if not name.startswith("_") and not ast.get_docstring(node):
+                bare.append(f"{path.relative_to(PACKAGE)}: {name}")
+    assert set(bare) <= {"engine/results.py: SaveResult", "engine/results.py: LoadReport"}
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def tag_of(node: Node) -> Any:
+    """The tag of a tagged node; None for any other node."""
     return node.get(TAG) if type(node) is dict else None
 
 
@@ -50,6 +51,7 @@ def is_text(value: object) -> bool:
 
 
 def refuse(value: object, keys: Keys) -> Node:
+    """Raise UnsupportedValueError for a value whose type cannot be saved."""
     cls = type(value)
     raise UnsupportedValueError(
         f"Cannot save {name_of(keys)!r}: {cls.__module__}.{cls.__qualname__} is not a supported type here. "
