@@ -1,6 +1,6 @@
 """The private APIs of torch's modules, optimizers, tensors and groups.
 
-`tests/torch/test_internals.py` fails if torch changes one. DCP's private side is in `dcp_calls`, and that of torch's
+`tests/torch/test_internals.py` fails if torch changes one. DCP's private side is in `dcp_frames`, and that of torch's
 file formats in their converters.
 """
 
@@ -115,11 +115,16 @@ def _has_real_hook(hooks: Mapping[int, Any]) -> bool:
     )
 
 
+def overrides(module: nn.Module, method: str) -> bool:
+    """Whether a module has its own version of one of Module's methods."""
+    return _function_of(getattr(module, method)) is not getattr(nn.Module, method)
+
+
 def customizes_saving(module: nn.Module) -> bool:
     """Whether `state_dict` may list anything else for this module than its own tensors and its extra state."""
     return (
-        _function_of(module.state_dict) is not nn.Module.state_dict
-        or _function_of(module._save_to_state_dict) is not nn.Module._save_to_state_dict
+        overrides(module, "state_dict")
+        or overrides(module, "_save_to_state_dict")
         or _has_real_hook(module._state_dict_hooks)
     )
 
@@ -130,7 +135,7 @@ def customizes_loading(module: nn.Module, *, is_root: bool = True) -> bool:
     torch calls that method on the root alone, so an override of it counts only there.
     """
     return (
-        (is_root and _function_of(module.load_state_dict) is not nn.Module.load_state_dict)
+        (is_root and overrides(module, "load_state_dict"))
         or _function_of(module._load_from_state_dict) not in _STOCK_LOADS
         or _has_real_hook(module._load_state_dict_pre_hooks)
         or _has_real_hook(module._load_state_dict_post_hooks)

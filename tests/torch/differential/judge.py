@@ -16,12 +16,15 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch.distributed.checkpoint import CheckpointException
+from torch.utils._pytree import tree_flatten_with_path
 
 import zckpt
 from tests.torch.differential.job import Job
 from tests.torch.differential.routes import ROUTES
 from tests.torch.differential.runs import References, Run, cause_of, difference, go_on, resume, shaped_like_the_saved
+from zckpt.torch.adapters.dcp_calls import is_kept_whole
 
 EQUAL, WARNED, REFUSED, WRONG = "equal", "warned", "refused", "WRONG"
 #: Equal to another reference than the oracle.
@@ -65,7 +68,7 @@ class Trial:
         recipe = shaped_like_the_saved(self.draw) if name == "dcp export" else self.draw.loading
         run = resume(recipe, lambda job: route.load(job, path))
         if isinstance(run.error, zckpt.CheckpointError):
-            return self._judge_refusal(run, route)
+            return self._judge_refusal(run, route, name)
         if route.target != "nothing" and run.hid_a_mismatch and not run.warnings:
             return Verdict(WRONG, "a wrapper hid a mismatch, and nothing warned")
         if route.target == "objects":
@@ -87,7 +90,7 @@ class Trial:
             return Verdict(WRONG, f"the save raised {error!r:.600}")
         return None
 
-    def _judge_refusal(self, run, route):
+    def _judge_refusal(self, run, route, name):
         oracle, reason = self._references.torch, f"{run.error!r:.600}"
         if not run.is_untouched or isinstance(run.error, zckpt.PartialLoadError):
             # zckpt cannot foresee that the `load_state_dict` of a user's object will raise.
@@ -95,9 +98,22 @@ class Trial:
             if by_wrapper and isinstance(run.error, zckpt.PartialLoadError) and not oracle.snapshots:
                 return Verdict(FAILS_AS_TORCH, reason)
             return Verdict(WRONG, f"it failed after it began to change the state: {reason}")
-        if self.draw.change is None and not oracle.error:
+        is_refused_by_dcp_too = name.startswith("dcp") and self._has_an_object_of_another_form()
+        if self.draw.change is None and not oracle.error and not is_refused_by_dcp_too:
             return Verdict(WRONG, f"both sides are built alike and torch loads it, but: {reason}")
         return Verdict(REFUSED, reason)
+
+    def _has_an_object_of_another_form(self):
+        """DCP loads a user's object through the tensors that it has now, so those must be the saved ones."""
+
+        def shapes(job):
+            objects = {key: one.state_dict() for key, one in job.state().items() if is_users_object(one)}
+            return {path: one.shape for path, one in tree_flatten_with_path(objects)[0] if torch.is_tensor(one)}
+
+        def is_users_object(value):
+            return hasattr(value, "state_dict") and not is_kept_whole(value)
+
+        return shapes(Job(self.draw.saving)) != shapes(Job(self.draw.loading))
 
     def _judge_objects(self, run, name):
         references, change = self._references, self.draw.change

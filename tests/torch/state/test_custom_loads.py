@@ -243,6 +243,44 @@ def test_torch_finds_the_versions_under_activation_checkpointing(load):
     assert frozen(got) == frozen(saved)
 
 
+class Negating(Pair):
+    def state_dict(self, **options):
+        return {name: -value for name, value in super().state_dict(**options).items()}
+
+    def load_state_dict(self, state):
+        return super().load_state_dict({name: -value for name, value in state.items()})
+
+
+def test_compiling_does_not_switch_off_a_models_own_methods(load):
+    def compiled(one):
+        return torch.compile(one, backend="eager")
+
+    saved = Negating()
+    for source in (saved, compiled(saved), compiled(saved).state_dict()):
+        load({"model": source}, {"model": compiled(got := Negating())})
+        assert frozen(got) == frozen(saved)
+
+
+def test_a_wrapper_whose_state_cannot_be_put_back_makes_a_partial_load(load):
+    class Hiding(Wrapper):
+        count = 0
+
+        def state_dict(self):
+            return {"count": Hiding.count, "model": super().state_dict()}
+
+        def load_state_dict(self, state):
+            Hiding.count = state["count"]
+            super().load_state_dict(state["model"])
+
+    with pytest.raises(zckpt.PartialLoadError, match=r"(?s)could not put it back.*Missing key"):
+        load({"app": {"count": 5, "model": Pair("a")}}, {"app": Hiding(Pair("b"))})
+
+
+def test_an_object_without_state_needs_no_entry(load):
+    state = {"step": 0, "activation": nn.ReLU(), "scaler": torch.amp.GradScaler("cpu", enabled=False)}
+    assert load({"step": 1}, state).missing == ()
+
+
 def test_optimizer_state_follows_a_parameter_that_a_hook_renames(load):
     saved, got = Pair("ax"), Renaming()
     optimizers = [torch.optim.Adam(one.parameters()) for one in (saved, got)]

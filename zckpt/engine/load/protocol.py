@@ -12,7 +12,7 @@ from msgspec import Struct
 from zckpt.engine.chunks.fetch import Read, fetch, plan_reads, require_files
 from zckpt.engine.chunks.source import Source, read_manifest
 from zckpt.engine.load import trials
-from zckpt.engine.load.match.findings import Findings, require_match
+from zckpt.engine.load.match.findings import NOTHING_LOADED, Findings, require_match
 from zckpt.engine.load.match.matcher import Match, match_state
 from zckpt.engine.load.renaming import Rename
 from zckpt.engine.load.report import Outlook, gather_outlook, make_report, resolve_doubts
@@ -23,7 +23,7 @@ from zckpt.engine.reader.lazy_values import metadata_of
 from zckpt.engine.results import LoadReport, log_load, warn
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.capture import check_state
-from zckpt.errors import PartialLoadError, StateMismatchError, UsageError, WorldSizeMismatchError
+from zckpt.errors import CheckpointError, PartialLoadError, StateMismatchError, UsageError, WorldSizeMismatchError
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
 
@@ -204,13 +204,28 @@ class Load:
             team.each("copy", lambda: self._copy(verified))
         # Only now that all have their tensors, since a `load_state_dict` may wait for other ranks.
         if matched.outlook.has_trials:
-            with _partial_on_error() if undo is None else _undone_on_error(undo):
-                findings = self._run_loads(
-                    "try to restore", {one.name: one.run for one in matched.match.trials}, matched
-                )
+            with self._undone_on_error(undo):
+                loads = {trial.name: trial.run for trial in matched.match.trials}
+                findings = self._run_loads("try to restore", loads, matched)
         with _partial_on_error():
             team.each("restore", matched.match.finish)
         return findings
+
+    @contextlib.contextmanager
+    def _undone_on_error(self, undo: Callable[[], None] | None) -> Iterator[None]:
+        """A refusal stays what it is if every rank can put its state back. Any other failure is a partial load."""
+        try:
+            yield
+        except StateMismatchError as refusal:
+            if undo is None:
+                raise _partial(refusal) from refusal
+            try:
+                self._team.each("undo", undo)
+            except CheckpointError as error:
+                raise _partial(CheckpointError(f"{error} Before that: {refusal}")) from refusal
+            raise
+        except Exception as error:
+            raise _partial(error) from error
 
     def _copy(self, verified: _Verified) -> None:
         match = verified.matched.match
@@ -236,18 +251,12 @@ def _partial_on_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = str(as_checkpoint_error(error, "copy")).replace(", and nothing was loaded", "")
-        raise PartialLoadError(
-            "The load failed after it began to change the state, which must not be used until another load "
-            f"succeeds. {cause}"
-        ) from error
+        raise _partial(error) from error
 
 
-@contextlib.contextmanager
-def _undone_on_error(undo: Callable[[], None]) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        with _partial_on_error():
-            undo()
-        raise
+def _partial(error: Exception) -> PartialLoadError:
+    cause = str(as_checkpoint_error(error, "copy")).replace(NOTHING_LOADED, "")
+    return PartialLoadError(
+        "The load failed after it began to change the state, which must not be used until another load succeeds. "
+        f"{cause}"
+    )

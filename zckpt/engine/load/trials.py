@@ -10,14 +10,16 @@ state unchanged, one of two things happens first:
 If a trial fails with neither, the load is partial.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from zckpt.engine.ranks.failures import sendable
-from zckpt.engine.state.adapter import Adapter
-from zckpt.engine.state.buffers import Buffer, copy_of
+from zckpt.engine.state.adapter import SCALARS, Adapter
+from zckpt.engine.state.buffers import Buffer, copy_of, digest_of
 from zckpt.engine.state.tensors import Tensor
+from zckpt.errors import CheckpointError, UnsupportedValueError
 from zckpt.format.dtypes import ITEMSIZE
 from zckpt.plan.boxes import Box, volume, within
 
@@ -35,6 +37,14 @@ class Backup(Protocol):
         """Make the copy. The result puts the object back as it is now."""
 
 
+class Witness(NamedTuple):
+    """How to tell that a backup has covered an object whose insides are not known."""
+
+    #: What its `state_dict` gave before the load, and a function that calls it again.
+    contents: Any
+    ask_again: Callable[[], Any]
+
+
 @dataclass(frozen=True)
 class Trial:
     """The load of one object."""
@@ -46,6 +56,7 @@ class Trial:
     #: Runs the load on copies, notes what it finds, and undoes it. Its argument says whether the new tensors have
     #: been read; in a dry run they have not. None if there is no reason to expect a refusal.
     rehearse: Callable[[bool], None] | None = None
+    witness: Witness | None = None
 
 
 class StateBackup:
@@ -53,6 +64,7 @@ class StateBackup:
 
     def __init__(self, adapter: Adapter, tensors: Sequence[Tensor], trials: Sequence[Trial]) -> None:
         self._adapter, self._tensors = adapter, tensors
+        self._witnesses = {trial.name: trial.witness for trial in trials if trial.witness}
         self._objects: list[Backup] = []
         room: float = MAX_BACKUP_BYTES
         for tensor in tensors:
@@ -68,6 +80,7 @@ class StateBackup:
         """Make the copy. The result puts the state back as it is now."""
         generators = self._adapter.rng_state()
         arrays = [[copy_of(*piece) for piece in _pieces(tensor)] for tensor in self._tensors]
+        expected = {name: self._summary(witness.contents) for name, witness in self._witnesses.items()}
         undo_objects = [backup.take() for backup in self._objects]
 
         def undo() -> None:
@@ -78,9 +91,24 @@ class StateBackup:
                 now = self._adapter.tensor(tensor.value, "a tensor") or tensor
                 for (buffer, box, _), values in zip(_pieces(now), before, strict=True):
                     buffer.write(box, values)
+            for name, witness in self._witnesses.items():
+                if self._summary(witness.ask_again()) != expected[name]:
+                    raise CheckpointError(f"{name!r} keeps some of its state where zckpt could not put it back.")
             self._adapter.set_rng_state(generators)
 
         return undo
+
+    def _summary(self, value: Any) -> Any:
+        """Equal for contents with the same tensors and scalars. Other objects count only by their type."""
+        if isinstance(value, dict):
+            return {key: self._summary(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._summary, value))
+        with contextlib.suppress(UnsupportedValueError):  # such a tensor has been left out of the load
+            tensor = self._adapter.tensor(value, "a tensor")
+            if tensor is not None:
+                return tensor.shape, [digest_of(*piece) for piece in _pieces(tensor)]
+        return repr(value) if type(value) in SCALARS else type(value)
 
 
 def _pieces(tensor: Tensor) -> list[tuple[Buffer, Box, str]]:

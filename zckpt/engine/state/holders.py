@@ -30,6 +30,10 @@ class Holder:
         """Give the owner contents that were saved."""
         self.owner.load_state_dict(contents)
 
+    def is_stateless(self) -> bool:
+        """Whether the owner is known to have nothing to load. DCP's files have no entry for such an object."""
+        return False
+
     def known_keys(self) -> Iterable[Hashable]:
         """The keys of the contents, if they can be had without running the owner's code again."""
         return ()

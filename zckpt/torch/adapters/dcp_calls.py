@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.stateful import Stateful
 
 from zckpt.engine.ranks.communicator import Communicator, Solo
 from zckpt.engine.results import log
@@ -13,6 +14,7 @@ from zckpt.errors import UsageError
 from zckpt.storage import Path, locate
 from zckpt.torch import internals
 from zckpt.torch.runtime import TorchRuntime
+from zckpt.torch.state.objects import DcpStateful
 
 T = TypeVar("T")
 
@@ -21,7 +23,7 @@ T = TypeVar("T")
 class Call:
     """The arguments that zckpt needs of a DCP call."""
 
-    #: A copy of the user's dict. Objects that are not `is_kept_whole` are replaced by their `state_dict()`.
+    #: A copy of the user's dict. Stateful objects that are not `is_kept_whole` are wrapped as `DcpStateful`.
     state: dict[Any, Any]
     group: "dist.ProcessGroup | None"
     no_dist: bool = False
@@ -57,7 +59,7 @@ class Call:
 def is_kept_whole(value: object) -> bool:
     """Whether zckpt takes this top-level object itself, since it knows more about it than its `state_dict` tells.
 
-    Any other object with `state_dict` is left to DCP, which calls that method and, after a load, `load_state_dict`.
+    Of any other Stateful object it takes the `state_dict` that DCP has got, and matches that by DCP's rule.
     """
     known = (
         torch.nn.Module,
@@ -67,6 +69,13 @@ def is_kept_whole(value: object) -> bool:
         *internals.loaded("accelerate.scheduler", "AcceleratedScheduler"),
     )
     return isinstance(value, known)
+
+
+def entry_for(value: object, converted: object) -> object:
+    """What zckpt's state has for one of the user's top-level values, which DCP has made `converted` of."""
+    if is_kept_whole(value) or converted is value:
+        return value
+    return DcpStateful(value, converted) if isinstance(value, Stateful) else converted
 
 
 def refuse_foreign_staging() -> NoReturn:

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.stateful import Stateful
 
 from zckpt.errors import CheckpointError
-from zckpt.torch.adapters.dcp_calls import Call, is_kept_whole, refuse_foreign_staging
+from zckpt.torch.adapters.dcp_calls import Call, entry_for, refuse_foreign_staging
 from zckpt.torch.adapters.dcp_planners import LoadPlanner
 
 TESTED_VERSIONS = ("2.13", "2.14")
@@ -75,8 +76,7 @@ def _is_called_from(module_prefix: str) -> bool:
 
 def _call(given: dict[Any, Any], variables: _Variables, checkpoint_id: Any) -> Call:
     """`given` is the user's dict. The variable `state_dict` is DCP's copy, with each object's `state_dict()`."""
-    state = dict(variables["state_dict"])
-    state.update((key, value) for key, value in given.items() if is_kept_whole(value))
+    state = {key: entry_for(given.get(key, value), value) for key, value in variables["state_dict"].items()}
     return Call(
         state=state,
         group=variables["process_group"],
@@ -175,8 +175,8 @@ def hand_back(loaded: dict[Any, Any]) -> None:
     converted.update(loaded)
     if _frame_of(state_dict_loader.load) is None:
         return
-    # `dcp.load` ends by calling `load_state_dict` for these keys, and the engine has loaded some objects already.
+    # `dcp.load` ends by calling `load_state_dict` for these keys, and the engine has loaded the objects already.
     variables = _variables_of(state_dict_loader.load)
     for key, value in variables["state_dict"].items():
-        if is_kept_whole(value):
+        if isinstance(value, Stateful):
             variables["keys"].remove(key)

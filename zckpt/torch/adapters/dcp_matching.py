@@ -26,6 +26,7 @@ from zckpt.format.limits import MAX_DEPTH
 from zckpt.format.names import Keys, name_of
 from zckpt.torch.adapters.dcp_calls import Call
 from zckpt.torch.runtime import TorchRuntime
+from zckpt.torch.state.objects import DcpStateful
 from zckpt.torch.tensors.describe import is_dtensor
 
 
@@ -95,6 +96,8 @@ def _warn_of_whole_moments(optimizers: set[str]) -> None:
 
 def _members(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, object]]:
     """The value and everything in its dicts, lists and tuples."""
+    if isinstance(value, DcpStateful):
+        value = value.last_contents
     yield keys, value
     if isinstance(value, dict | list | tuple) and len(keys) < MAX_DEPTH:
         items = value.items() if isinstance(value, dict) else enumerate(value)

@@ -1,7 +1,7 @@
 """The route through DCP's public interfaces: planners that plan nothing, and carry the user's call to the storage.
 
 DCP replaces each top-level object of a state by its `state_dict()` before a planner or a stager sees it. So the dict
-that DCP is given holds only the objects for which that is wanted, and an `_Envelope` with the user's own dict.
+that DCP is given holds only an `_Envelope` with the user's own dict.
 
 DCP is also told `no_dist=True`. It would otherwise run collectives on the user's group, and in a background save it
 would do so from a thread, between those of training. The ranks meet on zckpt's private group instead.
@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.stateful import Stateful
 from zckpt.engine.state.capture import check_state
 from zckpt.errors import UsageError
 from zckpt.torch.adapters.dcp_calls import Call, is_kept_whole, refuse_foreign_staging
+from zckpt.torch.state.objects import DcpStateful
 
-# The envelope's key in DCP's dict. The other keys are the `repr` of the user's, since DCP sorts them.
 _ENVELOPE = "<zckpt>"
 
 
@@ -42,7 +42,7 @@ class SavePlanner(dcp.DefaultSavePlanner):
     def set_up_planner(
         self, state_dict: dict[str, Any], storage_meta: StorageMeta | None = None, is_coordinator: bool = False
     ) -> None:
-        """Take the dict, in which DCP has converted the objects."""
+        """Take the dict with the envelope."""
         self.carried = state_dict
         super().set_up_planner({}, storage_meta, is_coordinator)
 
@@ -59,7 +59,7 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
     def set_up_planner(
         self, state_dict: dict[str, Any], metadata: dcp.Metadata | None = None, is_coordinator: bool = False
     ) -> None:
-        """Take the dict, in which DCP has converted the objects."""
+        """Take the dict with the envelope."""
         self.carried = state_dict
         super().set_up_planner({}, metadata, is_coordinator)
 
@@ -70,10 +70,7 @@ def common_arguments(state: dict[Any, Any], group: "dist.ProcessGroup | None") -
     `checkpoint_id` is among them so that Python refuses a second one, which a stager would never hear of.
     """
     check_state(state)
-    state_dict: dict[str, Any] = {_ENVELOPE: _Envelope(state, group)}
-    for key, value in state.items():
-        if isinstance(value, Stateful) and not is_kept_whole(value):
-            state_dict[repr(key)] = value
+    state_dict = {_ENVELOPE: _Envelope(state, group)}
     return {"state_dict": state_dict, "checkpoint_id": None, "process_group": group, "no_dist": True}
 
 
@@ -83,7 +80,10 @@ def open_call(state_dict: dict[str, Any]) -> Call:
     if not isinstance(envelope, _Envelope) or envelope.is_opened:
         raise UsageError("The result of `arguments` serves one DCP call, and must be passed whole. Get it anew.")
     envelope.is_opened = True
-    state = {key: state_dict.get(repr(key), value) for key, value in envelope.state.items()}
+    state = dict(envelope.state)
+    for key, value in envelope.state.items():
+        if isinstance(value, Stateful) and not is_kept_whole(value):
+            state[key] = DcpStateful(value)
     return Call(state=state, group=envelope.group)
 
 
@@ -95,9 +95,7 @@ def state_dict_of(planner: dcp.SavePlanner | dcp.LoadPlanner) -> dict[str, Any]:
 
 
 def hand_back(state_dict: dict[str, Any], loaded: dict[Any, Any]) -> None:
-    """Put each loaded value into the user's dict, or into DCP's where DCP will pass it to `load_state_dict`."""
-    for key, value in loaded.items():
-        if repr(key) in state_dict:
-            state_dict[repr(key)] = value
-        else:
-            state_dict[_ENVELOPE].state[key] = value
+    """Put each loaded value into the user's dict. The objects are there already."""
+    state_dict[_ENVELOPE].state.update(
+        {key: value for key, value in loaded.items() if not isinstance(value, DcpStateful)}
+    )

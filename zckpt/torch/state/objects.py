@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from zckpt.engine.load.match.finish import Finish, Unchanged
-from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place
-from zckpt.engine.load.trials import Trial
+from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
+from zckpt.engine.load.trials import Trial, Witness
 from zckpt.format.values import Node
 from zckpt.torch import internals
 from zckpt.torch.state import schedulers
@@ -28,6 +28,23 @@ from zckpt.torch.tensors.memory import detached_copy, map_tensors, storage_key, 
 GroupOrigins = Callable[[Matching, torch.optim.Optimizer], list[set[int]] | None]
 
 
+class DcpStateful:
+    """A Stateful object in a DCP call, whose tensors must be the saved ones. DCP may have its `contents` already."""
+
+    def __init__(self, owner: Any, contents: Any = None) -> None:
+        self.owner = owner
+        #: What the owner has handed out. A load fills it in, as DCP's own would.
+        self.last_contents = owner.state_dict() if contents is None else contents
+
+    def state_dict(self) -> Any:
+        """What the owner has handed out, without asking it again."""
+        return self.last_contents
+
+    def load_state_dict(self, contents: Any) -> None:
+        """Load the owner."""
+        self.owner.load_state_dict(contents)
+
+
 class ObjectHolder(MatchingHolder):
     """An object that zckpt knows only by its `state_dict` and `load_state_dict`."""
 
@@ -36,12 +53,15 @@ class ObjectHolder(MatchingHolder):
         self._group_origins = group_origins
 
     @functools.cached_property
-    def _behind(self) -> list[nn.Module | torch.optim.Optimizer]:
+    def _behind(self) -> list[Any]:
         return reachable(self.owner)
 
     @functools.cached_property
     def _trees(self) -> list[ModuleTree]:
         return [ModuleTree(one) for one in self._behind if isinstance(one, nn.Module)]
+
+    def is_stateless(self) -> bool:
+        return isinstance(self.owner, torch.amp.GradScaler) and not self.owner.is_enabled()
 
     def contents(self) -> Any:
         contents = self.owner.state_dict()
@@ -52,7 +72,7 @@ class ObjectHolder(MatchingHolder):
         return contents
 
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
-        contents = self.contents()
+        handed_out = contents = self.contents()
         if matcher.selection.takes(place.name):
             difference = schedulers.difference(matcher, contents, node, lambda: self._origins(matcher))
             if difference:
@@ -61,13 +81,15 @@ class ObjectHolder(MatchingHolder):
         tensors = tensors_in(contents)
         if tensors and self._trees:
             self._warn_of_masters(matcher, tensors, place)
-            contents = self._out_of_the_hooks_way(matcher, contents)
-        finish = matcher.match_object(self, contents, node, place)
+            contents = self._with_hooked_tensors_copied(matcher, contents)
+        is_dcps = isinstance(self.owner, DcpStateful)
+        rule = Rule.STATE_DECIDES if is_dcps else Rule.SAVED_DECIDES
+        finish = matcher.match_object(self, contents, node, place.under(rule))
         if isinstance(finish, Unchanged) or not self._can_be_tried(contents, tensors):
             return finish
-        return matcher.add_trial(
-            Trial(place.name, finish, functools.partial(ObjectBackup, [self.owner, *self._behind]))
-        )
+        plan_backup = functools.partial(ObjectBackup, [self.owner, *self._behind])
+        witness = Witness(handed_out, self.owner.owner.state_dict if is_dcps else self.contents)
+        return matcher.add_trial(Trial(place.name, finish, plan_backup, witness=witness))
 
     def _origins(self, matcher: Matching) -> list[set[int]] | None:
         """Those of the nearest optimizer. The others behind it are that optimizer's insides."""
@@ -79,9 +101,10 @@ class ObjectHolder(MatchingHolder):
         members = [member for tree in self._trees for member in tree.members] if tensors else []
         if any(internals.is_fsdp1(member.module) for member in members):
             return False
-        return bool(members) or (_has_key(contents, "param_groups") and bool(self._behind))
+        has_optimizer = any(isinstance(one, torch.optim.Optimizer) for one in self._behind)
+        return bool(members) or (has_optimizer and _has_key(contents, "param_groups"))
 
-    def _out_of_the_hooks_way(self, matcher: Matching, contents: Any) -> Any:
+    def _with_hooked_tensors_copied(self, matcher: Matching, contents: Any) -> Any:
         """The contents, with copies for the tensors of modules that customize saving or loading.
 
         Filled in place, such a tensor would reach a hook as both the saved value and the model's own.

@@ -1,6 +1,7 @@
-"""Find the modules and optimizers that a user's own object stands for."""
+"""Find the modules, optimizers and other stateful objects that a user's own object stands for."""
 
 import functools
+import inspect
 from collections.abc import Iterable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -16,9 +17,13 @@ _MAX_LENGTH = 4096
 _MAX_OBJECTS = 20_000
 
 
-def reachable(owner: Any) -> list[nn.Module | torch.optim.Optimizer]:
-    """The modules and optimizers that an object's attributes and its two methods refer to, the nearest first."""
-    found: list[nn.Module | torch.optim.Optimizer] = []
+def reachable(owner: Any) -> list[Any]:
+    """The stateful objects that an object's attributes and its two methods refer to, the nearest first.
+
+    If its `load_state_dict` is a method of another object, that one counts as stateful too.
+    """
+    found: list[Any] = []
+    loaders = {id(getattr(owner.load_state_dict, "__self__", None))}
     seen: dict[int, Any] = {id(owner): owner}
     level = [*_references(owner), owner.state_dict, owner.load_state_dict]
     for _ in range(_MAX_DEPTH):
@@ -27,8 +32,10 @@ def reachable(owner: Any) -> list[nn.Module | torch.optim.Optimizer]:
             if type(value) in SCALARS or id(value) in seen or len(seen) > _MAX_OBJECTS:
                 continue
             seen[id(value)] = value  # kept, so that no other value gets its id
-            if isinstance(value, nn.Module | torch.optim.Optimizer):
+            load = inspect.getattr_static(value, "load_state_dict", None)  # which runs none of its code
+            if not isinstance(value, type) and (load is not None or id(value) in loaders):
                 found.append(value)
+                loaders.add(id(getattr(load, "__self__", None)))
             if not isinstance(value, nn.Module | torch.Tensor | type | ModuleType):
                 further += _references(value)
         level = further

@@ -65,7 +65,10 @@ def _match_by_state(matcher: Matching, target: Mapping, node: Node, place: Place
     saved = entries(node) or {}
     finishes = _match_own_entries(matcher, target, saved, place)
     finishes |= _match_gained_entries(matcher, target, saved, place, may_gain_tensors=False)
-    return _updating(target, finishes)
+    updated, blank = _updating(target, finishes), empty_mapping(node)
+    if not place.in_object or type(target) is not type(blank):
+        return updated
+    return filling(target, lambda _: _take_versions(target, blank), updated)
 
 
 def _match_by_saved(matcher: Matching, target: Mapping, node: Node, place: Place) -> Finish:
@@ -132,12 +135,18 @@ def _replacing(target: Mapping, blank: Mapping, finishes: Finishes, place: Place
         values = _values(finishes)
         result = target if stays else blank
         result.clear()
-        if is_same_type and hasattr(blank, "_metadata"):  # the versions of a module's state_dict
-            vars(result).update(vars(blank))
+        if is_same_type:
+            _take_versions(result, blank)
         _set_all(result, values)
         return result
 
     return finish
+
+
+def _take_versions(mapping: Mapping, blank: Mapping) -> None:
+    """A module's `state_dict` has the versions of its submodules as an attribute."""
+    if hasattr(blank, "_metadata"):
+        vars(mapping).update(vars(blank))
 
 
 def _values(finishes: Finishes) -> Mapping:

@@ -7,6 +7,8 @@ from msgspec import Struct
 from zckpt.errors import StateMismatchError
 from zckpt.plan.boxes import Index
 
+#: The part of a mismatch's message that is not true once the load has become partial.
+NOTHING_LOADED = ", and nothing was loaded"
 _MAX_LINES = 200
 _MAX_NAMES = 10
 
@@ -78,7 +80,7 @@ def require_match(findings: Findings, url: str, *, strict: bool) -> None:
     remedy = "Say what to do with exclude=, rename=, cast= or pad=; or pass strict=False to load the rest."
     if findings.refused:
         remedy = "Build that object as it was when it was saved, or leave it out with exclude=."
-    head = f"The state does not match the checkpoint at {url}, and nothing was loaded:"
+    head = f"The state does not match the checkpoint at {url}{NOTHING_LOADED}:"
     raise StateMismatchError("\n".join([head, *(f"  {line}" for line in lines), *findings.hints, remedy]))
 
 

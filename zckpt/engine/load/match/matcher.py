@@ -157,7 +157,7 @@ class Matcher(Matching):
         if isinstance(holder, MatchingHolder):
             restore = holder.match(self, node, place)
         else:
-            restore = self.match_object(holder, holder.contents(), node, place)
+            restore = self.match_object(holder, holder.contents(), node, place.under(Rule.SAVED_DECIDES))
         return filling(target, lambda _: None, restore)
 
     def match_object(self, holder: Holder, contents: Any, node: Node, place: Place) -> Finish:
@@ -165,8 +165,9 @@ class Matcher(Matching):
             difference = "the state has an object whose state is a dict, the checkpoint has not"
             return self.mismatch(None, place.name, difference)
         self.adapter.scan(contents, place.keys)
-        loaded = self.match(contents, node, place.under(Rule.SAVED_DECIDES))
-        self._doubts.note(self, holder, contents, node, place)
+        loaded = self.match(contents, node, place)
+        if place.rule is Rule.SAVED_DECIDES:
+            self._doubts.note(self, holder, contents, node, place)
         return filling(None, holder.restore, loaded)
 
     def _match_registered(self, target: Any, node: Node, place: Place) -> Finish | None:
@@ -196,7 +197,9 @@ class Matcher(Matching):
     def _leave_unsaved(self, target: Any, place: Place) -> Finish:
         if self.adapter.is_tensor(target):
             self._unsaved_tensors[place.name] = self.targets.describe(target, place.name)
-        else:
+            return Unchanged(target)
+        holder = self.adapter.holder(target)
+        if holder is None or not holder.is_stateless():
             self.findings.missing.append(place.name)
         return Unchanged(target)
 

@@ -64,7 +64,7 @@ class Matching(Protocol):
         """Pair any value of the state, the target, with a saved node."""
 
     def match_object(self, holder: Holder, contents: Any, node: Node, place: Place) -> Finish:
-        """Pair what an object has handed out with a saved node. The result restores the object."""
+        """Pair what an object has handed out with a saved node, by the place's rule. The result restores the object."""
 
     def new_value(self, node: Node, place: Place) -> Finish:
         """A node's value in new memory."""

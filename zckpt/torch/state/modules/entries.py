@@ -21,8 +21,8 @@ from zckpt.torch.tensors.memory import is_same_view
 class Entries:
     """The result of one call of `state_dict`. `keys` says where the model lies in the state."""
 
-    def __init__(self, model: nn.Module, keys: Keys) -> None:
-        self.tree = ModuleTree(model)
+    def __init__(self, tree: ModuleTree, keys: Keys) -> None:
+        self.tree = tree
         self._keys = keys
         self.fsdp1_wrappers = [one.module for one in self.tree.members if internals.is_fsdp1(one.module)]
         self._state_dict = self._call_state_dict()

@@ -20,6 +20,7 @@ from zckpt.torch.state.modules.custom_load import CustomLoad
 from zckpt.torch.state.modules.entries import Entries
 from zckpt.torch.state.modules.saved_names import without_wrapper_names
 from zckpt.torch.state.modules.staging import Staging
+from zckpt.torch.state.modules.tree import ModuleTree
 from zckpt.torch.tensors import frameworks
 from zckpt.torch.tensors.memory import detached_copy, map_tensors, storage_key
 
@@ -30,10 +31,13 @@ class ModuleHolder(MatchingHolder):
     def __init__(self, module: nn.Module, keys: Keys, adapter: Adapter) -> None:
         super().__init__(module)
         self._keys, self._adapter = keys, adapter
-        self.entries = Entries(module, keys)
+        self.entries = Entries(ModuleTree(module).unwrapped(), keys)
 
     def known_keys(self) -> Mapping[Hashable, Any]:
         return self.entries.values
+
+    def is_stateless(self) -> bool:
+        return not self.entries.values
 
     def contents(self) -> Any:
         contents = OrderedDict(self.entries.values)
@@ -66,6 +70,8 @@ class ModuleHolder(MatchingHolder):
         """A module's own tensors are filled in place. What its own code wants to see goes through `CustomLoad`."""
         if entries(node) is None:
             return matcher.mismatch(None, place.name, f"the state has a module, the checkpoint {saved_kind(node)}")
+        if self.entries.tree.root is not self.owner and self._was_saved_through_wrappers(matcher, node):
+            self.entries = Entries(ModuleTree(self.owner), self._keys)
         place, own = place.under(Rule.STATE_DECIDES), self.entries
         node = without_wrapper_names(node, own)
         saved, versions = entries(node) or {}, internals.module_versions(empty_mapping(node))
@@ -83,6 +89,12 @@ class ModuleHolder(MatchingHolder):
         others = {name: child for name, child in saved.items() if name not in staging.finishes}
         finishes = _match_by_name(matcher, in_place, others, place)
         return CustomLoad(matcher, own, staging, place, versions).plan(finishes.values())
+
+    def _was_saved_through_wrappers(self, matcher: Matching, node: Node) -> bool:
+        """Whether the model's overrides had no say in the save: so with format 1.0, and with a wrapper's own keys."""
+        prefix = ModuleTree(self.owner).by_clean[""].raw
+        has_prefix = bool(prefix) and all(str(name).startswith(prefix) for name in entries(node) or ())
+        return has_prefix or matcher.saved.source.manifest.format_version == "1.0"
 
     def _staged_names(self) -> set[Hashable]:
         """The entries that cannot be filled in place.

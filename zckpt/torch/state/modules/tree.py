@@ -11,6 +11,7 @@ the module that they wrap. Some take it out of `state_dict`'s keys again. For `D
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
@@ -46,10 +47,11 @@ class Member(NamedTuple):
 class ModuleTree:
     """All members of a model, and the translation between their names."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, ddp: nn.parallel.DistributedDataParallel | None = None) -> None:
+        """`ddp` is a wrapper around the root, if that has been taken out of one."""
         self.root = root
         #: Parents come before their children. So where several have one prefix, the last is the real module.
-        self.members = _members(root)
+        self.members = _members(Member(root, ddp=ddp))
         self._by_raw = {member.raw: member for member in self.members}
 
     @functools.cached_property
@@ -66,6 +68,21 @@ class ModuleTree:
     def hooked(self) -> tuple[str, ...]:
         """The clean prefixes of the outermost modules that customize loading. Each sees only the entries below it."""
         return self._outermost(lambda module: internals.customizes_loading(module, is_root=module is self.root))
+
+    def unwrapped(self) -> "ModuleTree":
+        """The tree of the real model, if wrappers would keep its own `state_dict` or `load_state_dict` from working.
+
+        torch never calls a child's `load_state_dict`, and ignores what its `state_dict` returns.
+        """
+        *wrappers, real = itertools.takewhile(lambda member: not member.clean, self.members)
+        has_override = internals.overrides(real.module, "state_dict") or internals.overrides(
+            real.module, "load_state_dict"
+        )
+        if not wrappers or not has_override:
+            return self
+        if any(internals.customizes_saving(one.module) or internals.customizes_loading(one.module) for one in wrappers):
+            return self  # as FSDP1 does
+        return ModuleTree(real.module, real.ddp)
 
     def customized_modules(self) -> list[nn.Module]:
         """The modules whose tensors pass through any code of the model's own, in a save or in a load."""
@@ -112,8 +129,8 @@ class ModuleTree:
         return {member.clean[:-1]: member.full[:-1] for member in self.by_clean.values()}
 
 
-def _members(root: nn.Module) -> list[Member]:
-    found, stack = [], [Member(root)]
+def _members(root: Member) -> list[Member]:
+    found, stack = [], [root]
     while stack:
         member = stack.pop()
         found.append(member)
