@@ -5,7 +5,7 @@ import pytest
 
 from tests.torch.differential.draws import ALL_LAYERS, Draw, can_train, draw_from
 from tests.torch.differential.job import Recipe
-from tests.torch.differential.judge import EQUAL, WRONG, try_draw
+from tests.torch.differential.judge import AS_DCP, EQUAL, WRONG, try_draw
 from tests.torch.differential.optimizers import OPTIMIZERS, SCHEDULERS
 from tests.torch.differential.routes import ROUTES
 
@@ -47,7 +47,7 @@ def test_every_route_ends_as_torch_does_or_refuses():
     for draw in map(draw_from, SEEDS):
         verdicts = try_draw(draw)
         wrong += wrong_results(draw, verdicts)
-        equal.update(route for route, one in verdicts.items() if one.outcome == EQUAL)
+        equal.update(route for route, one in verdicts.items() if one.outcome in (EQUAL, AS_DCP))
     assert not wrong, "\n".join(wrong)
     assert min(equal[route] for route in ROUTES) > len(SEEDS) / 4
 
