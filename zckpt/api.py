@@ -60,6 +60,15 @@ def save(
         replicas: Where several ranks hold one name, "compare" requires them to agree; "lowest" takes the lowest rank's.
         timeout: Seconds to wait for other ranks in each phase; by default the group's own timeout.
         storage_options: Keyword arguments for obstore, such as `endpoint` and `region`.
+
+    Raises:
+        CheckpointExistsError: The path is taken, and `overwrite` is false.
+        ReplicaMismatchError: Ranks hold different values under one name.
+        StateMismatchError: The ranks' pieces of a tensor do not fit together.
+        CheckpointError: A value is unsupported, an argument is wrong, storage failed, or a rank was lost.
+
+    Example:
+        >>> zckpt.save("run/step_100", {"model": model, "optim": optim, "step": 100})
     """
     runtime = current_runtime()
     request = SaveRequest(
@@ -93,7 +102,15 @@ def async_save(
     """Like `save`, but return as soon as the state has been copied and may change again.
 
     One save runs at a time: this waits for the one before. An error that nobody takes from the future is raised by
-    the next save, or ends the process with status 1.
+    the next `save` or `async_save`, or ends the process with status 1.
+
+    Raises:
+        CheckpointError: As `save`, for what is found before the state is copied. Later errors go into the future.
+
+    Example:
+        >>> future = zckpt.async_save("run/step_100", state)
+        >>> train_step()
+        >>> future.result()
     """
     runtime = current_runtime()
     request = SaveRequest(
@@ -146,6 +163,21 @@ def load(
         dry_run: Check and report, without reading tensors or changing anything.
         timeout: As for `save`.
         storage_options: As for `save`.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at `path`.
+        CorruptCheckpointError: A file is missing or damaged.
+        UnsupportedVersionError: The checkpoint needs a newer zckpt.
+        WorldSizeMismatchError: It was saved on another number of ranks, and `reshard` or a PerRank forbids that.
+        StateMismatchError: The state does not fit it. The message lists every difference.
+        PartialLoadError: The load failed after it began to change the state.
+        CheckpointError: A target is unsupported, an argument is wrong, storage failed, or a rank was lost.
+
+    Example:
+        >>> state = {"model": model, "optim": optim, "step": 0}
+        >>> report = zckpt.load("run/step_100", state, reshard=True)
+        >>> state["step"], report.warnings
+        (100, ())
     """
     runtime = current_runtime()
     request = LoadRequest(
@@ -168,13 +200,31 @@ def load(
 
 
 def open(path: Path, *, storage_options: StorageOptions = None) -> Checkpoint:
-    """Open a checkpoint for reading with numpy. Only its manifest is read now."""
+    """Open a checkpoint for reading with numpy. Only its manifest is read now.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at `path`.
+        CorruptCheckpointError: Its manifest is damaged. Damage to a tensor is found when that is read.
+        UnsupportedVersionError: It needs a newer zckpt.
+
+    Example:
+        >>> zckpt.open("run/step_100")["model/head.weight"][:2]
+    """
     current_runtime()  # registers torch's value types, where torch is in use
     return Checkpoint(Source.open(locate(path, storage_options)))
 
 
 def verify(path: Path, *, quick: bool = False, storage_options: StorageOptions = None) -> VerifyReport:
-    """Check every file of a checkpoint, and report what is damaged. With `quick`, chunks are measured but not read."""
+    """Check every file of a checkpoint, and report what is damaged. With `quick`, chunks are measured but not read.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at `path`.
+        UnsupportedVersionError: It needs a newer zckpt.
+
+    Example:
+        >>> zckpt.verify("run/step_100").ok
+        True
+    """
     return audit.verify(locate(path, storage_options), quick=quick)
 
 
@@ -201,6 +251,13 @@ def reshard(
         rechunk: Also rewrite the chunks, so that they follow the new ranks.
         overwrite: Replace a checkpoint at `dst`.
         storage_options: As for `save`.
+
+    Raises:
+        CheckpointExistsError: `dst` is taken, and `overwrite` is false.
+        CheckpointError: As `open` for `src`; or the mesh and the axes do not fit the world size or the tensors.
+
+    Example:
+        >>> zckpt.reshard("run/step_100", "run/step_100_on_6", world_size=6)
     """
     target = Target.parse(world_size, mesh, axis)
     source = Source.open(locate(src, storage_options))
@@ -208,7 +265,16 @@ def reshard(
 
 
 def copy(src: Path, dst: Path, *, overwrite: bool = False, storage_options: StorageOptions = None) -> None:
-    """Copy a checkpoint, verifying every block. The manifest goes last, and an interrupted copy resumes."""
+    """Copy a checkpoint, verifying every block. The manifest goes last, and an interrupted copy resumes.
+
+    Raises:
+        CheckpointExistsError: `dst` is taken, and `overwrite` is false.
+        CorruptCheckpointError: `src` is damaged. Nothing is committed at `dst`.
+        CheckpointError: As `open` for `src`; or storage failed.
+
+    Example:
+        >>> zckpt.copy("run/step_100", "s3://bucket/run/step_100")
+    """
     rewrite.copy(Source.open(locate(src, storage_options)), locate(dst, storage_options), overwrite=overwrite)
 
 
@@ -236,6 +302,16 @@ class CheckpointManager(Manager):
         mirror: Copy each checkpoint to this folder or URL in the background, and restore from there if need be.
 
     The other arguments are those of `save`.
+
+    Raises:
+        CheckpointError: An argument makes no sense. Each method names its own errors.
+
+    Example:
+        >>> with zckpt.CheckpointManager("run", keep=3, every_steps=100) as run:
+        ...     last = run.restore(state, reshard=True)
+        ...     for step in range((last or 0) + 1, 1001):
+        ...         train_step()
+        ...         run.save(step, state)
     """
 
     _runtime = staticmethod(current_runtime)

@@ -13,6 +13,8 @@ log = logging.getLogger("zckpt")
 
 @dataclass(frozen=True, kw_only=True)
 class SaveResult:
+    """What a save wrote, and how long that took."""
+
     path: str
     step: int | None
     #: Chunk bytes that all ranks wrote.
@@ -27,6 +29,8 @@ class SaveResult:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadReport:
+    """What a load did. Its lists of names cover all ranks, and are the same on each."""
+
     path: str
     step: int | None
     metadata: dict[Any, Any]

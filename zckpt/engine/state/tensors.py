@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,39 +86,61 @@ def describe_array(array: Any, name: str) -> Tensor | None:
 
 
 def describe_shard(shard: Shard | FlatShard, name: str, describe: Callable[[Any, str], Tensor | None]) -> Tensor:
-    """`describe` describes one local tensor."""
-    kind = type(shard).__name__
-    several = isinstance(shard.local, list | tuple)
-    places: Any = shard.offset if isinstance(shard, Shard) else shard.start
+    """The description of a Shard or FlatShard. `describe` gives that of one of its local tensors."""
     try:
-        shape = tuple(map(operator.index, shard.shape))
-        if len(shape) > MAX_AXES or min(shape, default=0) < 0 or math.prod(shape) > MAX_INTEGER // 16:
-            raise ValueError(f"its shape {list(shape)} is out of range")
-        pairs = list(zip(shard.local, places, strict=True)) if several else [(shard.local, places)]
-        locals_ = [describe(local, name) for local, _ in pairs]
-        plain = [local for local in locals_ if local is not None and not local.is_distributed]
-        if len(plain) != len(pairs) or len({local.dtype for local in plain}) > 1:
-            raise ValueError("its local pieces are not all plain tensors or arrays of one dtype")
+        shape = _global_shape(shard)
+        locals_ = _local_pieces(shard, lambda value: describe(value, name))
         tensor = Tensor(None, shape, [], is_distributed=True, value=shard)
-        if plain:
-            tensor.dtype, tensor.library = plain[0].dtype, plain[0].library
         if isinstance(shard, Shard):
-            tensor.order = next((local.order for local in plain if local.order), ())
-            tensor.pieces = [_box_piece(local, at, shape) for local, (_, at) in zip(plain, pairs, strict=True)]
+            tensor.pieces = [_box_piece(local.tensor, local.position, shape) for local in locals_]
+            tensor.order = next((local.tensor.order for local in locals_ if local.tensor.order), ())
         else:
-            tensor.spans = tuple(_span(local, at, shape) for local, (_, at) in zip(plain, pairs, strict=True))
+            tensor.spans = tuple(_span(local.tensor, local.position, shape) for local in locals_)
             tensor.pieces = [
                 piece
-                for (local, _), span in zip(pairs, tensor.spans, strict=True)
-                for piece in _span_pieces(local, span, shape, lambda part: describe(part, name))
+                for local, span in zip(locals_, tensor.spans, strict=True)
+                for piece in _span_pieces(local.value, span, shape, lambda part: describe(part, name))
             ]
     except UnsupportedValueError:
         raise
     except (TypeError, ValueError) as error:
+        kind = type(shard).__name__
         raise StateMismatchError(f"The {kind} {name!r} is wrong: {error}. Correct its arguments.") from error
-    if all(local.identity is not None for local in plain) and plain:
-        tensor.identity = (shape, tuple(local.identity for local in plain), tuple(box for box, _ in tensor.pieces))
+    if locals_:
+        tensor.dtype, tensor.library = locals_[0].tensor.dtype, locals_[0].tensor.library
+        identities = tuple(local.tensor.identity for local in locals_)
+        if None not in identities:
+            tensor.identity = (shape, identities, tuple(box for box, _ in tensor.pieces))
     return tensor
+
+
+class _Local(NamedTuple):
+    """One local tensor of a shard, its description, and its offset or start."""
+
+    value: Any
+    tensor: Tensor
+    position: Any
+
+
+def _global_shape(shard: Shard | FlatShard) -> Index:
+    shape = tuple(map(operator.index, shard.shape))
+    if len(shape) > MAX_AXES or min(shape, default=0) < 0 or math.prod(shape) > MAX_INTEGER // 16:
+        raise ValueError(f"its shape {list(shape)} is out of range")
+    return shape
+
+
+def _local_pieces(shard: Shard | FlatShard, describe: Callable[[Any], Tensor | None]) -> list[_Local]:
+    values: Any = shard.local
+    positions: Any = shard.offset if isinstance(shard, Shard) else shard.start
+    if not isinstance(values, list | tuple):
+        values, positions = [values], [positions]
+    found: list[_Local] = []
+    for value, position in zip(values, positions, strict=True):
+        tensor = describe(value)
+        if tensor is None or tensor.is_distributed or (found and tensor.dtype != found[0].tensor.dtype):
+            raise ValueError("its local pieces are not all plain tensors or arrays of one dtype")
+        found.append(_Local(value, tensor, position))
+    return found
 
 
 def _box_piece(local: Tensor, offset: Sequence[int], shape: Index) -> Piece:

@@ -15,7 +15,10 @@ class Shard:
     """The box of a tensor of global `shape` that begins at `offset`. A load fills `local` in place.
 
     `local` is a torch tensor or a numpy array. For several pieces of one tensor, or none, give a list of them and a
-    list of their offsets.
+    list of their offsets. A save or load raises StateMismatchError if a piece does not lie inside `shape`.
+
+    Example:
+        >>> state = {"table": zckpt.Shard(rows, shape=(1000, 64), offset=(250 * rank, 0))}
     """
 
     local: Any
@@ -29,7 +32,10 @@ class FlatShard:
     """The elements from `start` on, in C order, of a tensor of global `shape`. A load fills `local` in place.
 
     `local` is a torch tensor or a numpy array with one axis. For several pieces of one tensor, or none, give a list
-    of them and a list of their starts.
+    of them and a list of their starts. A save or load raises StateMismatchError if a piece does not lie inside `shape`.
+
+    Example:
+        >>> state = {"weight": zckpt.FlatShard(bucket[:600], shape=(100, 12), start=600 * rank)}
     """
 
     local: Any
@@ -43,7 +49,11 @@ class PerRank(Generic[T]):
     """A value of which each rank has its own. After a load it is in `.value`.
 
     At another world size the load is refused, unless `on_reshard` is "keep", which leaves the current value, or a
-    function that makes this rank's value from the list of all saved ones.
+    function that makes this rank's value from the list of all saved ones. Any other `on_reshard` raises
+    CheckpointError.
+
+    Example:
+        >>> state = {"tokens": zckpt.PerRank(0, on_reshard=lambda saved: sum(saved) // world_size)}
     """
 
     value: T
@@ -60,4 +70,7 @@ class RngState:
     """Stands for this rank's global generators: Python's, numpy's, torch's and the current CUDA device's.
 
     They are restored after all other state. At another world size they are left as they are.
+
+    Example:
+        >>> state = {"model": model, "rng": zckpt.RngState()}
     """

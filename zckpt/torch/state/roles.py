@@ -26,25 +26,31 @@ class Role(NamedTuple):
 
 
 def name_parameters(optimizer: Optimizer, known: Mapping[int, list[Role]]) -> dict[int, list[Role]]:
-    """By the parameter's id. One that is not known goes by the name that it was given, or by its position."""
-    params = [
-        (id(param), group["param_names"][at] if "param_names" in group else None)
-        for group in optimizer.param_groups
-        for at, param in enumerate(group["params"])
-    ]
-    roles = {param: found for param, _ in params if (found := known.get(param))}
-    every = [role for found in roles.values() for role in found]
-    if len({role.name for role in every}) < len({role.keys for role in every}):  # two modules, each with a "weight"
-        roles = {
-            param: [role._replace(name=".".join(map(str, role.keys or ()))) for role in found]
-            for param, found in roles.items()
-        }
+    """The roles of each parameter, by its id. One that is not `known` goes by its given name, or by its position."""
+    given_names: dict[int, str | None] = {}
+    positions: dict[int, int] = {}
+    params = [(param, group, at) for group in optimizer.param_groups for at, param in enumerate(group["params"])]
+    for position, (param, group, at) in enumerate(params):
+        positions.setdefault(id(param), position)
+        given_names.setdefault(id(param), group["param_names"][at] if "param_names" in group else None)
+    roles = _with_distinct_names({param: known[param] for param in positions if known.get(param)})
     taken = {role.name for found in roles.values() for role in found}
-    for at, (param, given) in enumerate(params):
+    for param, position in positions.items():
         if param not in roles:
-            name = given or str(at)
+            name = given_names[param] or str(position)
             while name in taken:
                 name += "_"
             taken.add(name)
             roles[param] = [Role(name)]
     return roles
+
+
+def _with_distinct_names(roles: dict[int, list[Role]]) -> dict[int, list[Role]]:
+    """If two modules each have a "weight", all names begin with their module's keys in the state."""
+    every = [role for found in roles.values() for role in found]
+    if len({role.name for role in every}) >= len({role.keys for role in every}):
+        return roles
+    return {
+        param: [role._replace(name=".".join(map(str, role.keys or ()))) for role in found]
+        for param, found in roles.items()
+    }
