@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import zckpt
 from tests.support.ranks import on_ranks
+from tests.support.torchrun import with_forked_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -27,7 +28,8 @@ def run_main(ranks, name, *args):
 
 def test_the_demo_saves_refuses_reshards_and_reads(tmp_path):
     (tmp_path / "checkpoints/demo/step_00000009").mkdir(parents=True)  # as if it had run before
-    command = [sys.executable, EXAMPLES / "demo.py", "--steps", "3"]
+    demo = with_forked_ranks(f"import runpy; runpy.run_path({str(EXAMPLES / 'demo.py')!r}, run_name='__main__')")
+    command = [sys.executable, *demo, "--steps", "3"]
     result = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert result.returncode == 0, result.stdout
     assert "Traceback" not in result.stdout

@@ -24,11 +24,12 @@ import torch.distributed as dist
 import zckpt
 from tests.support.disk import WRITES, skip_fsync
 from tests.support.ranks import on_ranks
+from tests.support.torchrun import with_forked_ranks
 from tests.torch.ranks.test_rank_faults import Trap, assert_holds, error_of, no_space, state_of, whole
 
 ROOT = Path(__file__).parents[2]
 # The demo's way to run torchrun, which by itself would listen on every interface.
-TORCHRUN = ["-c", "import runpy, sys; sys.exit(runpy.run_path('examples/demo.py')['torchrun'](*sys.argv[1:]))"]
+TORCHRUN = "import runpy, sys; sys.exit(runpy.run_path('examples/demo.py')['torchrun'](*sys.argv[1:]))"
 
 
 def python(*arguments):
@@ -258,8 +259,8 @@ def test_the_soak_notices_a_lost_or_mixed_checkpoint(tmp_path):
 
 def test_the_elastic_example_is_killed_comes_back_and_continues_on_more_ranks(tmp_path):
     example = ["examples/elastic.py", tmp_path / "run"]
-    output = python(*TORCHRUN, 2, "--max-restarts=1", *example, "--steps=20", "--kill-at=13")
-    output += python(*TORCHRUN, 3, *example, "--steps=28")
+    output = python("-c", TORCHRUN, 2, "--max-restarts=1", *example, "--steps=20", "--kill-at=13")
+    output += python(*with_forked_ranks(TORCHRUN), 3, *example, "--steps=28")
     assert re.findall(r"after step (\d+) on (\d) ranks", output) == [("0", "2"), ("10", "2"), ("20", "3")]
     assert zckpt.CheckpointManager(tmp_path / "run").steps() == [20, 25, 28]
 

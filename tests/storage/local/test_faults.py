@@ -46,10 +46,12 @@ def each_failure(root, fault, prepare, act):
     """After each failure, yields whether `act` returned nevertheless."""
     names = set()
     descriptors = psutil.Process().num_fds()
+    start = root.with_name("start")
+    start.mkdir()
+    prepare(start)
     for at in itertools.count():
         shutil.rmtree(root, ignore_errors=True)
-        root.mkdir()
-        prepare(root)
+        shutil.copytree(start, root, symlinks=True)
         error = None
         with FaultyDisk(root, fault, at).watching() as disk:
             try:
