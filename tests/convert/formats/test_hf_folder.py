@@ -146,3 +146,28 @@ def test_shards_that_the_index_does_not_list_are_mentioned(sharded, tmp_path, ca
     shutil.copy(sharded / "model-00003-of-00003.safetensors", sharded / "model-00004-of-00004.safetensors")
     zckpt.convert(sharded, tmp_path / "out")
     assert caplog.messages == [f"Only the weights of {sharded} are converted, not 'model-00004-of-00004.safetensors'."]
+
+
+def test_shards_that_are_left_out_are_counted(sharded, tmp_path, caplog):
+    zckpt.convert(sharded / INDEX, tmp_path / "all")
+    assert "shards" not in caplog.text.replace(str(tmp_path), "")
+    zckpt.convert(sharded / "model-00002-of-00003.safetensors", tmp_path / "one")
+    assert "only 1 of a model's 3 shards" in caplog.text
+    index = json.loads((sharded / INDEX).read_text())
+    del index["weight_map"]["d"]
+    (sharded / INDEX).write_text(json.dumps(index))
+    zckpt.convert(sharded / INDEX, tmp_path / "two")
+    assert "only 2 of a model's 3 shards" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("config.json", {"model_type": "gpt2"}, "name the folder"),
+        ("pytorch_model.bin.index.json", {"weight_map": {"a": "pytorch_model-00001-of-00002.bin"}}, "save_pretrained"),
+    ],
+)
+def test_a_models_other_json_files_are_not_called_damaged(tmp_path, name, content, advice):
+    (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(zckpt.CheckpointError, match=advice):
+        zckpt.convert(tmp_path / name, tmp_path / "out")

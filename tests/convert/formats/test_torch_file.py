@@ -184,3 +184,13 @@ def test_arrays_among_tensors_are_named(tmp_path, caplog):
     zckpt.save(tmp_path / "ckpt", {"w": torch.ones(1), "order": random_array("int64", (2,))})
     zckpt.convert(tmp_path / "ckpt", tmp_path / "out.pt")
     assert caplog.messages == ["These numpy arrays become torch tensors: 'order'."]
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("states", [1, 2])
+def test_a_second_state_in_a_file_of_the_old_format_is_reported(tmp_path, caplog, protocol, states):
+    with open(tmp_path / "old.pt", "wb") as file:
+        for _ in range(states):
+            torch.save({"w": torch.ones(3)}, file, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    zckpt.convert(tmp_path / "old.pt", tmp_path / "out")
+    assert caplog.text.count("The rest is not converted") == states - 1

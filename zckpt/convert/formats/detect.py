@@ -65,6 +65,7 @@ def read_foreign(source: Storage, options: ReadOptions) -> Contents | None:
     if file is None:
         _explain_folder(path)
         return None
+    hf_folder.warn_of_missing_shards(file.path, {os.path.basename(file.path)})
     return format_named(_format_of(file)).read(file, options)
 
 

@@ -18,7 +18,9 @@ from zckpt.errors import CorruptCheckpointError, UsageError
 
 _SINGLE = "model.safetensors"
 _INDEX = f"model{INDEX_ENDING}"
+_TORCH_INDEX = ".bin.index.json"
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
+_NUMBERED = re.compile(r".*-\d+-of-(?P<total>\d{1,9})\.\w+")
 _INDEX_KIND = "an index of safetensors"
 _MAX_INDEX_BYTES = 256 << 20
 # What an index says of the tensors, and so need not be kept.
@@ -62,6 +64,7 @@ def _choose(folder: str, weights: list[str]) -> str:
 def read(file: InputFile, options: ReadOptions) -> Contents:
     """The contents of the shards that an index names. Only their headers are read now."""
     index = _read_index(file)
+    warn_of_missing_shards(file.path, set(index.weight_map.values()))
     with interpreting(file.path, _INDEX_KIND):
         tensors, metadata = _read_shards(index.weight_map, file.path)
         summary = index.metadata or {}
@@ -72,12 +75,35 @@ def read(file: InputFile, options: ReadOptions) -> Contents:
         return safetensors_file.assemble(tensors, metadata, file.path)
 
 
+def warn_of_missing_shards(path: str, names: set[str]) -> None:
+    """`names` are the files that are read for `path`. One like `model-00001-of-00004.bin` says how many there are."""
+    total = max((int(match["total"]) for match in map(_NUMBERED.fullmatch, names) if match), default=0)
+    if len(names) < total:
+        log.warning(
+            "%s covers only %d of a model's %d shards. The tensors of the others are not converted.",
+            path,
+            len(names),
+            total,
+        )
+
+
 def _read_index(file: InputFile) -> _Index:
     with interpreting(file.path, _INDEX_KIND):
         if file.size > _MAX_INDEX_BYTES:
             raise ValueError(f"it is over the limit of {_MAX_INDEX_BYTES:,} bytes")
         members = json.loads(file.whole().readall(), object_pairs_hook=safetensors_file.unique_keys)
-        return msgspec.convert(members, _Index)
+        index = msgspec.convert(members, _Index) if "weight_map" in members else None
+    if index is None:
+        raise CorruptCheckpointError(
+            f"{file.path} has no weight_map, so it is not {_INDEX_KIND}. If it is a model's configuration, name the "
+            "folder that holds it."
+        )
+    if file.path.endswith(_TORCH_INDEX):
+        raise CorruptCheckpointError(
+            f"{file.path} is an index of torch.save files, which zckpt does not read. Load the model with "
+            "transformers, write it as safetensors with save_pretrained, and convert that."
+        )
+    return index
 
 
 def _read_shards(weight_map: dict[str, str], index_path: str) -> tuple[dict[str, Stored | Refused], dict[str, str]]:

@@ -5,7 +5,7 @@ import io
 import re
 import shutil
 import zipfile
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -88,10 +88,19 @@ def _load_rewritten_zip(path: str, archive: Archive, options: ReadOptions) -> An
 def _load_old_format(file: InputFile, options: ReadOptions) -> Any:
     with open(file.path, "rb") as stream:
         if not protocols.must_rewrite(file.head, trusted=options.trust_pickle):
-            return pickles.load(stream, file.path, trusted=options.trust_pickle)
+            return _load_first_state(stream, file.path, options)
         rewritten = [protocols.rewrite(stream) for _ in range(_OLD_FORMAT_PICKLES)]
         spool = Spool(options.spool_near)
         with spool.writing() as copy:
             copy.writelines(rewritten)
             shutil.copyfileobj(stream, copy)
-    return pickles.load(spool.path(), file.path, trusted=options.trust_pickle)
+    with open(spool.path(), "rb") as stream:
+        return _load_first_state(stream, file.path, options)
+
+
+def _load_first_state(stream: BinaryIO, path: str, options: ReadOptions) -> Any:
+    """The old format let a program save several states into one open file, and load them one by one."""
+    loaded = pickles.load(stream, path, trusted=options.trust_pickle)
+    if stream.read(1):
+        log.warning("%s goes on after its state, as if torch.save was called again. The rest is not converted.", path)
+    return loaded
