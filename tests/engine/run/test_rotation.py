@@ -137,3 +137,21 @@ def test_a_step_that_cannot_be_removed_is_named_once_there_is_no_room(tmp_path, 
     assert run.steps() == [1, 2]
     run.save(3, state)
     assert run.steps() == [2, 3]
+
+
+@pytest.mark.parametrize("linked", ["arrays/bias", "arrays/bias/c.0"])
+def test_a_multiple_of_keep_every_keeps_what_one_of_its_tensors_links_to(tmp_path, linked):
+    fill(tmp_path, 1, 3)
+    old, milestone = tmp_path / "step_00000001", tmp_path / "step_00000002"
+    shutil.copytree(old, milestone)
+    (milestone / linked).rename(tmp_path / "duplicate")
+    (milestone / linked).symlink_to(old / linked)
+    fill(tmp_path, 5, keep=1, keep_every=2)
+    assert version_at(milestone) == 1
+
+
+@pytest.mark.parametrize(("metric", "complaints"), [("loss", 0), ("los", 1), (None, 0)])
+def test_a_metric_that_no_step_has_is_named_once(tmp_path, caplog, metric, complaints):
+    with CheckpointManager(tmp_path, 1, keep_best=metric) as run:
+        save_with_losses(run, {1: 0.1, 2: 0.5, 3: 0.5, 4: 0.5})
+    assert caplog.text.count(f"has a number under {metric!r}") == complaints

@@ -1,6 +1,7 @@
 import multiprocessing
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -50,5 +51,22 @@ def test_two_managers_both_hear_sigterm_and_may_close_in_any_order(tmp_path, sig
     assert runs[0].save(2, state_at(2))
     runs[0].close()
     assert sigterms == []
+    signal.raise_signal(signal.SIGTERM)
+    assert sigterms == ["SIGTERM"]
+
+
+def test_a_handler_that_is_set_later_stays_and_ours_swallows_nothing_once_it_is_put_back(tmp_path, sigterms):
+    with CheckpointManager(tmp_path, save_on_sigterm=True):
+        ours = signal.signal(signal.SIGTERM, lambda *_: sigterms.append("framework"))
+    signal.raise_signal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, ours)
+    signal.raise_signal(signal.SIGTERM)
+    assert sigterms == ["framework", "SIGTERM"]
+
+
+def test_another_thread_may_close_the_manager(tmp_path, sigterms):
+    run = CheckpointManager(tmp_path, save_on_sigterm=True)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(run.close).result()
     signal.raise_signal(signal.SIGTERM)
     assert sigterms == ["SIGTERM"]

@@ -5,6 +5,7 @@ the fingerprint covers the size and times of every file; on an object store, the
 trace shows only in a load, or to another process.
 """
 
+import collections
 import contextlib
 import os
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ from zckpt.engine.tools.verify import verify
 from zckpt.errors import CheckpointError, CorruptCheckpointError, UsageError
 from zckpt.format.names import MANIFEST
 from zckpt.storage.base import Storage
+
+_FOLDERS_SEARCHED_FOR_LINKS = 32
 
 
 @dataclass(frozen=True)
@@ -149,11 +152,17 @@ def _files_under(folder: str) -> Iterator[os.DirEntry[str]]:
 
 
 def _likely_links(folder: str) -> list[str]:
-    """A run may keep thousands of steps, so one is walked only if it has a link at its top, as after `cp -rs`."""
-    with os.scandir(folder) as scan:
-        if not any(entry.is_symlink() for entry in scan):
-            return []
-    return [entry.path for entry in _files_under(folder) if entry.is_symlink()]
+    """A run may keep thousands of large steps, so one is walked whole only if its uppermost folders have a link."""
+    unvisited = collections.deque([folder])
+    for _ in range(_FOLDERS_SEARCHED_FOR_LINKS):
+        if not unvisited:
+            break
+        with os.scandir(unvisited.popleft()) as scan:
+            entries = list(scan)
+        if any(entry.is_symlink() for entry in entries):
+            return [entry.path for entry in _files_under(folder) if entry.is_symlink()]
+        unvisited.extend(sorted(entry.path for entry in entries if entry.is_dir()))
+    return []
 
 
 def _stamp(path: str) -> bytes:

@@ -24,6 +24,8 @@ class RemovalPlan:
     keep: list[int]
     remove: list[int]
     faulty: dict[int, Fault]
+    #: None if no step has the metric of `keep_best`.
+    best: int | None
 
 
 def plan_removal(run: Run, retention: Retention, incoming: int = 0, progress: Progress | None = None) -> RemovalPlan:
@@ -55,6 +57,7 @@ def plan_removal(run: Run, retention: Retention, incoming: int = 0, progress: Pr
         keep=sorted(scores.keys() - surplus),
         remove=sorted(surplus - gone),
         faulty={step: faulty[step] for step in sorted(faulty.keys() - gone)},
+        best=best_step(scores),
     )
 
 

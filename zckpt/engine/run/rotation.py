@@ -22,6 +22,7 @@ class Rotation:
         #: The steps whose last removal failed, with the reason. Each rotation tries them again.
         self._unremovable: dict[int, str] = {}
         self._warned: set[tuple[int, str]] = set()
+        self._has_warned_of_metric = False
 
     def make_room(self, destination: Storage, need: int) -> None:
         """Before a save of `need` bytes. If it would not fit even after rotation, raise and remove nothing."""
@@ -57,7 +58,19 @@ class Rotation:
                 self._set_aside(step, fault.problem)
             else:
                 self._warn_once(step, "stays, and does not count as kept", fault.problem)
+        if plan.remove and plan.best is None:
+            self._warn_of_missing_metric()
         self._remove(plan.remove)
+
+    def _warn_of_missing_metric(self) -> None:
+        """A slip in `keep_best` would cost the best step. Only logged: the first validation may be yet to come."""
+        if self._retention.keep_best is not None and not self._has_warned_of_metric:
+            self._has_warned_of_metric = True
+            log.warning(
+                "No step in %s has a number under %r in its metadata yet, so rotation keeps none as the best.",
+                self._run.directory.url,
+                self._retention.keep_best,
+            )
 
     def _set_aside(self, step: int, problem: str) -> None:
         self._wait([step])

@@ -17,13 +17,15 @@ _Handler: TypeAlias = Callable[[int, FrameType | None], object] | int
 
 #: Oldest first.
 _listeners: list["SigtermListener"] = []
+#: What the last listener to close had taken SIGTERM over from.
+_programs_handler: _Handler = signal.SIG_DFL
 
 
 class SigtermListener:
     """Takes SIGTERM over from the program until `close`."""
 
     def __init__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
+        if not _is_main_thread():
             raise UsageError("save_on_sigterm needs the main thread, where Python handles signals. Create it there.")
         #: Whether this process has had a SIGTERM for which this manager has not saved.
         self.is_signalled = False
@@ -35,8 +37,7 @@ class SigtermListener:
 
     def poll(self) -> bool:
         """Whether a save is due. A forked child that asks has taken the manager over, and listens from then on."""
-        is_main = threading.current_thread() is threading.main_thread()
-        if self not in _listeners and not self._is_closed and is_main:
+        if self not in _listeners and not self._is_closed and _is_main_thread():
             self._listen()
         return self.is_signalled
 
@@ -66,15 +67,35 @@ class SigtermListener:
     def _stop_listening(self) -> None:
         later = _listeners[_listeners.index(self) + 1 :]
         if not later:
-            signal.signal(signal.SIGTERM, self._previous)
+            self._give_back()
         elif later[0]._previous is _on_sigterm:
             later[0]._previous = self._previous
         _listeners.remove(self)
+
+    def _give_back(self) -> None:
+        """A handler that the program has set since stays. Where ours cannot be taken out, it passes signals on."""
+        global _programs_handler
+        if self._previous is not _on_sigterm:
+            _programs_handler = self._previous
+        if _is_installed() and _is_main_thread():
+            signal.signal(signal.SIGTERM, self._previous)
 
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
     for listener in _listeners:
         listener.is_signalled = True
+    # A framework that took SIGTERM over for a while may have put this handler back after the last listener closed.
+    if not _listeners and _is_installed():
+        signal.signal(signal.SIGTERM, _programs_handler)
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _is_installed() -> bool:
+    return signal.getsignal(signal.SIGTERM) is _on_sigterm
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 class _Fork(threading.local):
@@ -94,8 +115,7 @@ class _Fork(threading.local):
         try:
             for listener in reversed(_listeners):
                 listener.is_signalled = False
-                if signal.getsignal(signal.SIGTERM) is _on_sigterm:  # else the program has set its own since
-                    signal.signal(signal.SIGTERM, listener._previous)
+                listener._give_back()
             _listeners.clear()
         finally:
             self._unblock()
