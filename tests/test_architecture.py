@@ -98,7 +98,7 @@ def test_public_named_classes_and_functions_have_docstrings():
         for name, node in defined.items():
             if not name.startswith("_") and not ast.get_docstring(node):
                 bare.append(f"{path.relative_to(PACKAGE)}: {name}")
-    assert set(bare) <= {"engine/results.py: SaveResult", "engine/results.py: LoadReport"}
+    assert not bare, "\n".join(bare)
 
 
 @pytest.mark.parametrize(
