@@ -190,6 +190,12 @@ def test_options_reach_through_a_hook_on_the_whole_model(load, any_size, options
         assert {*one.skipped, *one.mismatched, *one.padded} == {"model/head.weight", "model/head.bias"}
 
 
+def test_pad_leaves_it_to_a_wrapped_observer_to_resize_itself(load):
+    saved, got = observing(1), observing(0)
+    load({"model": Wrapper(saved)}, {"model": Wrapper(got)}, pad=True)
+    assert frozen(got) == frozen(saved)
+
+
 def test_an_excluded_entry_stays_though_a_hook_moves_another_onto_it(load):
     got = Swapping()
     before = frozen(got.a)

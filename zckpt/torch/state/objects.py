@@ -6,7 +6,7 @@ stood in the state themselves.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -109,14 +109,23 @@ class ObjectHolder(MatchingHolder):
 
         Filled in place, such a tensor would reach a hook as both the saved value and the model's own.
         """
-        hooked: set[Hashable] = set()
-        for tree in self._trees:
-            for module in tree.customized_modules():
-                hooked.update(map(storage_key, internals.own_tensors(module).values()))
-        hooked.discard(None)
+        modules = [module for tree in self._trees for module in tree.customized_modules()]
+        hooked = {storage_key(one) for module in modules for one in internals.own_tensors(module).values()} - {None}
         if not hooked:
             return contents
-        return map_tensors(contents, lambda tensor: detached_copy(tensor) if storage_key(tensor) in hooked else tensor)
+        loaders = [module for module in modules if internals.customizes_loading(module, is_root=False)]
+        resizable = {storage_key(one) for module in loaders for one in internals.buffers(module).values()}
+
+        def copy_if_hooked(tensor: torch.Tensor) -> torch.Tensor:
+            key = storage_key(tensor)
+            if key not in hooked:
+                return tensor
+            copy = detached_copy(tensor)
+            if key in resizable:  # as an observer's are
+                matcher.targets.resizable.add(id(copy))
+            return copy
+
+        return map_tensors(contents, copy_if_hooked)
 
     def _warn_of_masters(self, matcher: Matching, tensors: list[torch.Tensor], place: Place) -> None:
         """Only a warning: the object's own load may refresh the masters."""

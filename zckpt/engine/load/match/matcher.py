@@ -142,7 +142,8 @@ class Matcher(Matching):
 
     def _match_tensor(self, target: Any, node: Node, place: Place) -> Finish:
         """Fill it in place. Where the saved structure decides and that cannot be done, a new one replaces it."""
-        tensor, pad = self.targets.describe(target, place.name), place.name in self.selection.pad
+        tensor = self.targets.describe(target, place.name)
+        pad = place.name in self.selection.pad and id(target) not in self.targets.resizable
         if place.rule is Rule.SAVED_DECIDES and not tensor.is_distributed:
             info = self.saved.info(node)
             assert info is not None

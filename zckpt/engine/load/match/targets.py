@@ -32,6 +32,8 @@ class Targets:
         self._saved, self._adapter, self._selection = saved, adapter, selection
         self._findings, self._fresh = findings, fresh
         self.in_place: list[Target] = []
+        #: The ids of tensors that `pad` does not apply to, since a load hook may resize them.
+        self.resizable: set[int] = set()
         self.shared_memory = SharedMemory(saved.source)
 
     def describe(self, value: Any, name: str) -> Tensor:
