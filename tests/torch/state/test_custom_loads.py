@@ -196,6 +196,39 @@ def test_pad_leaves_it_to_a_wrapped_observer_to_resize_itself(load):
     assert frozen(got) == frozen(saved)
 
 
+def test_a_hook_sees_the_objects_before_it_loaded_and_a_refusal_puts_those_back(load):
+    def build(inner, count):
+        return {
+            "box": test_matching.Box(count=count),
+            "generator": torch.Generator().manual_seed(count),
+            "model": inner,
+        }
+
+    state, seen = build(Swapping(), 0), []
+    state["model"].register_load_state_dict_post_hook(lambda *_: seen.append(state["box"].contents["count"]))
+    before = frozen(state), frozen(state["generator"].get_state())
+    with pytest.raises(zckpt.StateMismatchError, match="KeyError"):
+        load(build(Pair("a"), 5), state)
+    assert (frozen(state), frozen(state["generator"].get_state())) == before
+    load(build(Pair(), 5), state)
+    assert seen == [5]
+
+
+def test_include_goes_by_the_name_that_a_hook_gives(load, any_size):
+    saved, got = Pair("axy"), Renaming()
+    before = frozen(got.a)
+    load({"model": saved}, {"model": got}, include="model/b")
+    assert (frozen(got.a), frozen(got.b)) == (before, frozen(saved.x))
+
+
+def test_an_excluded_weight_does_not_pass_through_its_hooks(load):
+    got = model(splitting())
+    got.inner.register_load_state_dict_pre_hook(lambda _, state, prefix, *rest: state[f"{prefix}weight"].zero_())
+    before = frozen(got.inner)
+    load({"model": model(splitting())}, {"model": got}, exclude="model/inner")
+    assert frozen(got.inner) == before
+
+
 def test_an_excluded_entry_stays_though_a_hook_moves_another_onto_it(load):
     got = Swapping()
     before = frozen(got.a)
@@ -292,8 +325,42 @@ def test_optimizer_state_follows_a_parameter_that_a_hook_renames(load):
     optimizers = [torch.optim.Adam(one.parameters()) for one in (saved, got)]
     saved.x(saved.a(torch.ones(4))).sum().backward()
     optimizers[0].step()
-    load({"model": saved, "optim": optimizers[0]}, {"model": got, "optim": optimizers[1]})
+    states = [{"model": saved, "optim": optimizers[0]}, {"model": got, "optim": optimizers[1]}]
+    assert load(*states, strict=False).missing == ("optim/state/b.weight",)  # it may as well be a new layer
+    with pytest.warns(RuntimeWarning, match="'b.weight' were saved under other names"):
+        load(*states)
     assert frozen(optimizers[1]) == frozen(optimizers[0])
+
+
+class Scaled(Renaming):
+    """Its extra state lies in a helper, and its hook changes a layer's class."""
+
+    class Helper:
+        pass
+
+    def __init__(self, names, value):
+        super().__init__(names)
+        self.helper = self.Helper()
+        self.helper.scale, self.helper.count = torch.full((2,), value), value
+
+    def get_extra_state(self):
+        return dict(vars(self.helper))
+
+    def set_extra_state(self, state):
+        self.helper.scale.copy_(state["scale"])
+        self.helper.count = state["count"]
+
+    def _load_from_state_dict(self, *args):
+        super()._load_from_state_dict(*args)
+        self.a.__class__ = type("Converted", (nn.Linear,), {})
+
+
+@pytest.mark.parametrize("options", [{"dry_run": True}, {}], ids=str)
+def test_a_rehearsal_or_an_undo_leaves_helpers_and_classes_as_they_were(load, any_size, options):
+    before = frozen(got := Scaled("ab", 1.0))
+    with pytest.raises(zckpt.StateMismatchError, match=r"y\.weight"):
+        load({"model": Scaled("axy", 2.0)}, {"model": got}, **options)
+    assert (frozen(got), type(got.a)) == (before, nn.Linear)
 
 
 def test_only_the_entries_that_a_hook_sees_take_new_memory(load, monkeypatch):

@@ -11,6 +11,7 @@ import zckpt
 from tests.support.ranks import on_ranks
 from tests.torch.exact import frozen
 from tests.torch.parallel import mesh_of
+from tests.torch.state.test_custom_loads import Wrapper
 
 
 class Net(nn.Module):
@@ -244,3 +245,20 @@ def test_buffers_that_nothing_keeps_equal_return_to_their_ranks(tmp_path):
     with pytest.warns(RuntimeWarning, match="own values of the buffers 'model/scale'"):
         zckpt.load(tmp_path / "fsdp2", state := {}, reshard=True)
     assert state["model"]["scale"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("mark", "framework"), [("_hp_mapping", "DeepSpeed"), ("main_param", "Megatron")])
+def test_a_load_that_a_frameworks_next_step_would_undo_is_refused(tmp_path, mark, framework):
+    net = Net(1)
+    setattr(net.out.bias, mark, None)
+    zckpt.save(tmp_path / "c", {"model": net})
+    with pytest.raises(zckpt.CheckpointError, match=f"{framework}'s optimizer keeps master copies of 'model/out.bias'"):
+        zckpt.load(tmp_path / "c", {"model": net})
+
+
+def test_a_placeholder_of_zero_3_is_not_saved(tmp_path):
+    net = Net(0)
+    net.out.bias.ds_shape, net.out.bias.data = net.out.bias.shape, torch.empty(0)
+    for value in (net, Wrapper(net)):
+        with pytest.raises(zckpt.CheckpointError, match=r"out\.bias' is a placeholder: DeepSpeed"):
+            zckpt.save(tmp_path / "c", {"model": value})

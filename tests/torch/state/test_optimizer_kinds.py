@@ -1,5 +1,6 @@
 """Optimizers of another class, the kinds of tensor in their state, and schedulers over groups that have moved."""
 
+import copy
 import functools
 import itertools
 
@@ -70,6 +71,42 @@ def test_parameters_that_were_numbered_by_address_go_by_position(load):
     old["param_groups"][0]["params"] = [140_000 - 8 * number for number in old["param_groups"][0]["params"]]
     load(saved | {"optim": old}, state)
     assert train(state, 1) == train(saved, 1)
+
+
+def test_an_optimizer_that_had_no_state_must_still_have_had_the_options(load):
+    with pytest.raises(zckpt.StateMismatchError, match=r"no \['momentum_decay'\]"):
+        load(job(0, optim.Adam), job(1, optim.NAdam))
+
+
+def test_casting_a_parameter_casts_its_moments_in_torchs_optimizers(load):
+    saved, expected, state = job(0, steps=1), *(job(1, wrap=nn.Module.bfloat16) for _ in range(2))
+    for key, one in saved.items():
+        expected[key].load_state_dict(copy.deepcopy(one.state_dict()))
+    load(saved, state, cast="model")
+    assert train(state, 2) == train(expected, 2)
+
+
+def test_a_tensor_that_all_parameters_share_stays_shared(load):
+    saved, state = job(0, Remembering), job(1, Remembering)
+    counter = torch.tensor(3)
+    for param in saved["model"].parameters():
+        saved["optim"].state[param] = {"count": counter}
+    load(saved, state)
+    assert [one.item() for one in {own["count"] for own in state["optim"].state.values()}] == [3]
+
+
+def test_each_of_several_schedulers_in_one_object_is_checked(load):
+    class Both(Wrapped):
+        def __init__(self, *schedulers):
+            self.state_dict = lambda: [one.state_dict() for one in schedulers]
+            self.load_state_dict = lambda saved: [one.load_state_dict(saved[at]) for at, one in enumerate(schedulers)]
+
+    def build(*groups):
+        parts = [grouped(0, (0.1, "body"), (0.2, "head")), grouped(0, *groups)]
+        return {"parts": parts, "sched": Both(*(SCHEDULERS["chain"](one["optim"]) for one in parts))}
+
+    with pytest.raises(zckpt.StateMismatchError, match="sched: a scheduler for groups"):
+        load(build((0.3, "body"), (0.4, "head")), build((0.4, "head"), (0.3, "body")))
 
 
 def test_lbfgs_needs_its_parameters_in_their_order(load):

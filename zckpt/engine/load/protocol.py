@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,12 @@ from msgspec import Struct
 
 from zckpt.engine.chunks.fetch import Read, fetch, plan_reads, require_files
 from zckpt.engine.chunks.source import Source, read_manifest
-from zckpt.engine.load import trials
 from zckpt.engine.load.match.findings import NOTHING_LOADED, Findings, require_match
 from zckpt.engine.load.match.matcher import Match, match_state
 from zckpt.engine.load.renaming import Rename
 from zckpt.engine.load.report import Outlook, gather_outlook, make_report, resolve_doubts
 from zckpt.engine.load.selection import Globs, Selection
+from zckpt.engine.load.trials import StateBackup
 from zckpt.engine.ranks.failures import as_checkpoint_error, require_same, sendable
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.reader.lazy_values import metadata_of
@@ -69,7 +69,8 @@ class _Matched:
     selection: Selection
     metadata: dict[Any, Any]
     match: Match
-    backup: trials.StateBackup
+    #: None unless some rank has a trial, and every rank can afford a backup.
+    backup: StateBackup | None
     outlook: Outlook
 
 
@@ -88,7 +89,7 @@ class Load:
         self._team, self._adapter, self._request = team, adapter, request
 
     def run(self) -> LoadReport:
-        """Only `_change_state` touches the state. After any error but PartialLoadError, it is as it was."""
+        """Only `_change_state` changes the state for good. After any error but PartialLoadError, it is as it was."""
         started, dry_run = time.perf_counter(), self._request.dry_run
         with contextlib.ExitStack() as cleanup:
             agreed = self._agree()
@@ -135,15 +136,19 @@ class Load:
     def _match(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> _Matched:
         """Each rank pairs its state with the saved tree, and all learn what all have found."""
 
-        def match_own() -> tuple[dict[Any, Any], Match, trials.StateBackup]:
+        def match_own() -> tuple[dict[Any, Any], Match]:
             source = self._open(agreed, cleanup)
             with self._adapter.rng_preserved():
                 match = match_state(self._request.state, source, self._adapter, agreed.selection, self._team.rank)
-            tensors = [target.tensor for target in match.targets.in_place]
-            return metadata_of(source), match, trials.StateBackup(self._adapter, tensors, match.trials)
+            return metadata_of(source), match
 
-        metadata, match, backup = self._team.prepare("match the state", match_own)
-        outlook = gather_outlook(self._team, "match the state", match, backup)
+        metadata, match = self._team.prepare("match the state", match_own)
+        outlook = gather_outlook(self._team, "match the state", match)
+        backup = None
+        if outlook.has_trials:
+            backup = self._team.prepare("plan a backup", match.plan_backup)
+            if not self._team.vote("plan a backup", lambda: backup is not None, all, ballot=bool, decision=bool):
+                backup = None
         return _Matched(agreed.storage.url, agreed.selection, metadata, match, backup, outlook)
 
     def _open(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> Source:
@@ -187,26 +192,28 @@ class Load:
 
     def _rehearse(self, matched: _Matched) -> Findings:
         """Where a refusal is to be expected and could not be undone, bring it about now."""
-        outlook, dry_run = matched.outlook, self._request.dry_run
-        if not outlook.wants_rehearsal or (outlook.can_back_up and not dry_run):
-            return outlook.findings
-        loads = {one.name: functools.partial(one.rehearse, not dry_run) for one in matched.match.trials if one.rehearse}
+        match, dry_run = matched.match, self._request.dry_run
+        can_undo_real_load = matched.backup is not None and not dry_run
+        if can_undo_real_load or not matched.outlook.wants_rehearsal:
+            return matched.outlook.findings
+
+        def rehearse_all() -> None:
+            for trial in match.trials:
+                if trial.rehearse:
+                    match.refusals.attempt(trial.name, functools.partial(trial.rehearse, not dry_run))
+
         with self._adapter.rng_preserved():
-            return self._run_loads("rehearse", loads, matched)
+            return self._try("rehearse", rehearse_all, matched)
 
     def _change_state(self, verified: _Verified, findings: Findings) -> Findings:
-        """Copy into the state's tensors, run the trials, and finish the rest."""
+        """Copy into the state's tensors. Only once all ranks have, load its objects, which may wait for one another."""
         matched, team = verified.matched, self._team
-        undo: Callable[[], None] | None = None
-        if matched.outlook.has_trials and matched.outlook.can_back_up:
-            undo = team.each("back up", matched.backup.take)
+        undo = team.each("back up", matched.backup.take) if matched.backup else None
         with _partial_on_error():
             team.each("copy", lambda: self._copy(verified))
-        # Only now that all have their tensors, since a `load_state_dict` may wait for other ranks.
         if matched.outlook.has_trials:
             with self._undone_on_error(undo):
-                loads = {trial.name: trial.run for trial in matched.match.trials}
-                findings = self._run_loads("try to restore", loads, matched)
+                return self._try("restore", matched.match.finish, matched)
         with _partial_on_error():
             team.each("restore", matched.match.finish)
         return findings
@@ -234,15 +241,14 @@ class Load:
         finally:
             self._adapter.touched([target.tensor for target in match.targets.in_place])
 
-    def _run_loads(self, phase: str, loads: Mapping[str, Callable[[], object]], matched: _Matched) -> Findings:
-        """Run objects' own loads, and raise on all ranks if one has refused or has found a mismatch."""
-        refused = matched.match.findings.refused
-        errors = self._team.prepare(phase, lambda: [trials.attempt(*one, refused) for one in loads.items()])
-        findings = gather_outlook(self._team, phase, matched.match, matched.backup).findings
+    def _try(self, phase: str, work: Callable[[], object], matched: _Matched) -> Findings:
+        """Do work that runs trials, and raise on all ranks if one has refused or has found a mismatch."""
+        self._team.prepare(phase, work)
+        findings = gather_outlook(self._team, phase, matched.match).findings
         try:
             require_match(findings, matched.url, strict=matched.selection.strict)
         except StateMismatchError as mismatch:
-            raise mismatch from next(filter(None, errors), None)
+            raise mismatch from matched.match.refusals.first
         return findings
 
 

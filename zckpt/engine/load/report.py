@@ -8,7 +8,6 @@ from msgspec import Struct
 from zckpt.engine.load.match import doubts
 from zckpt.engine.load.match.findings import Findings, combine, warnings_of
 from zckpt.engine.load.match.matcher import Match
-from zckpt.engine.load.trials import StateBackup
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.ranks.votes import Pooled
 from zckpt.engine.results import LoadReport
@@ -22,13 +21,12 @@ class Outlook(Struct, frozen=True):
     findings: Findings
     has_trials: bool
     wants_rehearsal: bool
-    can_back_up: bool
 
 
-def gather_outlook(team: Team, phase: str, match: Match, backup: StateBackup) -> Outlook:
+def gather_outlook(team: Team, phase: str, match: Match) -> Outlook:
     """The outlook of all ranks, in which what one rank lacks but another has is no difference."""
     wants_rehearsal = any(trial.rehearse for trial in match.trials)
-    own = Outlook(match.findings, bool(match.trials), wants_rehearsal, backup.is_affordable)
+    own = Outlook(match.findings, bool(match.trials), wants_rehearsal)
     outlook = team.pool(phase, lambda: [own], _combine, message=Outlook, decision=Outlook)
     findings = outlook.findings
     if findings.unclaimed or findings.unasked:
@@ -45,7 +43,6 @@ def _combine(pooled: list[Pooled[Outlook]]) -> Outlook:
         combine(one.findings for one in every),
         has_trials=any(one.has_trials for one in every),
         wants_rehearsal=any(one.wants_rehearsal for one in every),
-        can_back_up=all(one.can_back_up for one in every),
     )
 
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from zckpt.engine.ranks.communicator import Communicator, Solo
-from zckpt.engine.state.holders import Accessors, Holder, has_state_dict
+from zckpt.engine.state.holders import Accessors, Backup, Holder, has_state_dict
 from zckpt.engine.state.tensors import Tensor, describe_array, describe_shard
 from zckpt.engine.state.wrappers import FlatShard, Shard
 from zckpt.errors import UsageError
@@ -46,8 +46,8 @@ class Adapter:
         """As the tensor's description would say, without the cost of making one."""
         return isinstance(tensor, Shard | FlatShard) or (isinstance(tensor, Tensor) and tensor.is_distributed)
 
-    def require_loadable(self, tensor: Any, name: str) -> None:
-        """Refuse a tensor that can be written to, but would not keep what a load writes."""
+    def require_loadable(self, tensor: Any, name: str, is_loaded: Callable[[str], bool]) -> None:
+        """Refuse a tensor that would not keep what a load writes. `is_loaded` says which names the load takes."""
 
     def holder(self, value: Any) -> Holder | None:
         """The holder of a stateful object; None for any other value."""
@@ -70,6 +70,10 @@ class Adapter:
         if not info.order:
             return np.empty(info.shape, dtype)
         return np.empty([info.shape[axis] for axis in info.order], dtype).transpose(np.argsort(info.order))
+
+    def plan_backup(self, objects: list[Any], limit: float) -> Backup | None:
+        """A backup of the objects and what they hold. None if there can be none within `limit` bytes."""
+        return None
 
     def touched(self, tensors: list[Tensor]) -> None:
         """Hear that these tensors were written to behind their library's back."""

@@ -1,12 +1,22 @@
 """Holders: how the engine gets the contents of a module, optimizer or other stateful object, and puts them back."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 
 def has_state_dict(value: object) -> bool:
     """Whether the value is an object with `state_dict` and `load_state_dict`."""
     return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+class Backup(Protocol):
+    """The plan for a copy of some objects, from which they can be put back without running their own code."""
+
+    #: What the copy will take. Once that is past the limit it was given, the count may stop.
+    nbytes: float
+
+    def take(self) -> Callable[[], None]:
+        """Make the copy. The result puts the objects back as they are now."""
 
 
 class Holder:
@@ -29,6 +39,14 @@ class Holder:
     def restore(self, contents: Any) -> None:
         """Give the owner contents that were saved."""
         self.owner.load_state_dict(contents)
+
+    def contents_now(self) -> Any:
+        """As `contents`, but never an answer that was kept from before."""
+        return self.contents()
+
+    def objects(self) -> list[Any]:
+        """The owner, and all other objects that its load is known to change."""
+        return [self.owner]
 
     def is_stateless(self) -> bool:
         """Whether the owner is known to have nothing to load. DCP's files have no entry for such an object."""

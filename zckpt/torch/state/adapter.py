@@ -1,6 +1,8 @@
 """Teaches the engine torch's tensors, modules, optimizers and generators."""
 
+import functools
 from collections import ChainMap
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +11,16 @@ from torch import nn
 
 from zckpt.engine.load.match.matching import Matching
 from zckpt.engine.state.adapter import SCALARS, Adapter, registered_contents
-from zckpt.engine.state.holders import Accessors, Holder, has_state_dict
+from zckpt.engine.state.holders import Accessors, Backup, Holder, has_state_dict
 from zckpt.engine.state.tensors import Tensor
 from zckpt.engine.state.wrappers import FlatShard, PerRank, Shard
 from zckpt.errors import UnsupportedValueError
 from zckpt.format.limits import MAX_DEPTH
 from zckpt.format.manifest import TensorInfo
-from zckpt.format.names import Keys
+from zckpt.format.names import Keys, name_of
 from zckpt.format.registry import BY_TYPE
 from zckpt.torch import internals
+from zckpt.torch.state.backup import ObjectBackup
 from zckpt.torch.state.loader import LoaderHolder
 from zckpt.torch.state.modules.holder import ModuleHolder
 from zckpt.torch.state.objects import ObjectHolder
@@ -26,6 +29,7 @@ from zckpt.torch.state.roles import Role
 from zckpt.torch.tensors import frameworks
 from zckpt.torch.tensors.allocate import empty_as_saved
 from zckpt.torch.tensors.describe import Describer, is_dtensor
+from zckpt.torch.tensors.memory import storage_key
 
 
 class TorchAdapter(Adapter):
@@ -39,6 +43,8 @@ class TorchAdapter(Adapter):
         self._modules: dict[int, ModuleHolder] = {}
         self._optimizers: dict[int, tuple[Any, Holder]] = {}
         self._optimizer_keys: dict[int, Keys] = {}
+        #: The entries whose own load sets a framework's master copies.
+        self._names_with_masters: list[str] = []
         #: What each tensor that an optimizer might hold stands for: in a module, or by itself.
         self._roles_in_modules: dict[int, list[Role]] = {}
         self._loose_roles: dict[int, list[Role]] = {}
@@ -52,6 +58,8 @@ class TorchAdapter(Adapter):
             self._note_loose_parameter(value, keys)
         elif isinstance(value, nn.Module):
             self._module_holder(value, keys)
+        elif frameworks.is_deepspeed_optimizer(value):
+            self._names_with_masters.append(name_of(keys))
         elif isinstance(value, torch.optim.Optimizer):
             self._optimizer_keys[id(value)] = keys
         elif isinstance(value, dict | list | tuple):
@@ -106,10 +114,20 @@ class TorchAdapter(Adapter):
             return None if type(value) in BY_TYPE else self._describer.describe(value, name)
         return super().tensor(value, name)
 
-    def require_loadable(self, tensor: Any, name: str) -> None:
-        keeper = frameworks.master_keeper(tensor) if isinstance(tensor, nn.Parameter) else None
-        if keeper:
-            raise UnsupportedValueError(frameworks.undone_by(keeper, name))
+    def require_loadable(self, tensor: Any, name: str, is_loaded: Callable[[str], bool]) -> None:
+        keeper = self._master_keeper(tensor)
+        if keeper is None or any(map(is_loaded, self._names_with_masters)):
+            return
+        raise UnsupportedValueError(frameworks.undone_by(keeper, name))
+
+    def _master_keeper(self, tensor: Any) -> str | None:
+        if self._deepspeed_storages and storage_key(tensor) in self._deepspeed_storages:
+            return "DeepSpeed"
+        return frameworks.master_keeper(tensor) if isinstance(tensor, nn.Parameter) else None
+
+    @functools.cached_property
+    def _deepspeed_storages(self) -> set[Hashable]:
+        return set(map(storage_key, frameworks.deepspeed_parameters())) - {None}
 
     def holder(self, value: Any) -> Holder | None:
         if type(value) in SCALARS:
@@ -123,7 +141,7 @@ class TorchAdapter(Adapter):
         if isinstance(value, internals.loaded("torchdata.stateful_dataloader", "StatefulDataLoader")):
             return LoaderHolder(value, self)
         if has_state_dict(value):
-            return ObjectHolder(value, self._group_origins)
+            return ObjectHolder(value, self._group_origins, self._master_keeper)
         return super().holder(value)
 
     def allocate(self, info: TensorInfo, like: Any = None) -> Any:
@@ -132,6 +150,10 @@ class TorchAdapter(Adapter):
         if like is None and info.library == "torch":
             return empty_as_saved(info, "cpu")
         return super().allocate(info, like)
+
+    def plan_backup(self, objects: list[Any], limit: float) -> Backup | None:
+        backup = ObjectBackup(objects, limit)
+        return backup if backup.nbytes <= limit else None
 
     def touched(self, tensors: list[Tensor]) -> None:
         """Let autograd notice the change, as it would after `copy_`."""

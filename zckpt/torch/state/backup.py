@@ -14,6 +14,7 @@ from torch import nn
 
 from zckpt.engine.state.adapter import SCALARS, Adapter
 from zckpt.engine.state.holders import has_state_dict
+from zckpt.torch import internals
 from zckpt.torch.tensors.memory import plain_part, storage_key
 
 Undo = Callable[[], object]
@@ -37,7 +38,10 @@ class ObjectBackup:
         self._storages: dict[Any, torch.UntypedStorage] = {}
         self._arrays: list[np.ndarray[Any, Any]] = []
         self._generators: list[Any] = []
-        stack = [inside for root in roots for inside in _attributes(root)]
+        self._objects: list[Any] = []
+        stack: list[Any] = []
+        for root in roots:
+            stack += [root] if isinstance(root, dict) else self._attributes(root)
         seen: dict[int, Any] = {}
         while stack and self.nbytes <= limit:
             value = stack.pop()
@@ -61,9 +65,21 @@ class ObjectBackup:
         elif isinstance(value, _CONTAINERS):
             self._containers.append(value)
             return _contents(value)
+        elif isinstance(value, nn.Module) and internals.is_fsdp1(value):
+            self.nbytes += math.inf  # its load frees and gathers memory that other ranks count on
         elif has_state_dict(value) or isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
-            return _attributes(value)
+            return self._attributes(value)
         return []
+
+    def _attributes(self, value: Any) -> list[Any]:
+        """The dicts that hold an object's attributes. Extra state is often kept in helpers, so theirs count too."""
+        if not hasattr(value, "__dict__"):
+            return []
+        self._objects.append(value)
+        owners = [value]
+        if isinstance(value, nn.Module) and internals.overrides(value, "set_extra_state"):
+            owners += [one for one in vars(value).values() if hasattr(one, "__dict__") and not callable(one)]
+        return list(map(vars, owners))
 
     def _note_tensor(self, tensor: torch.Tensor) -> None:
         plain, key = plain_part(tensor), storage_key(tensor)
@@ -78,6 +94,7 @@ class ObjectBackup:
     def take(self) -> Callable[[], None]:
         """Make the copy, in host memory. The result puts everything back as it is now."""
         undos = [
+            *map(_keep_class, self._objects),
             *map(_keep_container, self._containers),
             *map(_keep_storage, self._storages.values()),
             *map(_keep_view, self._tensors),
@@ -92,8 +109,15 @@ class ObjectBackup:
         return undo_all
 
 
-def _attributes(value: Any) -> list[Any]:
-    return [vars(value)] if hasattr(value, "__dict__") else []
+def _keep_class(value: Any) -> Undo:
+    """A parametrization gives its module another class."""
+    before = type(value)
+
+    def undo() -> None:
+        if type(value) is not before:
+            value.__class__ = before
+
+    return undo
 
 
 def _contents(container: Any) -> list[Any]:

@@ -14,11 +14,10 @@ from torch import nn
 
 from zckpt.engine.load.match.finish import Finish, Unchanged
 from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
-from zckpt.engine.load.trials import Trial, Witness
+from zckpt.engine.load.trials import Trial
 from zckpt.format.values import Node
 from zckpt.torch import internals
 from zckpt.torch.state import schedulers
-from zckpt.torch.state.backup import ObjectBackup
 from zckpt.torch.state.modules.tree import ModuleTree
 from zckpt.torch.state.reach import reachable
 from zckpt.torch.tensors import frameworks
@@ -48,9 +47,10 @@ class DcpStateful:
 class ObjectHolder(MatchingHolder):
     """An object that zckpt knows only by its `state_dict` and `load_state_dict`."""
 
-    def __init__(self, owner: Any, group_origins: GroupOrigins) -> None:
+    def __init__(self, owner: Any, group_origins: GroupOrigins, master_keeper: Callable[[Any], str | None]) -> None:
+        """`master_keeper` names the framework that keeps a master copy of a tensor, if any does."""
         super().__init__(owner)
-        self._group_origins = group_origins
+        self._group_origins, self._master_keeper = group_origins, master_keeper
 
     @functools.cached_property
     def _behind(self) -> list[Any]:
@@ -59,6 +59,13 @@ class ObjectHolder(MatchingHolder):
     @functools.cached_property
     def _trees(self) -> list[ModuleTree]:
         return [ModuleTree(one) for one in self._behind if isinstance(one, nn.Module)]
+
+    def contents_now(self) -> Any:
+        owner = self.owner.owner if isinstance(self.owner, DcpStateful) else self.owner
+        return owner.state_dict()
+
+    def objects(self) -> list[Any]:
+        return [self.owner, *self._behind]
 
     def is_stateless(self) -> bool:
         return isinstance(self.owner, torch.amp.GradScaler) and not self.owner.is_enabled()
@@ -72,37 +79,30 @@ class ObjectHolder(MatchingHolder):
         return contents
 
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
-        handed_out = contents = self.contents()
+        contents = self.contents()
         if matcher.selection.takes(place.name):
             difference = schedulers.difference(matcher, contents, node, lambda: self._origins(matcher))
             if difference:
                 return matcher.mismatch(None, place.name, difference)
         node = schedulers.with_dropped_entries(contents, node)
         tensors = tensors_in(contents)
+        contents = self._with_mastered_tensors_copied(matcher, contents, tensors, place)
         if tensors and self._trees:
-            self._warn_of_masters(matcher, tensors, place)
             contents = self._with_hooked_tensors_copied(matcher, contents)
-        is_dcps = isinstance(self.owner, DcpStateful)
-        rule = Rule.STATE_DECIDES if is_dcps else Rule.SAVED_DECIDES
+        rule = Rule.STATE_DECIDES if isinstance(self.owner, DcpStateful) else Rule.SAVED_DECIDES
         finish = matcher.match_object(self, contents, node, place.under(rule))
         if isinstance(finish, Unchanged) or not self._can_be_tried(contents, tensors):
             return finish
-        plan_backup = functools.partial(ObjectBackup, [self.owner, *self._behind])
-        witness = Witness(handed_out, self.owner.owner.state_dict if is_dcps else self.contents)
-        return matcher.add_trial(Trial(place.name, finish, plan_backup, witness=witness))
+        return matcher.as_trial(Trial(place.name), finish)
 
-    def _origins(self, matcher: Matching) -> list[set[int]] | None:
-        """Those of the nearest optimizer. The others behind it are that optimizer's insides."""
-        optimizers = [one for one in self._behind if isinstance(one, torch.optim.Optimizer)]
-        return self._group_origins(matcher, optimizers[0]) if optimizers else None
+    def _origins(self, matcher: Matching) -> list[schedulers.Origins]:
+        """Those of each optimizer behind the object. Which of them a scheduler belongs to, its state does not say."""
+        return [self._group_origins(matcher, one) for one in self._behind if isinstance(one, torch.optim.Optimizer)]
 
     def _can_be_tried(self, contents: Any, tensors: list[torch.Tensor]) -> bool:
-        """Whether it hands on the state of modules or optimizers, whose own loads may refuse and can be undone."""
-        members = [member for tree in self._trees for member in tree.members] if tensors else []
-        if any(internals.is_fsdp1(member.module) for member in members):
-            return False
+        """Whether it hands on the state of modules or optimizers, whose own loads may refuse."""
         has_optimizer = any(isinstance(one, torch.optim.Optimizer) for one in self._behind)
-        return bool(members) or (has_optimizer and _has_key(contents, "param_groups"))
+        return bool(tensors and self._trees) or (has_optimizer and _has_key(contents, "param_groups"))
 
     def _with_hooked_tensors_copied(self, matcher: Matching, contents: Any) -> Any:
         """The contents, with copies for the tensors of modules that customize saving or loading.
@@ -118,25 +118,28 @@ class ObjectHolder(MatchingHolder):
 
         def copy_if_hooked(tensor: torch.Tensor) -> torch.Tensor:
             key = storage_key(tensor)
-            if key not in hooked:
+            if key not in hooked and tensor.shape != (0,):  # an empty one has no memory to be known by
                 return tensor
             copy = detached_copy(tensor)
-            if key in resizable:  # as an observer's are
+            if key in resizable or key is None:  # as an observer's are
                 matcher.targets.resizable.add(id(copy))
             return copy
 
         return map_tensors(contents, copy_if_hooked)
 
-    def _warn_of_masters(self, matcher: Matching, tensors: list[torch.Tensor], place: Place) -> None:
-        """Only a warning: the object's own load may refresh the masters."""
-        for tree in self._trees:
-            engine_keeper = frameworks.engine_master_keeper(tree.root)
-            for param in tree.root.parameters():
-                keeper = engine_keeper or frameworks.master_keeper(param)
-                if keeper:
-                    if storage_key(param) in set(map(storage_key, tensors)):
-                        matcher.findings.warnings.append(frameworks.undone_by(keeper, place.name))
-                    break
+    def _with_mastered_tensors_copied(
+        self, matcher: Matching, contents: Any, tensors: list[torch.Tensor], place: Place
+    ) -> Any:
+        """Only a warning, since the object's own load may refresh the masters. It is left to do the copying, too."""
+        params = [param for tree in self._trees for param in tree.root.parameters()] if tensors else []
+        keepers = {storage_key(one): keeper for one in (*params, *tensors) if (keeper := self._master_keeper(one))}
+        keepers.pop(None, None)
+        keeper = next(filter(None, (keepers.get(storage_key(one)) for one in tensors)), None) if keepers else None
+        if keeper is None:
+            return contents
+        if not frameworks.is_deepspeed_optimizer(self.owner) and matcher.selection.takes(place.name):
+            matcher.findings.warnings.append(frameworks.undone_by(keeper, place.name))
+        return map_tensors(contents, lambda one: detached_copy(one) if storage_key(one) in keepers else one)
 
 
 def _has_key(value: Any, key: str) -> bool:

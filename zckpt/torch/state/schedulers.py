@@ -25,10 +25,11 @@ _CALLABLE_KEYS = ("lr_lambdas", "_scale_fn_custom")
 Origins = list[set[int]] | None
 
 
-def difference(matcher: Matching, contents: Any, node: Node, origins: Callable[[], Origins]) -> str | None:
+def difference(matcher: Matching, contents: Any, node: Node, origins: Callable[[], list[Origins]]) -> str | None:
     """Why a scheduler or a scaler in the contents cannot take what was saved for it; None if all can.
 
-    `origins` gives, for each group of the optimizer, the places of the saved groups that its parameters were in.
+    `origins` has an item for each optimizer that may be the scheduler's: for each of its groups, the places of the
+    saved groups that its parameters were in.
     """
     for own, saved in _pairs(contents, node):
         if "_growth_tracker" in own and not saved:
@@ -38,7 +39,8 @@ def difference(matcher: Matching, contents: Any, node: Node, origins: Callable[[
             continue
         own_rates = [_number(rate) for rate in own[rate_key]]
         saved_rates = _items(matcher, saved[rate_key])
-        if len(own_rates) != len(saved_rates) or _have_moved(matcher, own_rates, saved_rates, saved, origins()):
+        have_moved = (_have_moved(matcher, own_rates, saved_rates, saved, one) for one in origins() or [None])
+        if len(own_rates) != len(saved_rates) or any(have_moved):
             return (
                 f"a scheduler for groups with the rates {own_rates} in the state, {saved_rates} in the checkpoint; "
                 "give the optimizer its groups as they were, in the same order"

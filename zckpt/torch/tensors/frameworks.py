@@ -4,11 +4,12 @@ Such a framework leaves ordinary parameters in the model, and marks them with at
 then save a placeholder, and a load into one may be undone by the next step.
 """
 
-from typing import Any
+import gc
 
 import torch
 
 from zckpt.errors import UnsupportedValueError
+from zckpt.torch import internals
 
 #: By the attribute that marks a parameter: the framework whose optimizer overwrites it from a master copy.
 _MASTER_KEEPERS = {
@@ -16,6 +17,8 @@ _MASTER_KEEPERS = {
     "_z3_optimizer": "DeepSpeed",
     "main_param": "Megatron",
 }
+#: Where the optimizers of DeepSpeed list the model's parameters.
+_DEEPSPEED_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")
 
 
 def require_real_values(param: torch.Tensor, name: str) -> None:
@@ -34,9 +37,17 @@ def master_keeper(param: torch.Tensor) -> str | None:
     return next((name for mark, name in _MASTER_KEEPERS.items() if mark in attributes), None)
 
 
-def engine_master_keeper(module: Any) -> str | None:
-    """The same for all the parameters of an engine. DeepSpeed's float16 optimizer marks none of them."""
-    return "DeepSpeed" if hasattr(vars(module).get("optimizer"), "refresh_fp32_params") else None
+def is_deepspeed_optimizer(value: object) -> bool:
+    """Whether it is one of the optimizers in which DeepSpeed keeps masters. Its own state includes them."""
+    return isinstance(value, internals.loaded("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"))
+
+
+def deepspeed_parameters() -> list[torch.Tensor]:
+    """All parameters that a live DeepSpeed optimizer has masters of. Some of those optimizers leave no mark."""
+    bases = internals.loaded("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
+    optimizers = [one for one in gc.get_objects() if issubclass(type(one), bases)] if bases else []
+    lists = (vars(one).get(name) or () for one in optimizers for name in _DEEPSPEED_GROUPS)
+    return [param for groups in lists for group in groups for param in group]
 
 
 def undone_by(framework: str, name: str) -> str:

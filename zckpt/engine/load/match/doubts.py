@@ -50,7 +50,7 @@ class Doubts:
         shapes: Shapes = {}
         for name in dict.fromkeys(doubt.object_name for doubt in doubts):
             if name in self._holders and is_loaded:
-                shapes.update(self._own_shapes(self._holders[name].contents(), name))
+                shapes.update(self._own_shapes(self._holders[name].contents_now(), name))
             else:
                 shapes.update(self._before.get(name, {}))
         return {doubt.name: shapes[doubt.name] for doubt in doubts if doubt.name in shapes}

@@ -19,6 +19,7 @@ Each rule notes the tensors to fill in `targets` and the differences in `finding
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,7 @@ from zckpt.engine.load.match.saved import ABSENT, SavedTree, has_tensors, saved_
 from zckpt.engine.load.match.targets import Targets, has_shape
 from zckpt.engine.load.renaming import rename_for_state
 from zckpt.engine.load.selection import Selection
-from zckpt.engine.load.trials import Trial
+from zckpt.engine.load.trials import Refusals, StateBackup, Trial, Witness
 from zckpt.engine.state.adapter import Adapter, registered_contents
 from zckpt.engine.state.holders import Holder
 from zckpt.engine.state.tensors import Tensor
@@ -53,8 +54,11 @@ class Match:
     claimed: set[str]
     targets: Targets
     fresh: Fresh
-    trials: list[Trial]
     doubts: Doubts
+    trials: list[Trial]
+    refusals: Refusals
+    #: None if the state is too large to back up.
+    plan_backup: Callable[[], StateBackup | None]
     #: Completes the load, once the targets are filled.
     finish: Finish
 
@@ -77,6 +81,9 @@ class Matcher(Matching):
         self.targets = Targets(saved, adapter, selection, findings, self.fresh)
         self.claimed = set()
         self._trials: list[Trial] = []
+        self._refusals = Refusals(findings.refused)
+        self._holders: list[Holder] = []
+        self._witnesses: list[Witness] = []
         self._doubts = Doubts(adapter)
         self._unsaved_tensors: dict[str, Tensor] = {}
         self._generators: list[Finish] = []
@@ -95,8 +102,23 @@ class Matcher(Matching):
             for generators in self._generators:  # last, since `load_state_dict` methods may draw from them
                 self.adapter.set_rng_state(generators())
 
-        source = self.saved.source
-        return Match(source, self.findings, self.claimed, self.targets, self.fresh, self._trials, self._doubts, finish)
+        def plan_backup() -> StateBackup | None:
+            tensors = [target.tensor for target in self.targets.in_place]
+            objects = [state, *(one for holder in self._holders for one in holder.objects())]
+            return StateBackup.plan(self.adapter, tensors, objects, self._witnesses)
+
+        return Match(
+            source=self.saved.source,
+            findings=self.findings,
+            claimed=self.claimed,
+            targets=self.targets,
+            fresh=self.fresh,
+            doubts=self._doubts,
+            trials=self._trials,
+            refusals=self._refusals,
+            plan_backup=plan_backup,
+            finish=finish,
+        )
 
     def match(self, target: Any, node: Node, place: Place) -> Finish:
         self.claimed.add(place.name)
@@ -155,6 +177,7 @@ class Matcher(Matching):
         return Unchanged(target)
 
     def _match_holder(self, target: Any, holder: Holder, node: Node, place: Place) -> Finish:
+        self._holders.append(holder)
         if isinstance(holder, MatchingHolder):
             restore = holder.match(self, node, place)
         else:
@@ -166,6 +189,7 @@ class Matcher(Matching):
             difference = "the state has an object whose state is a dict, the checkpoint has not"
             return self.mismatch(None, place.name, difference)
         self.adapter.scan(contents, place.keys)
+        self._witnesses.append(Witness(place.name, holder, contents))
         loaded = self.match(contents, node, place)
         if place.rule is Rule.SAVED_DECIDES:
             self._doubts.note(self, holder, contents, node, place)
@@ -228,9 +252,9 @@ class Matcher(Matching):
 
         return self.fresh.value(node, place.name, plan_reference)
 
-    def add_trial(self, trial: Trial) -> Finish:
+    def as_trial(self, trial: Trial, finish: Finish) -> Finish:
         self._trials.append(trial)
-        return giving(None)
+        return lambda: self._refusals.attempt(trial.name, finish)
 
     def skip(self, target: Any, name: str) -> Finish:
         self.findings.skipped.append(name)

@@ -69,8 +69,8 @@ class Matching(Protocol):
     def new_value(self, node: Node, place: Place) -> Finish:
         """A node's value in new memory."""
 
-    def add_trial(self, trial: Trial) -> Finish:
-        """Have an object's load run before the rest of the state is finished. Returns its Finish."""
+    def as_trial(self, trial: Trial, finish: Finish) -> Finish:
+        """The Finish of an object whose own code may refuse the load. `trials` says what happens then."""
 
     def skip(self, target: Any, name: str) -> Finish:
         """Leave a target that was not asked for."""

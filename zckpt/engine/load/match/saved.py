@@ -6,6 +6,7 @@ from typing import Any
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader.lazy_values import ReadingDecoder
 from zckpt.format import rank_copies
+from zckpt.format.layouts import FlatLayout
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import Keys
 from zckpt.format.values import Node, elements, entries, references, tag_of
@@ -37,10 +38,14 @@ class SavedTree:
         """The record of a tensor node; None for any other node."""
         if tag_of(node) != "tensor":
             return None
-        return self.source.manifest.tensors[self._choose(node).tensor]
+        manifest = self.source.manifest
+        name = node["name"]
+        return manifest.tensors[self._choose(node).tensor if name in manifest.rank_copies else name]
 
     def name_to_read(self, node: Node) -> str:
         """The saved tensor that this rank reads for a tensor node: its own copy, if the ranks' values differed."""
+        if node["name"] not in self.source.manifest.rank_copies:
+            return str(node["name"])
         choice = self._choose(node)
         if choice.has_unusable_copies:
             self.unified.append(choice.tensor)
@@ -67,6 +72,10 @@ class SavedTree:
         """Whether every saving rank held all of a tensor."""
         manifest = self.source.manifest
         return is_replicated(manifest.layouts[info.layout], manifest.world_size)
+
+    def was_flat(self, info: TensorInfo) -> bool:
+        """Whether the saving ranks held a tensor as flat ranges."""
+        return isinstance(self.source.manifest.layouts[info.layout], FlatLayout)
 
     def is_for_every_rank(self, node: Node) -> bool:
         """Whether any rank may take a node whole: not if a tensor in it was sharded, or was one pipeline stage's."""

@@ -38,19 +38,22 @@ class Targets:
 
     def describe(self, value: Any, name: str) -> Tensor:
         """Raises UnsupportedValueError for a tensor that cannot be loaded into."""
-        self._adapter.require_loadable(value, name)
+        self._adapter.require_loadable(value, name, self._selection.takes)
         tensor = self._adapter.tensor(value, name)
         assert tensor is not None
         return tensor
 
-    def fill(self, tensor: Tensor, node: Node, name: str, *, pad: bool, is_new: bool = False) -> bool:
+    def fill(
+        self, tensor: Tensor, node: Node, name: str, *, pad: bool, cast: bool = False, is_new: bool = False
+    ) -> bool:
         """Plan to fill a tensor from a tensor node; or note the mismatch, and return False.
 
-        A new tensor is not part of the state yet. It is filled early, in one pass.
+        A new tensor is not part of the state yet. It is filled early, in one pass. `cast` allows another dtype even
+        though no pattern names this tensor.
         """
         saved_name, info = self._saved.name_to_read(node), self._saved.info(node)
         assert info is not None
-        if not has_shape(tensor, info, pad=pad) or not self._has_dtype(tensor, info, name):
+        if not has_shape(tensor, info, pad=pad) or not self._has_dtype(tensor, info, name, cast=cast):
             own, other = f"{tensor.dtype}{list(tensor.shape)}", f"{info.dtype}{list(info.shape)}"
             self._findings.mismatched[name] = f"{own} in the state, {other} in the checkpoint"
             return False
@@ -69,11 +72,11 @@ class Targets:
                 self.in_place.append(Target(saved_name, tensor, pieces))
         return True
 
-    def _has_dtype(self, tensor: Tensor, info: TensorInfo, name: str) -> bool:
+    def _has_dtype(self, tensor: Tensor, info: TensorInfo, name: str, *, cast: bool) -> bool:
         if tensor.dtype is None or tensor.dtype == info.dtype:
             return True
         drops_imaginary = info.dtype.startswith("complex") and not tensor.dtype.startswith("complex")
-        return name in self._selection.cast and not drops_imaginary
+        return (cast or name in self._selection.cast) and not drops_imaginary
 
 
 def has_shape(tensor: Tensor, info: TensorInfo, *, pad: bool) -> bool:

@@ -8,7 +8,6 @@ then, and stand for themselves in the call.
 `exclude` and `pad` apply at the last moment, when a module's hooks have had their turn and torch is about to copy.
 """
 
-import functools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -46,13 +45,8 @@ class CustomLoad:
         if all_unchanged([*in_place, *staging.finishes.values()]) and not staging.absent and not is_empty:
             return Unchanged(None)
         may_refuse = self._has_other_versions() or staging.absent or staging.foreign or staging.has_other_shapes
-        trial = Trial(
-            self._place.name,
-            run=lambda: self._load(staging.values()),
-            plan_backup=functools.partial(ObjectBackup, [self._own.tree.root]),
-            rehearse=self._rehearse if may_refuse else None,
-        )
-        return self._matcher.add_trial(trial)
+        trial = Trial(self._place.name, self._rehearse if may_refuse else None)
+        return self._matcher.as_trial(trial, lambda: self._load(staging.values()))
 
     def _has_other_versions(self) -> bool:
         """Also warns where a module that tells versions apart will not learn which one was saved."""
@@ -73,8 +67,15 @@ class CustomLoad:
         return any(self._versions.get(path) != own_versions[path] for path in paths)
 
     def _rehearse(self, is_read: bool) -> None:
-        copies = map_tensors(self._staging.values(), detached_copy if is_read else torch.zeros_like)
-        undo = ObjectBackup([member.module for member in self._members], with_children=False).take()
+        """Extra state is left out of it: the model gets its own back."""
+        own = {name: self._own.values[name] for name in self._staging.names}
+        copies = {}
+        for name, value in self._staging.values().items():
+            if name in own and str(name).endswith(internals.EXTRA_STATE):
+                copies[name] = map_tensors(own[name], detached_copy)
+            else:
+                copies[name] = map_tensors(value, detached_copy if is_read else torch.zeros_like)
+        undo = ObjectBackup([own, *(member.module for member in self._members)], with_children=False).take()
         try:
             self._load(copies)
         finally:
@@ -84,8 +85,9 @@ class CustomLoad:
         """Where all of the model is asked for, torch judges the keys. Otherwise they are taken from it, and noted."""
         staged_names = set(self._staging.names)
         in_place = {name: value for name, value in self._own.values.items() if name not in staged_names}
-        may_be_one_stage = self._matcher.adapter.world_size > 1 and bool(self._staging.foreign)
-        is_lenient = may_be_one_stage or not self._matcher.selection.strict
+        selection, is_alone = self._matcher.selection, self._matcher.adapter.world_size == 1
+        may_have_others_entries = bool(self._staging.foreign) and (selection.is_partial or not is_alone)
+        is_lenient = may_have_others_entries or not selection.strict
         missing: list[str] = []
         unexpected: list[str] = []
 
@@ -129,7 +131,8 @@ class CustomLoad:
             return
         for attribute, own in internals.own_tensors(member.module).items():
             name, incoming = member.clean + attribute, state_dict.get(prefix + attribute)
-            if isinstance(self._staging.finishes.get(name), Unchanged):
+            is_excluded = incoming is not None and self._place.child(name).name in self._matcher.selection.exclude
+            if is_excluded or isinstance(self._staging.finishes.get(name), Unchanged):
                 state_dict[prefix + attribute] = own
             elif isinstance(incoming, torch.Tensor) and not _torch_would_copy(incoming, own):
                 state_dict[prefix + attribute] = self._padded(incoming, own, self._place.child(name).name)

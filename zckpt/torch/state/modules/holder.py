@@ -12,7 +12,6 @@ from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Ru
 from zckpt.engine.load.match.saved import ABSENT, saved_kind
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.tensors import Tensor, unsupported
-from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import Keys, name_of
 from zckpt.format.values import Node, empty_mapping, entries
 from zckpt.torch import internals
@@ -21,7 +20,6 @@ from zckpt.torch.state.modules.entries import Entries
 from zckpt.torch.state.modules.saved_names import without_wrapper_names
 from zckpt.torch.state.modules.staging import Staging
 from zckpt.torch.state.modules.tree import ModuleTree
-from zckpt.torch.tensors import frameworks
 from zckpt.torch.tensors.memory import detached_copy, map_tensors, storage_key
 
 
@@ -35,6 +33,9 @@ class ModuleHolder(MatchingHolder):
 
     def known_keys(self) -> Mapping[Hashable, Any]:
         return self.entries.values
+
+    def objects(self) -> list[Any]:
+        return [self.owner, self.entries.values]
 
     def is_stateless(self) -> bool:
         return not self.entries.values
@@ -75,7 +76,7 @@ class ModuleHolder(MatchingHolder):
         place, own = place.under(Rule.STATE_DECIDES), self.entries
         node = without_wrapper_names(node, own)
         saved, versions = entries(node) or {}, internals.module_versions(empty_mapping(node))
-        self._require_loadable(matcher, place)
+        self._refuse_meta_tensors(matcher, place)
         self._warn_of_lost_ties(matcher, saved, place)
         if own.fsdp1_wrappers:
             return self._match_fsdp1(matcher, saved, versions, place)
@@ -128,13 +129,9 @@ class ModuleHolder(MatchingHolder):
         version = versions.get(member.clean[:-1], {}).get("version") or 1
         return internals.is_norm(member.module) and attribute == "num_batches_tracked" and version < 2
 
-    def _require_loadable(self, matcher: Matching, place: Place) -> None:
-        keeper = frameworks.engine_master_keeper(self.owner)
-        for name, value in self.entries.values.items():
-            is_meta = name in self.entries.own and value.is_meta
-            if (is_meta or keeper) and matcher.selection.takes(place.child(name).name):
-                if keeper:
-                    raise UnsupportedValueError(frameworks.undone_by(keeper, place.name))
+    def _refuse_meta_tensors(self, matcher: Matching, place: Place) -> None:
+        for name in self.entries.own:
+            if self.entries.values[name].is_meta and matcher.selection.takes(place.child(name).name):
                 raise unsupported(place.child(name).name, "a meta tensor", self._advice_on_meta())
 
     def _advice_on_meta(self) -> str:

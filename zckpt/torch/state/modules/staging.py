@@ -97,9 +97,11 @@ class Staging:
         """Unless the model lacks something that a hook might make of it, another pipeline stage's entry is not."""
         if name in self._own.values or not str(name).startswith(self._own.tree.hooked):
             return False
-        if not self._matcher.selection.takes(self._place.child(name).name):
-            return False
-        return bool(self.absent) or self._place.in_per_rank or self._matcher.saved.is_for_every_rank(self._saved[name])
+        selection, full_name = self._matcher.selection, self._place.child(name).name
+        if self.absent:  # `include` goes by the model's names, which the hook has yet to give
+            return full_name not in selection.exclude
+        is_own = self._place.in_per_rank or self._matcher.saved.is_for_every_rank(self._saved[name])
+        return is_own and selection.takes(full_name)
 
     def _stage_foreign(self, name: Hashable) -> None:
         matcher, node, place = self._matcher, self._saved[name], self._place.child(name)
@@ -108,15 +110,20 @@ class Staging:
         if info is None:
             self.finishes[name] = matcher.new_value(node, place)
             return
-        staged = self._new_tensor(info, DTYPES[info.dtype], like=self._likely_destination(info))
+        staged = self._new_tensor(info, DTYPES[info.dtype], like=self._likely_destination(name, info))
         matcher.targets.fill(matcher.targets.describe(staged, place.name), node, place.name, pad=False, is_new=True)
         self.finishes[name] = giving(staged)
 
-    def _likely_destination(self, info: TensorInfo) -> torch.Tensor | None:
+    def _likely_destination(self, name: Hashable, info: TensorInfo) -> Any:
         """A foreign tensor must be sharded, or not, like the entry that a hook will make of it."""
-        absent = [self._own.values[name] for name in self.absent]
-        candidates: list[torch.Tensor] = [value for value in absent if plain_part(value) is not None]
-        return max(candidates, key=lambda one: (one.shape == info.shape, one.ndim == len(info.shape)), default=None)
+        own = self._own.values
+
+        def likeness(candidate: Hashable) -> tuple[bool, bool, bool]:
+            is_same_attribute = str(candidate).rpartition(".")[2] == str(name).rpartition(".")[2]
+            return is_same_attribute, own[candidate].shape == info.shape, own[candidate].ndim == len(info.shape)
+
+        candidates = [one for one in self.absent if plain_part(own[one]) is not None]
+        return own[max(candidates, key=likeness)] if candidates else None
 
     def _new_tensor(self, info: TensorInfo, dtype: torch.dtype, like: Any) -> torch.Tensor:
         """Of the saved shape, and otherwise of the kind of `like`. Tied entries get one, as from `torch.load`."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from zckpt.engine.load.match.findings import some
 from zckpt.engine.load.match.finish import Finish, Unchanged, all_unchanged
 from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
 from zckpt.engine.load.match.saved import ABSENT, saved_kind
@@ -14,9 +15,8 @@ from zckpt.engine.load.trials import Trial
 from zckpt.engine.state.holders import Accessors, Holder
 from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import name_of
-from zckpt.format.values import Node, class_of, entries
+from zckpt.format.values import Node, class_of, entries, references
 from zckpt.torch import internals
-from zckpt.torch.state.backup import ObjectBackup
 from zckpt.torch.state.optimizers import groups, kinds, restoring
 from zckpt.torch.state.optimizers.groups import GroupMatcher, SavedGroup, options_of
 from zckpt.torch.state.optimizers.param_state import ParamStateMatcher, share_of
@@ -63,6 +63,8 @@ class _Saved(NamedTuple):
     groups: list[SavedGroup]
     #: False where the parameters were paired by their position.
     is_by_name: bool
+    #: The parameters that were so paired because a load hook has them under other names.
+    guessed: list[str]
 
 
 class OptimizerHolder(MatchingHolder):
@@ -111,14 +113,16 @@ class OptimizerHolder(MatchingHolder):
 
     def group_origins(self, node: Node) -> list[set[int]] | None:
         """For each group, the positions of the saved groups that its parameters were in. None if names do not tell."""
-        saved = self._parse(node)
+        saved = self._parse(node, may_guess=False)
         if saved is None or not saved.is_by_name:
             return None
         group_of = {name: at for at, group in enumerate(saved.groups) for name in group.names}
         return [{group_of[name] for name in names if name in group_of} for names in self._names]
 
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
-        place, saved = place.under(Rule.SAVED_DECIDES), self._parse(node)
+        # Only then is a name that no hook has converted an error in the model, rather than a new parameter.
+        is_whole_load = matcher.selection.strict and not matcher.selection.is_partial
+        place, saved = place.under(Rule.SAVED_DECIDES), self._parse(node, may_guess=is_whole_load)
         if saved is None:
             return matcher.mismatch(None, place.name, f"the state has an optimizer, the checkpoint {saved_kind(node)}")
         problem = self._why_unfit(class_of(node), saved)
@@ -139,40 +143,50 @@ class OptimizerHolder(MatchingHolder):
                 f"{place.name!r} is a {self.class_name}, and gets the state of a {class_of(node)}. That is right if "
                 "they are two implementations of one algorithm. Otherwise exclude it, to start it afresh."
             )
+        if saved.guessed:
+            matcher.findings.warnings.append(
+                f"In {place.name!r}, {some(saved.guessed)} were saved under other names, and get the state that was "
+                "saved in their position, as in torch. If their order has changed, pair them with rename=."
+            )
 
         def finish() -> None:
             self._restore(restoring.Loaded(_finished(state), [one() for one in options], _finished(extras)))
 
         if internals.customizes_optimizer_state(self._local):
-            return matcher.add_trial(Trial(place.name, finish, functools.partial(ObjectBackup, [self.owner])))
+            return matcher.as_trial(Trial(place.name), finish)
         return finish
 
-    def _parse(self, node: Node) -> _Saved | None:
+    def _parse(self, node: Node, *, may_guess: bool) -> _Saved | None:
         """None unless the node is an optimizer's."""
         saved = entries(node) or {}
         states, listed = entries(saved.get("state")), groups.parse_groups(saved.get("param_groups"))
         if states is None or listed is None:
             return None
-        names = self._other_names(listed)
-        has_names = all(role.keys for role in self._roles_by_name.values()) or all(one.given for one in listed)
-        is_by_name = has_names and (not names or names != groups.names_by_position(listed, self._names))
+        roles = self._roles_by_name.values()
+        by_position = groups.names_by_position(listed, self._names)
+        names: dict[Hashable, str] = {}
+        guessed: list[str] = []
+        if not any(role.cut for role in roles):
+            names = groups.names_for_numbers(listed, self._names)
+            if not names and may_guess:
+                guessed = self._renamed_by_hooks(by_position)
+                names = by_position if guessed else {}
+        # A parameter that is not in the state is called "0", "1" and so on, unless the optimizer was given names.
+        has_real_names = all(role.keys for role in roles) or all(group.given for group in listed)
+        is_by_name = has_real_names and not (names and names == by_position)
         if names:
             states = {names.get(key, key): child for key, child in states.items()}
             listed = [group._replace(names=[names[name] for name in group.names]) for group in listed]
-        return _Saved(states, listed, is_by_name)
+        return _Saved(states, listed, is_by_name, guessed)
 
-    def _other_names(self, listed: list[SavedGroup]) -> dict[Hashable, str]:
-        """The names here of parameters that were saved by number, or that a load hook renames. Otherwise empty."""
+    def _renamed_by_hooks(self, by_position: dict[Hashable, str]) -> list[str]:
+        """The parameters whose names are not the saved ones, if a load hook may explain each; as weight_norm's does."""
         roles = self._roles_by_name
-        if any(role.cut for role in roles.values()):
-            return {}
-        by_number = groups.names_for_numbers(listed, self._names)
-        if by_number:
-            return by_number
-        by_position = groups.names_by_position(listed, self._names)
-        changed = [(old, new) for old, new in by_position.items() if old != new]
-        is_renamed = all(old not in roles and new not in by_position and roles[new].is_hooked for old, new in changed)
-        return by_position if changed and is_renamed else {}
+        changed = {old: new for old, new in by_position.items() if old != new}
+        for old, new in changed.items():
+            if old in roles or new in by_position or not roles[new].is_hooked:
+                return []
+        return list(changed.values())
 
     def _why_unfit(self, saved_class: str | None, saved: _Saved) -> str | None:
         if kinds.goes_by_order(self._local) and saved.states and [one.names for one in saved.groups] != self._names:
@@ -188,19 +202,28 @@ class OptimizerHolder(MatchingHolder):
         wanted = self._wanted_names(matcher, group_matcher.group_of, saved.states, state_place)
         is_builtin = type(self._local).__module__.startswith("torch.optim")
         is_builtin = is_builtin and not internals.customizes_optimizer_state(self._local)
+        shared: dict[str, torch.Tensor] | None = {} if not is_builtin and self._keeps_ties(matcher, saved) else None
         options, state = [], {}
         for at, group in enumerate(self._local.param_groups):
             loaded = group_matcher.match(at, self._options[at], self._names[at])
             options.append(loaded.finish)
             for param in group["params"]:
                 roles = [role for role in self._roles[id(param)] if role.name in wanted and not role.is_idle]
-                own = ParamStateMatcher(matcher, param, self._states.get(param), loaded.preview, is_builtin=is_builtin)
+                own = ParamStateMatcher(
+                    matcher, param, self._states.get(param), loaded.preview, is_builtin=is_builtin, shared=shared
+                )
                 state[param] = own.match(roles, saved.states, state_place)
         general = {key: child for key, child in saved.states.items() if key not in group_matcher.group_of}
         for key in self._general | general:
             if key in general or not matcher.selection.takes(state_place.child(key).name):
                 state[key] = matcher.match(self._general.get(key), general.get(key, ABSENT), state_place.child(key))
         return options, state
+
+    def _keeps_ties(self, matcher: Matching, saved: _Saved) -> bool:
+        """Whether a tensor that several parameters shared is to be one again. Under FSDP1 all of them only seem to."""
+        nodes = (one for state in saved.states.values() for one in references(state))
+        was_flat = any(matcher.saved.was_flat(info) for info in map(matcher.saved.info, nodes) if info)
+        return not was_flat and not any(role.cut for role in self._roles_by_name.values())
 
     def _wanted_names(
         self, matcher: Matching, saved_names: Mapping[Any, int], states: dict[Hashable, Node], place: Place

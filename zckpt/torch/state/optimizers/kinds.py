@@ -61,14 +61,14 @@ def why_unfit(
     if only_own and only_saved:
         return f"an optimizer with {sorted(only_own)} in the state, one with {sorted(only_saved)} in the checkpoint"
     saved_keys = {key for node in saved_states.values() for key in entries(node) or ()}
-    if not saved_keys:
-        return None
     needs = _needs(optimizer)
-    if needs is None:  # all that is known of its step is what its state has now
-        own_keys = {key for state in own_states if isinstance(state, dict) for key in state}
-        lacking = own_keys - saved_keys if saved_class else set()
-    else:
-        lacking = (needs.state - saved_keys) | (needs.options - saved_options)
+    lacking: set[Any] = set()
+    if needs is not None and (saved_keys or saved_class):
+        lacking |= needs.options - saved_options
+    if needs is not None and saved_keys:
+        lacking |= needs.state - saved_keys
+    elif saved_keys and saved_class:  # all that is known of its step is what its state has now
+        lacking = {key for state in own_states if isinstance(state, dict) for key in state} - saved_keys
     if lacking:
         return f"{classes}, which has no {sorted(map(str, lacking))}; exclude the optimizer to start it afresh"
     return None

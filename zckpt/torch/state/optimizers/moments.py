@@ -25,7 +25,7 @@ class Moments:
         """For a saved tensor of its parameter's shape: whether it lay as the parameter did."""
         saved_param = self._saved_param
         if saved_param is None:
-            return True
+            return not (is_dtensor(self._param) and info.placements)
         if not is_dtensor(self._param):
             return info.order == saved_param.order
         return not self.was_plain(info) and (info.placements == saved_param.placements or not saved_param.placements)

@@ -17,6 +17,7 @@ from zckpt.torch.state.optimizers.moments import Moments
 from zckpt.torch.state.roles import Role
 from zckpt.torch.tensors.allocate import empty_as_saved
 from zckpt.torch.tensors.describe import DTYPES, is_dtensor
+from zckpt.torch.tensors.placements import split_axes
 
 # In torch's optimizers these have no axes; only by name can they be told from the moments of a parameter without any.
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -46,14 +47,25 @@ class _Pairing(NamedTuple):
     shape: Index
     saved_shape: Index
     moments: Moments
+    #: The parameter's dtype in the checkpoint, if it is there.
+    saved_dtype: str | None
 
 
 class ParamStateMatcher:
     """Plans the load of one parameter's state, which is `current` now. `options` are those that its group will have."""
 
     def __init__(
-        self, matcher: Matching, param: Any, current: Any, options: Mapping[Any, Any], *, is_builtin: bool
+        self,
+        matcher: Matching,
+        param: Any,
+        current: Any,
+        options: Mapping[Any, Any],
+        *,
+        is_builtin: bool,
+        shared: dict[str, torch.Tensor] | None,
     ) -> None:
+        """`shared` collects the tensors of all parameters by their saved array, if tied ones are to stay tied."""
+        self._shared = shared
         self._matcher, self._param, self._current, self._is_builtin = matcher, param, current, is_builtin
         self._old: dict[Hashable, Any] = current if isinstance(current, dict) else {}
         self._is_step_on_device = bool(options.get("capturable") or options.get("fused"))
@@ -116,10 +128,18 @@ class ParamStateMatcher:
         saved_shape = saved_param.shape if saved_param else shape
         if self._is_builtin and moment:
             saved_shape = moment.shape
-        return _Pairing(role, shape, saved_shape, Moments(saved, self._param, saved_param or moment))
+        moments = Moments(saved, self._param, saved_param or moment or self._sharded_like_param(infos))
+        return _Pairing(role, shape, saved_shape, moments, saved_param.dtype if saved_param else None)
+
+    def _sharded_like_param(self, infos: dict[Hashable, TensorInfo]) -> TensorInfo | None:
+        """Without the model in the checkpoint, a tensor that is sharded as the parameter is now stands in for it."""
+        if not is_dtensor(self._param):
+            return None
+        layout = self._param.shape, split_axes(self._param.placements)
+        return next((info for info in infos.values() if (info.shape, info.placements) == layout), None)
 
     def _why_unfit(self, pairing: _Pairing, infos: dict[Hashable, TensorInfo], name: str) -> str | None:
-        role, shape, saved_shape, _ = pairing
+        role, shape, saved_shape = pairing.role, pairing.shape, pairing.saved_shape
         if shape != saved_shape:
             pad = self._matcher.selection.pad
             may_pad = name in pad or (role.keys is not None and name_of(role.keys) in pad)
@@ -133,24 +153,31 @@ class ParamStateMatcher:
     def _match_tensor(self, pairing: _Pairing, key: Hashable, node: Node, info: TensorInfo, name: str) -> None:
         role, targets = pairing.role, self._matcher.targets
         is_elementwise = key not in _COUNTERS and info.shape == pairing.saved_shape
+        is_cast = self._is_cast(pairing, key, info, name)
         if key not in self._tensors:
-            dtype = self._dtype(key, info, name)
-            if is_elementwise and (role.cut or pairing.moments.follows_param(info)):
+            dtype = self._param.dtype if is_cast else DTYPES[info.dtype]
+            if self._shared is not None and info.path in self._shared:
+                self._tensors[key] = self._shared[info.path]
+            elif is_elementwise and (role.cut or pairing.moments.follows_param(info)):
                 self._tensors[key] = self._like_param(pairing, key, info, dtype)
             else:
                 self._tensors[key] = self._unlike_param(pairing, key, info, dtype)
+            if self._shared is not None:
+                self._shared[info.path] = self._tensors[key]
             self._finishes[key] = giving(self._tensors[key])
         tensor = self._tensors[key]
         target = role.cut(tensor) if role.cut and is_elementwise else tensor
         self._matcher.claimed.add(name)
         is_padded, is_new = pairing.shape != pairing.saved_shape, tensor is not self._old.get(key)
-        targets.fill(targets.describe(target, name), node, name, pad=is_padded, is_new=is_new)
+        targets.fill(targets.describe(target, name), node, name, pad=is_padded, cast=is_cast, is_new=is_new)
 
-    def _dtype(self, key: Hashable, info: TensorInfo, name: str) -> torch.dtype:
-        """The saved one; with `cast`, a moment takes its parameter's."""
-        is_cast = key not in _COUNTERS and is_float(info.dtype) and name in self._matcher.selection.cast
-        dtype: torch.dtype = self._param.dtype if is_cast and self._param.is_floating_point() else DTYPES[info.dtype]
-        return dtype
+    def _is_cast(self, pairing: _Pairing, key: Hashable, info: TensorInfo, name: str) -> bool:
+        """Whether a tensor takes its parameter's dtype. In torch's optimizers it must, if the parameter is cast."""
+        cast_names, keys = self._matcher.selection.cast, pairing.role.keys
+        if not cast_names or key in _COUNTERS or not is_float(info.dtype) or not self._param.is_floating_point():
+            return False
+        follows_param = self._is_builtin and info.dtype == pairing.saved_dtype
+        return name in cast_names or (follows_param and keys is not None and name_of(keys) in cast_names)
 
     def _like_param(self, pairing: _Pairing, key: Hashable, info: TensorInfo, dtype: torch.dtype) -> torch.Tensor:
         """What a load does not cover stays as it is, or else is zero: padding, and other roles of a flat parameter."""
