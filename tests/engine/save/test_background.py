@@ -41,6 +41,18 @@ def fail_in_the_background(tmp_path):
     return future
 
 
+def test_an_interrupt_before_the_thread_starts_does_not_block_later_saves(tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("zckpt.engine.save.background.try_to_start", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            zckpt.async_save(tmp_path / "a", {"step": 1})
+    zckpt.async_save(tmp_path / "b", {"step": 2}).result()
+    assert zckpt.open(tmp_path / "b").state == {"step": 2}
+
+
 def test_the_checkpoint_holds_the_state_as_it_was_at_the_call(tmp_path):
     def make(value):
         tied = np.full((4, 3), value, np.float32)

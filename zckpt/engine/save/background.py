@@ -110,7 +110,9 @@ class _Lane:
 
     def is_busy(self) -> bool:
         """False for the future's callbacks, which run on the save's thread and may save in their turn."""
-        return not self.idle.is_set() and self.thread is not threading.current_thread()
+        if self.idle.is_set() or self.thread is threading.current_thread():
+            return False
+        return self.thread in threading.enumerate()  # Ctrl-C may have come before it was started
 
 
 class _WatchedCommunicator:
