@@ -19,11 +19,11 @@ from collections.abc import Callable
 class Descriptor:
     """An open file or folder. A `with` block closes it at its end."""
 
-    def __init__(self, make: Callable[[], int]) -> None:
-        """`make` opens something, and returns its number."""
-        with no_fork():
+    def __init__(self, make: Callable[..., int], *args: object) -> None:
+        """`make(*args)` opens something, and returns its number."""
+        with _locks.own():
             #: The number; -1 once it is closed, so that it can never stand for another file.
-            self.fd = make()
+            self.fd = make(*args)
             _open.add(self)
 
     @staticmethod
@@ -37,7 +37,7 @@ class Descriptor:
 
     def close(self) -> None:
         """Close it, if it is open. It is closed even if this raises, as NFS does to report a failed write."""
-        with no_fork():
+        with _locks.own():
             fd, self.fd = self.fd, -1
             _open.discard(self)
             if fd >= 0:
@@ -64,13 +64,14 @@ class _Locks:
         self._joining = threading.RLock()
 
     def own(self) -> threading.RLock:
-        if not hasattr(self._own, "lock"):
+        try:
+            lock: threading.RLock = self._own.lock
+        except AttributeError:
             lock = threading.RLock()
             with self._joining:
                 self._all.add(lock)
             self._own.lock = lock
-        own: threading.RLock = self._own.lock
-        return own
+        return lock
 
     def acquire_all(self) -> None:
         self._own.held = held = contextlib.ExitStack()

@@ -126,6 +126,8 @@ def whole_chunk(source: Source, name: str, entry: Entry) -> list[Read]:
 
 def _steps(start: int, stop: int, size: int, block: int) -> list[Span]:
     """Cut a range of bytes into steps of whole blocks, of at most `size` bytes unless one block is larger."""
+    if 0 < stop - start <= size:
+        return [(start, stop)]
     step = max(block, size // block * block)
     return [(at, min(at + step, stop)) for at in range(start, stop, step)]
 
@@ -164,7 +166,7 @@ def fetch(source: Source, reads: Iterable[Read], digest: Digest, *, copy: bool) 
         # Each thread holds a frame and its chunk.
         per_thread = 2 * max(read.info.chunk_bytes for read in ordered)
         threads = max(1, min(threads, COMPRESSION_MEMORY // per_thread))
-    run_all(lambda batch: _fetch_batch(source, batch, digest, copy), list(_batches(ordered)), threads)
+    run_all(functools.partial(_fetch_batch, source, digest, copy), list(_batches(ordered)), threads)
 
 
 def _batches(reads: list[Read]) -> Iterator[list[Read]]:
@@ -182,20 +184,21 @@ def _batches(reads: list[Read]) -> Iterator[list[Read]]:
         yield batch
 
 
-def _fetch_batch(source: Source, batch: list[Read], digest: Digest, copy: bool) -> None:
-    with (
-        source.reading(batch[0].entry.file, batch[-1].name) as key,
-        source.storage.open(key, [read.file_range for read in batch]) as read_into,
-        scratch() as memory,
-    ):
-        reader = _Reader(source, read_into, digest, memory)
-        for read in batch:
-            if source.manifest.compression:
-                reader.read_frame(read, copy)
-            elif copy:
-                reader.copy(read)
-            else:
-                reader.check(read)
+def _fetch_batch(source: Source, digest: Digest, copy: bool, batch: list[Read]) -> None:
+    file = batch[0].entry.file
+    ranges = [read.file_range for read in batch]
+    try:
+        with source.storage.open(source.manifest.key(file), ranges) as read_into, scratch() as memory:
+            reader = _Reader(source, read_into, digest, memory)
+            for read in batch:
+                if source.manifest.compression:
+                    reader.read_frame(read, copy)
+                elif copy:
+                    reader.copy(read)
+                else:
+                    reader.check(read)
+    except OSError as error:
+        raise source.read_error(error, file, batch[-1].name) from error
 
 
 class _Reader:
@@ -232,10 +235,12 @@ class _Reader:
             return
         low, high = self._whole_blocks(read, overlap)
         target = bytes_of(view)
-        self._copy_through_scratch(read, read.start, low)
+        if read.start < low:
+            self._copy_through_scratch(read, read.start, low)
         for start, stop in _steps(low, high, _STEP_BYTES, self._block):
             self._fill(read, start, target[start - overlap.start : stop - overlap.start])
-        self._copy_through_scratch(read, high, read.stop)
+        if high < read.stop:
+            self._copy_through_scratch(read, high, read.stop)
 
     def _whole_blocks(self, read: Read, overlap: Overlap) -> Span:
         """The blocks of a read that lie wholly inside the overlap. The read's last block may be a short one."""

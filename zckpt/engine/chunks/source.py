@@ -152,16 +152,20 @@ class Source:
         """Gives the file's key, and turns what storage raises into errors that name the file."""
         try:
             yield self.manifest.key(file)
-        except FileNotFoundError as error:
-            raise self.damage(file, "is missing", needed_for) from error
-        except WrongSizeError as error:
-            raise self.damage(file, f"has the wrong size: {error}", needed_for) from error
         except OSError as error:
-            if error.errno == errno.ESTALE and self._is_gone():
-                raise self._gone_error(needed_for) from error
-            raise CheckpointError(
-                f"Cannot read {self.url(file)}, needed for {needed_for!r}: {error}. Check the storage and try again."
-            ) from error
+            raise self.read_error(error, file, needed_for) from error
+
+    def read_error(self, error: OSError, file: str, needed_for: str) -> CheckpointError:
+        """The error that names the file, for one that storage raised."""
+        if isinstance(error, FileNotFoundError):
+            return self.damage(file, "is missing", needed_for)
+        if isinstance(error, WrongSizeError):
+            return self.damage(file, f"has the wrong size: {error}", needed_for)
+        if error.errno == errno.ESTALE and self._is_gone():
+            return self._gone_error(needed_for)
+        return CheckpointError(
+            f"Cannot read {self.url(file)}, needed for {needed_for!r}: {error}. Check the storage and try again."
+        )
 
     def part_bytes(self, rank: int, needed_for: str) -> bytes:
         """One rank's index part as it is stored, checked against the manifest."""
@@ -211,8 +215,11 @@ class Source:
         info = self.manifest.tensors[name]
         if (rank, info.path) not in self._entries:
             part = self.part(rank, name)
-            with malformed(f"{self.url(part_key(rank))}, needed for {name!r},"):
+            try:
                 self._entries[rank, info.path] = decode_entries(part, info, self.manifest)
+            except Exception:  # Only now is the message built, since this runs for each tensor.
+                with malformed(f"{self.url(part_key(rank))}, needed for {name!r},"):
+                    raise
         return self._entries[rank, info.path]
 
     def entry(self, name: str, index: Index, writer: int | None = None) -> Entry:
@@ -239,10 +246,12 @@ class Source:
 
     def require_length(self, file: str, length: int, needed_for: str) -> None:
         """Raise unless a file has at least `length` bytes."""
-        with self.reading(file, needed_for) as key:
-            size = self.storage.size(key)
+        try:
+            size = self.storage.size(self.manifest.key(file))
             if size < length:
                 raise WrongSizeError(f"it has {size} bytes, and should have at least {length}")
+        except OSError as error:
+            raise self.read_error(error, file, needed_for) from error
 
     def require_end_to_end(self, file: str, contents: Sequence[tuple[str, Entry]]) -> None:
         """Raise on a gap or an overlap among all of a file's chunks, given by offset, each with its tensor's name."""

@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -180,17 +179,21 @@ class Staging(mmap.mmap):
 _idle: list[Staging] = []
 
 
-@contextlib.contextmanager
-def scratch() -> Iterator[memoryview]:
-    """A window of memory for one thread."""
-    try:
-        memory = _idle.pop()
-    except IndexError:
-        memory = Staging.allocate(WINDOW)
-    try:
-        yield memoryview(memory)
-    finally:
-        _idle.append(memory)
+class _Scratch:
+    def __enter__(self) -> memoryview:
+        try:
+            self._memory = _idle.pop()
+        except IndexError:
+            self._memory = Staging.allocate(WINDOW)
+        return memoryview(self._memory)
+
+    def __exit__(self, *exc_info: object) -> None:
+        _idle.append(self._memory)
+
+
+def scratch() -> contextlib.AbstractContextManager[memoryview]:
+    """A window of memory for one thread, until the end of a `with` block."""
+    return _Scratch()
 
 
 def digest_of(buffer: Buffer, box: Box, dtype: str) -> bytes:

@@ -1,5 +1,6 @@
 """Which addresses a buffer occupies, and which buffers share some."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -31,22 +32,35 @@ class Footprint(NamedTuple):
 
     def bounds(self) -> Span:
         """The lowest address, and one past the highest."""
-        low, high = self.address, self.address + self.itemsize
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                low += (size - 1) * stride
-            else:
-                high += (size - 1) * stride
-        return low, high
+        low, high = _offsets(self.shape, self.strides, self.itemsize)
+        return self.address + low, self.address + high
 
     def may_overlap_itself(self) -> bool:
         """False if each axis steps over all that the axes inside it reach. A sliding window does not."""
-        reach = self.itemsize
-        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if size > 1 and stride < reach:
-                return True
-            reach += (size - 1) * stride
-        return False
+        return _may_overlap_itself(self.shape, self.strides, self.itemsize)
+
+
+# A model has thousands of tensors but few geometries, so these two remember their answers.
+@functools.lru_cache(maxsize=1024)
+def _offsets(shape: Index, strides: Index, itemsize: int) -> Span:
+    """The bounds, measured from the first element."""
+    low, high = 0, itemsize
+    for size, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_overlap_itself(shape: Index, strides: Index, itemsize: int) -> bool:
+    reach = itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def overlapping_groups(footprints: Sequence[Footprint | None]) -> Iterator[list[int]]:
@@ -57,6 +71,8 @@ def overlapping_groups(footprints: Sequence[Footprint | None]) -> Iterator[list[
     """
     known = {at: one for at, one in enumerate(footprints) if one is not None and 0 not in one.shape}
     for crossing in _crossing_ranges(known):
+        if len(crossing) == 1 and not known[crossing[0]].may_overlap_itself():
+            continue
         if len(crossing) > _MAX_COMPARED:
             yield crossing
             continue

@@ -2,12 +2,11 @@
 
 import contextlib
 import errno
-import functools
 import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from zckpt.storage.base import Attempt, ReadInto, Sink, Storage, WrongSizeError
 from zckpt.storage.descriptors import Descriptor, no_fork
@@ -47,9 +46,8 @@ class LocalStorage(Storage):
         return LocalStorage(attempts.displaced(self.url) or self.url)
 
     def read(self, key: str, limit: int) -> bytes:
-        path = f"{self.url}/{key}"
-        with _open_file(path) as file:
-            size = _file_size(os.fstat(file.fd), path)
+        file, size = _open_file(f"{self.url}/{key}")
+        with file:
             if size > limit:
                 raise WrongSizeError(f"it has {size} bytes, and may have {limit} at most")
             with open(file.fd, "rb", closefd=False) as stream:
@@ -57,19 +55,16 @@ class LocalStorage(Storage):
 
     def size(self, key: str) -> int:
         path = f"{self.url}/{key}"
-        with _missing_if_unreachable(path):
+        try:
             return _file_size(os.stat(path), path)
+        except OSError as error:
+            _raise_if_unreachable(error, path)
+            raise
 
-    @contextlib.contextmanager
-    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> Iterator[ReadInto]:
+    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> contextlib.AbstractContextManager[ReadInto]:
         # No read-ahead hint is given: the kernel's own uses large pages, and measured faster.
-        path = f"{self.url}/{key}"
         _, end = ranges[-1]
-        with _open_file(path) as file:
-            size = _file_size(os.fstat(file.fd), path)
-            if size < end:
-                raise WrongSizeError(f"it has {size} bytes, and should have at least {end}")
-            yield functools.partial(_read_into, file)
+        return _FileReader(f"{self.url}/{key}", end)
 
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
         # The checkpoint takes the place of the folder that a link points to, not of the link.
@@ -127,30 +122,51 @@ def _unshared_bytes(folder: str) -> int:
     return total
 
 
-def _open_file(path: str) -> Descriptor:
-    with _missing_if_unreachable(path):
-        # Without O_NONBLOCK, a pipe in a file's place would block for ever.
-        return Descriptor.open(path, os.O_RDONLY | os.O_NONBLOCK)
+class _FileReader:
+    """A `with` block in which a file of at least `end` bytes is open. A generator would cost more for each file."""
+
+    def __init__(self, path: str, end: int) -> None:
+        self._path = path
+        self._end = end
+
+    def __enter__(self) -> ReadInto:
+        self._file, size = _open_file(self._path)
+        if size < self._end:
+            self._file.close()
+            raise WrongSizeError(f"it has {size} bytes, and should have at least {self._end}")
+        return self._read_into
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._file.close()
+
+    def _read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            count = os.preadv(self._file.fd, [buffer], offset)
+            if not count:
+                raise WrongSizeError(f"it ends after {offset} bytes")
+            offset += count
+            buffer = buffer[count:]
 
 
-def _read_into(file: Descriptor, offset: int, buffer: memoryview) -> None:
-    while buffer:
-        count = os.preadv(file.fd, [buffer], offset)
-        if not count:
-            raise WrongSizeError(f"it ends after {offset} bytes")
-        offset += count
-        buffer = buffer[count:]
-
-
-@contextlib.contextmanager
-def _missing_if_unreachable(path: str) -> Iterator[None]:
-    """A path that cannot lead to a file counts as missing."""
+def _open_file(path: str) -> tuple[Descriptor, int]:
+    """A regular file, open for reading, and its size."""
     try:
-        yield
+        # Without O_NONBLOCK, a pipe in a file's place would block for ever.
+        file = Descriptor(os.open, path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
-        if error.errno in (errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
-            raise FileNotFoundError(errno.ENOENT, error.strerror, path) from error
+        _raise_if_unreachable(error, path)
         raise
+    try:
+        return file, _file_size(os.fstat(file.fd), path)
+    except BaseException:
+        file.close()
+        raise
+
+
+def _raise_if_unreachable(error: OSError, path: str) -> None:
+    """A path that cannot lead to a file counts as missing."""
+    if error.errno in (errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+        raise FileNotFoundError(errno.ENOENT, error.strerror, path) from error
 
 
 def _file_size(status: os.stat_result, path: str) -> int:

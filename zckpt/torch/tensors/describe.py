@@ -46,10 +46,11 @@ class Describer:
 
     def describe(self, value: torch.Tensor, name: str) -> Tensor:
         """Raises UnsupportedValueError for a tensor whose elements cannot be read and written where they lie."""
-        if is_dtensor(value):
-            return self._describe_dtensor(value, name)
-        if internals.is_sharded_tensor(value):
-            return _describe_sharded_tensor(value, name)
+        if type(value) is not torch.Tensor:
+            if is_dtensor(value):
+                return self._describe_dtensor(value, name)
+            if internals.is_sharded_tensor(value):
+                return _describe_sharded_tensor(value, name)
         dtype = _checked_dtype(value, name)
         shape, strides = tuple(value.shape), value.stride()
         identity: Hashable = id(value)
