@@ -4,13 +4,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import background, hashing, object_store, resharding, save_load, scaling, simulation
+from benchmarks import background, hashing, object_store, release, resharding, save_load, scaling, simulation
 from benchmarks.harness import Settings
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         save_load.gpt2,
+        release.release,
         hashing.sha256,
         resharding.reshard,
         resharding.columns,
@@ -36,13 +37,14 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="by default, all")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=Path("checkpoints"), help="on the disk to measure")
+    parser.add_argument("--revision", default=Settings.revision, help="for release; by default, the last release")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {sorted(unknown)}; choose from {list(BENCHMARKS)}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or BENCHMARKS:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            result = BENCHMARKS[name](Settings(Path(folder).resolve(), arguments.rounds))
+            result = BENCHMARKS[name](Settings(Path(folder).resolve(), arguments.rounds, arguments.revision))
         print(f"## {name}\n\n{BENCHMARKS[name].__doc__}\n\n{result}\n", flush=True)
 
 

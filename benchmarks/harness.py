@@ -21,6 +21,8 @@ from tests.support.ranks import on_ranks
 class Settings:
     folder: Path
     rounds: int
+    #: What the benchmark `release` compares with; by default, the last release.
+    revision: str = "a14c026"
 
 
 @dataclass(frozen=True)
