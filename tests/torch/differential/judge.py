@@ -118,7 +118,8 @@ class Trial:
     def _judge_objects(self, run, name):
         references, change = self._references, self.draw.change
         if run.error:
-            if run.wrapper_has_raised and not difference(run, references.torch):
+            # A fused optimizer that gets another kernel's options fails with a GradScaler, after torch's load too.
+            if (run.wrapper_has_raised or change == "setting") and not difference(run, references.torch):
                 return Verdict(FAILS_AS_TORCH)
             # Only torch's optimizers are known well enough to be refused another one's state.
             is_unknown = change == "optimizer" and self.draw.loading.optimizer == "Preconditioned"
