@@ -245,7 +245,8 @@ def test_a_tie_across_a_hook_ends_in_torchs_order_and_needs_only_one_name(load):
 
     saved = tied()
     for entries in (saved.state_dict(), {"0.weight": saved[0].weight}):
-        load({"model": entries}, {"model": (got := tied())})
+        with pytest.warns(RuntimeWarning, match=r"'model/0\.weight' share memory with other entries"):
+            load({"model": entries}, {"model": (got := tied())})
         assert frozen(got) == frozen(saved)
 
 

@@ -78,6 +78,16 @@ def test_an_optimizer_that_had_no_state_must_still_have_had_the_options(load):
         load(job(0, optim.Adam), job(1, optim.NAdam))
 
 
+def test_the_same_class_is_refused_a_state_that_a_hook_has_renamed(load):
+    def rename(_, state):
+        state["state"] = {at: {f"my_{key}": one for key, one in own.items()} for at, own in state["state"].items()}
+
+    saved = job(0, steps=1)
+    saved["optim"].register_state_dict_post_hook(rename)
+    with pytest.raises(zckpt.StateMismatchError, match=r"no \['exp_avg', 'exp_avg_sq', 'step'\]"):
+        load(saved, job(1))
+
+
 def test_casting_a_parameter_casts_its_moments_in_torchs_optimizers(load):
     saved, expected, state = job(0, steps=1), *(job(1, wrap=nn.Module.bfloat16) for _ in range(2))
     for key, one in saved.items():

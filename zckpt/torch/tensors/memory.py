@@ -43,6 +43,15 @@ def is_same_view(one: torch.Tensor, other: Any) -> bool:
     return view(first) == view(second)
 
 
+def has_values(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether a tensor holds, bit for bit, what copying `source` into it gives. True where that cannot be told."""
+    own, other = plain_part(tensor), plain_part(source)
+    if own is None or other is None or own.numel() != other.numel():
+        return True
+    flat = (one.detach().resolve_conj().resolve_neg().contiguous().view(-1) for one in (own, other.to(own)))
+    return torch.equal(*(one.view(torch.uint8) for one in flat))
+
+
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """A copy of nested dicts, lists and tuples with each tensor changed. Other objects stay the same ones."""
     if isinstance(value, torch.Tensor):

@@ -8,8 +8,10 @@ then, and stand for themselves in the call.
 `exclude` and `pad` apply at the last moment, when a module's hooks have had their turn and torch is about to copy.
 """
 
+import functools
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,7 +25,15 @@ from zckpt.torch.state.backup import ObjectBackup
 from zckpt.torch.state.modules.entries import Entries
 from zckpt.torch.state.modules.staging import Staging
 from zckpt.torch.tensors.describe import is_dtensor
-from zckpt.torch.tensors.memory import detached_copy, map_tensors
+from zckpt.torch.tensors.memory import detached_copy, has_values, map_tensors, storage_key
+
+
+class _Copy(NamedTuple):
+    """One of a module's tensors, and the values that torch is about to copy into it."""
+
+    name: str
+    own: torch.Tensor
+    incoming: torch.Tensor
 
 
 class CustomLoad:
@@ -99,8 +109,10 @@ class CustomLoad:
                 keys.unexpected_keys.clear()
 
         modules = {member.module for member in self._members}
+        copies: list[_Copy] = []
+        before_copy = functools.partial(self._before_copy, copies)
         try:
-            with internals.last_load_hooks(modules, self._before_copy, self._own.tree.root, take_keys):
+            with internals.last_load_hooks(modules, before_copy, self._own.tree.root, take_keys):
                 self._own.load(in_place | staged, self._versions)
         except RuntimeError:
             if is_lenient or not (missing or unexpected):
@@ -109,6 +121,22 @@ class CustomLoad:
             self._matcher.findings.unexpected += self._names(unexpected)
         else:
             self._note_keys(missing, unexpected, is_lenient=is_lenient)
+            self._warn_of_overwritten(copies)
+
+    def _warn_of_overwritten(self, copies: list[_Copy]) -> None:
+        """Of tensors that share memory, torch lets the last win. Which values meet there is known only by now."""
+        by_storage: defaultdict[Hashable, list[_Copy]] = defaultdict(list)
+        for copy in copies:
+            by_storage[storage_key(copy.own)].append(copy)
+        for key, group in by_storage.items():
+            if key is None or len(group) == 1:
+                continue
+            lost = [copy.name for copy in group if not has_values(copy.own, copy.incoming)]
+            if 0 < len(lost) < len(group):  # if none has its values, a later hook has changed them
+                self._matcher.findings.warnings.append(
+                    f"{some(self._names(lost))} share memory with other entries that were given other values, and "
+                    "end with those, as in torch. Give each tensor its own memory, or exclude one."
+                )
 
     def _note_keys(self, missing: list[str], unexpected: list[str], *, is_lenient: bool) -> None:
         findings = self._matcher.findings
@@ -124,7 +152,7 @@ class CustomLoad:
     def _names(self, keys: Iterable[str]) -> list[str]:
         return [self._place.child(key).name for key in keys]
 
-    def _before_copy(self, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    def _before_copy(self, copies: list[_Copy], state_dict: dict[str, Any], prefix: str, *_: object) -> None:
         """The last load hook of each module. An entry that is replaced by the module's own tensor changes nothing."""
         member = self._own.tree.by_full.get(prefix)
         if member is None:  # an override has called a child's load by itself
@@ -136,6 +164,8 @@ class CustomLoad:
                 state_dict[prefix + attribute] = own
             elif isinstance(incoming, torch.Tensor) and not _torch_would_copy(incoming, own):
                 state_dict[prefix + attribute] = self._padded(incoming, own, self._place.child(name).name)
+            elif isinstance(incoming, torch.Tensor):
+                copies.append(_Copy(name, own, incoming))
 
     def _padded(self, incoming: torch.Tensor, own: torch.Tensor, name: str) -> torch.Tensor:
         """What to copy into a tensor from one of another shape."""

@@ -52,20 +52,20 @@ def why_unfit(
     saved_states: Mapping[Hashable, Node],
 ) -> str | None:
     """Why a saved state cannot serve the optimizer; None if it may. Only format 1.1 has the saved class."""
-    if saved_class == class_name(optimizer):
+    is_same_class, needs = saved_class == class_name(optimizer), _needs(optimizer)
+    if is_same_class and needs is None:
         return None
     own_options = {str(key) for group in optimizer.param_groups for key in group}
     saved_options = {str(key) for group in saved_groups for key in group.options}
     classes = f"{class_name(optimizer)} in the state, {saved_class or 'another'} in the checkpoint"
     only_own, only_saved = _TRAITS & (own_options - saved_options), _TRAITS & (saved_options - own_options)
-    if only_own and only_saved:
+    if only_own and only_saved and not is_same_class:
         return f"an optimizer with {sorted(only_own)} in the state, one with {sorted(only_saved)} in the checkpoint"
     saved_keys = {key for node in saved_states.values() for key in entries(node) or ()}
-    needs = _needs(optimizer)
     lacking: set[Any] = set()
-    if needs is not None and (saved_keys or saved_class):
+    if needs is not None and (saved_keys or saved_class) and not is_same_class:
         lacking |= needs.options - saved_options
-    if needs is not None and saved_keys:
+    if needs is not None and saved_keys:  # even in the same class, a hook may have saved them under other keys
         lacking |= needs.state - saved_keys
     elif saved_keys and saved_class:  # all that is known of its step is what its state has now
         lacking = {key for state in own_states if isinstance(state, dict) for key in state} - saved_keys
