@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import tracemalloc
 from collections import OrderedDict
 
@@ -212,6 +213,22 @@ def test_a_hook_sees_the_objects_before_it_loaded_and_a_refusal_puts_those_back(
     assert (frozen(state), frozen(state["generator"].get_state())) == before
     load(build(Pair(), 5), state)
     assert seen == [5]
+
+
+def test_a_refusal_puts_back_the_attributes_of_a_schedulers_callable(load):
+    def build(inner, factor):
+        def rate(step):
+            return 1
+
+        scaled = functools.partial(rate)
+        scaled.factor = factor
+        sched = torch.optim.lr_scheduler.LambdaLR(torch.optim.SGD(inner.parameters()), scaled)
+        return {"sched": sched, "model": inner}
+
+    state = build(Swapping(), 1)
+    with pytest.raises(zckpt.StateMismatchError, match="KeyError"):
+        load(build(Pair("a"), 2), state)
+    assert state["sched"].lr_lambdas[0].factor == 1
 
 
 def test_include_goes_by_the_name_that_a_hook_gives(load, any_size):

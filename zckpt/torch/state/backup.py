@@ -72,13 +72,16 @@ class ObjectBackup:
         return []
 
     def _attributes(self, value: Any) -> list[Any]:
-        """The dicts that hold an object's attributes. Extra state is often kept in helpers, so theirs count too."""
+        """The dicts that hold an object's attributes, and those of the plain objects that its load is apt to change."""
         if not hasattr(value, "__dict__"):
             return []
         self._objects.append(value)
         owners = [value]
         if isinstance(value, nn.Module) and internals.overrides(value, "set_extra_state"):
             owners += [one for one in vars(value).values() if hasattr(one, "__dict__") and not callable(one)]
+        if isinstance(value, torch.optim.lr_scheduler.LRScheduler):  # which loads the attributes of its callables
+            callables = [*vars(value).get("lr_lambdas", ()), vars(value).get("_scale_fn_custom")]
+            owners += [one for one in callables if hasattr(one, "__dict__")]
         return list(map(vars, owners))
 
     def _note_tensor(self, tensor: torch.Tensor) -> None:
