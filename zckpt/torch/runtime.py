@@ -14,8 +14,6 @@ from zckpt.torch import internals
 from zckpt.torch.ranks.gloo import GlooCommunicator
 from zckpt.torch.state.adapter import TorchAdapter
 
-__all__ = ["TorchAdapter", "TorchRuntime"]
-
 
 def _dtype_named(name: str) -> torch.dtype:
     found = vars(torch).get(name)

@@ -20,7 +20,8 @@ from zckpt.format.manifest import TensorInfo
 from zckpt.format.registry import add_type
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.torch import internals
-from zckpt.torch.runtime import TorchAdapter, TorchRuntime
+from zckpt.torch.runtime import TorchRuntime
+from zckpt.torch.state.adapter import TorchAdapter
 
 try:
     from lightning.fabric import plugins, utilities

@@ -24,7 +24,7 @@ from zckpt.torch.tensors import frameworks
 from zckpt.torch.tensors.memory import detached_copy, map_tensors, storage_key, tensors_in
 
 #: For an optimizer of the state, the saved groups that each of its groups draws on; None if that is not known.
-GroupOrigins = Callable[[Matching, torch.optim.Optimizer], list[set[int]] | None]
+GroupOrigins = Callable[[Matching, torch.optim.Optimizer], schedulers.Origins]
 
 
 class DcpStateful:
@@ -132,13 +132,18 @@ class ObjectHolder(MatchingHolder):
     ) -> Any:
         """Only a warning, since the object's own load may refresh the masters. It is left to do the copying, too."""
         params = [param for tree in self._trees for param in tree.root.parameters()] if tensors else []
-        keepers = {storage_key(one): keeper for one in (*params, *tensors) if (keeper := self._master_keeper(one))}
-        keepers.pop(None, None)
-        keeper = next(filter(None, (keepers.get(storage_key(one)) for one in tensors)), None) if keepers else None
-        if keeper is None:
+        keepers = {}  # by storage, since what an object hands out is detached, and has lost a parameter's marks
+        for tensor in (*params, *tensors):
+            keeper = self._master_keeper(tensor)
+            if keeper and storage_key(tensor) is not None:
+                keepers[storage_key(tensor)] = keeper
+        if not keepers:
+            return contents
+        mastered = [key for key in map(storage_key, tensors) if key in keepers]
+        if not mastered:
             return contents
         if not frameworks.is_deepspeed_optimizer(self.owner) and matcher.selection.takes(place.name):
-            matcher.findings.warnings.append(frameworks.undone_by(keeper, place.name))
+            matcher.findings.warnings.append(frameworks.undone_by(keepers[mastered[0]], place.name))
         return map_tensors(contents, lambda one: detached_copy(one) if storage_key(one) in keepers else one)
 
 

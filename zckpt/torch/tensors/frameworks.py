@@ -37,14 +37,18 @@ def master_keeper(param: torch.Tensor) -> str | None:
     return next((name for mark, name in _MASTER_KEEPERS.items() if mark in attributes), None)
 
 
+def _deepspeed_base() -> tuple[type, ...]:
+    return internals.loaded("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
+
+
 def is_deepspeed_optimizer(value: object) -> bool:
     """Whether it is one of the optimizers in which DeepSpeed keeps masters. Its own state includes them."""
-    return isinstance(value, internals.loaded("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"))
+    return isinstance(value, _deepspeed_base())
 
 
 def deepspeed_parameters() -> list[torch.Tensor]:
     """All parameters that a live DeepSpeed optimizer has masters of. Some of those optimizers leave no mark."""
-    bases = internals.loaded("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
+    bases = _deepspeed_base()
     optimizers = [one for one in gc.get_objects() if issubclass(type(one), bases)] if bases else []
     lists = (vars(one).get(name) or () for one in optimizers for name in _DEEPSPEED_GROUPS)
     return [param for groups in lists for group in groups for param in group]
