@@ -6,7 +6,7 @@ NEWEST = $(shell sh .ci/newest-python)
 MINIO = $(or $(ZCKPT_MINIO),$(shell command -v minio),$(CURDIR)/.tools/minio/bin/minio)
 PACKAGING = pyproject.toml setup.py zckpt/format/_sha256.c
 
-.PHONY: demo test test-with-torch test-without-torch lint bench release-check cpu-torch minio zarrita
+.PHONY: demo test test-with-torch test-without-torch test-integrations lint bench release-check cpu-torch minio zarrita
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
@@ -18,6 +18,9 @@ test-with-torch: .venv/.dev minio zarrita
 
 test-without-torch: .venv-readers/.ready
 	ZCKPT_REQUIRE_MINIO= .venv-readers/bin/python -m pytest $(PYTEST)
+
+test-integrations: .venv-integrations/.ready
+	.venv-integrations/bin/python -m pytest $(PYTEST) tests/integrations
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -50,6 +53,15 @@ cpu-torch:
 	$(or $(NEWEST),$(PYTHON)) -m venv .venv-readers
 	.venv-readers/bin/pip install -q 'pip>=25.1'
 	.venv-readers/bin/pip install -q -e . --group readers
+	touch $@
+
+# The frameworks of the second group would bring a torch of their own, or compile for a GPU.
+.venv-integrations/.ready: $(PACKAGING)
+	$(PYTHON) -m venv .venv-integrations
+	.venv-integrations/bin/pip install -q 'pip>=25.1'
+	.venv-integrations/bin/pip install -q '$(TORCH)' -e '.[all]' --group integrations
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu \
+		.venv-integrations/bin/pip install -q --no-deps --no-build-isolation --group integrations-without-dependencies
 	touch $@
 
 # Without these two, the tests that need them skip and say so.

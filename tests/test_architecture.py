@@ -9,8 +9,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "zckpt"
 # A layer may import only from the layers after it. Those in one string may not import each other.
-LAYERS = ["__main__", "cli", "__init__", "convert", "api", "torch", "engine", "storage plan", "format", "threads"]
-LAYERS += ["errors moved version"]
+LAYERS = ["__main__", "cli", "integrations", "__init__", "api", "convert", "runtime", "torch", "engine", "storage plan"]
+LAYERS += ["format", "threads", "errors moved version"]
 # The same inside a layer.
 ROOMS = {
     "cli": ["__init__", "process", "commands", "checks runs writes", "info", "names terminal values", "signals text"],
@@ -104,7 +104,7 @@ def test_public_named_classes_and_functions_have_docstrings():
 @pytest.mark.parametrize(
     ("layers", "forbidden"),
     [
-        (set(LEVEL) - {"torch", "convert"}, {"torch"}),
+        (set(LEVEL) - {"torch", "convert", "integrations"}, {"torch"}),
         (set(LEVEL) - {"convert"}, {"pickle"}),
         ({"format", "plan"}, {"os", "io", "shutil", "socket", "threading", "tempfile"}),
     ],

@@ -1,6 +1,5 @@
 """The public functions: the engine, joined with torch in a process that has imported it."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
@@ -15,21 +14,12 @@ from zckpt.engine.results import LoadReport, SaveResult
 from zckpt.engine.run.manager import Manager
 from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
-from zckpt.engine.state.adapter import Runtime
 from zckpt.engine.tools import rewrite
 from zckpt.engine.tools import verify as audit
 from zckpt.engine.tools.verify import VerifyReport
 from zckpt.plan.resplit import Target
+from zckpt.runtime import current_runtime
 from zckpt.storage import Path, StorageOptions, locate
-
-
-def current_runtime() -> Runtime:
-    """Whoever has torch objects or ranks has imported torch, so zckpt never needs to."""
-    if sys.modules.get("torch") is None:
-        return Runtime()
-    from zckpt.torch.runtime import TorchRuntime
-
-    return TorchRuntime()
 
 
 def save(

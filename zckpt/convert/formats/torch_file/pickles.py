@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from zckpt.api import current_runtime
 from zckpt.convert.files import archives
 from zckpt.convert.files.archives import Archive
 from zckpt.convert.state.contents import Contents, Stored, log, some
@@ -16,6 +15,7 @@ from zckpt.convert.state.inventory import Inventory
 from zckpt.errors import CheckpointError
 from zckpt.format.registry import BY_NAME, is_built_in
 from zckpt.format.values import Decoder
+from zckpt.runtime import current_runtime
 
 
 def untrusted(place: str, needed: str | None) -> CheckpointError:
