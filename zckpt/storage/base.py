@@ -10,7 +10,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from zckpt.errors import CheckpointError, CheckpointExistsError
 from zckpt.format.digests import Bytes
@@ -28,6 +28,36 @@ PART_NAME = re.compile(r"\d{5,}\.json")
 
 class WrongSizeError(OSError):
     """A file ends before the bytes that were asked for, or is longer than it may be."""
+
+
+class FileChangedError(OSError):
+    """A file is no longer the one that was first seen."""
+
+
+class Listing(NamedTuple):
+    """The names directly inside a folder or prefix."""
+
+    folders: list[str]
+    files: list[str]
+
+
+class File(ABC):
+    """One version of a file that has no digests, for threads to read at random.
+
+    It holds nothing open. Once the file has been changed or replaced, reading it raises FileChangedError.
+    """
+
+    url: str
+    remote: bool
+    size: int
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill a buffer from an offset."""
+
+    @abstractmethod
+    def borrow(self, start: int, stop: int, wanted: int) -> contextlib.AbstractContextManager[memoryview]:
+        """A range of a few MiB, until the end of a `with` block. The caller looks at `wanted` of its bytes."""
 
 
 class Sink(ABC):
@@ -80,6 +110,18 @@ class Storage(ABC):
     @abstractmethod
     def child(self, name: str) -> "Storage":
         """The folder of this name inside. It need not exist."""
+
+    @abstractmethod
+    def parent(self) -> "Storage":
+        """The folder that this lies in. That of a root or of a bucket is itself."""
+
+    @abstractmethod
+    def listing(self) -> Listing:
+        """The names directly inside, sorted; none if this does not exist or is a file. Links are followed."""
+
+    @abstractmethod
+    def as_file(self) -> File:
+        """The file that lies at this path in the place of a folder. Raises FileNotFoundError if there is none."""
 
     @abstractmethod
     def children(self) -> list[str]:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from zckpt.convert.files.inputs import PIECE_BYTES, Window
+from zckpt.convert.files.windows import PIECE_BYTES, Window
 
 MAGIC = b"PK"
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from zckpt.convert.files.inputs import Window, extent
+from zckpt.convert.files.windows import Window, extent
 from zckpt.engine.state.buffers import Buffer, Piece, bytes_of
 from zckpt.engine.state.memory_order import strides_of
 from zckpt.format.dtypes import Array

@@ -8,17 +8,20 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from zckpt.convert.files.inputs import Window
+from zckpt.convert.files.windows import Window
 from zckpt.errors import CheckpointError
+from zckpt.storage.local.files import DiskFile
 
 
-class Spool:
+class Spool(DiskFile):
     """It is made when first needed, and has no name, so nothing is left if the process is killed.
 
     `near` is a path on the disk to use, and need not exist. With None it lies in the system's temporary folder.
     """
 
     def __init__(self, near: str | None) -> None:
+        self.url = "a temporary file"
+        self.size = 0
         self._folder = near
         while self._folder and not os.path.isdir(self._folder):
             self._folder = os.path.dirname(self._folder)
@@ -34,7 +37,8 @@ class Spool:
             for piece in pieces:  # outside `writing`: an error in reading them is not the spool's
                 with self.writing():
                     length += file.write(piece)
-        return Window(self._descriptor, start, length)
+            self.size = start + length
+        return Window(self, start, length)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
@@ -52,7 +56,8 @@ class Spool:
         """A path by which this process can open the file."""
         return f"/dev/fd/{self._opened().fileno()}"
 
-    def _descriptor(self) -> contextlib.AbstractContextManager[int]:
+    def descriptor(self) -> contextlib.AbstractContextManager[int]:
+        """It stays open for as long as the spool lives."""
         return contextlib.nullcontext(self._opened().fileno())
 
     def _opened(self) -> IO[bytes]:

@@ -8,10 +8,11 @@ import stat
 import time
 from collections.abc import Sequence
 
-from zckpt.storage.base import Attempt, ReadInto, Sink, Storage, WrongSizeError
-from zckpt.storage.descriptors import Descriptor, no_fork
+from zckpt.storage.base import Attempt, File, Listing, ReadInto, Sink, Storage, WrongSizeError
+from zckpt.storage.descriptors import no_fork
 from zckpt.storage.local import attempts, folders, syscalls
 from zckpt.storage.local import commit as local_commit
+from zckpt.storage.local.files import LocalFile, open_file, read_fully, status_of
 from zckpt.storage.local.sink import LocalSink
 
 # NFS may answer from a cache that predates the attempt.
@@ -28,6 +29,17 @@ class LocalStorage(Storage):
 
     def child(self, name: str) -> "LocalStorage":
         return LocalStorage(os.path.join(self.url, name))
+
+    def parent(self) -> "LocalStorage":
+        return LocalStorage(os.path.dirname(self.url))
+
+    def listing(self) -> Listing:
+        names = sorted(folders.listing(self.url))
+        inner = {name for name in names if os.path.isdir(os.path.join(self.url, name))}
+        return Listing(sorted(inner), [name for name in names if name not in inner])
+
+    def as_file(self) -> File:
+        return LocalFile(self.url)
 
     def children(self) -> list[str]:
         try:
@@ -46,7 +58,7 @@ class LocalStorage(Storage):
         return LocalStorage(attempts.displaced(self.url) or self.url)
 
     def read(self, key: str, limit: int) -> bytes:
-        file, size = _open_file(f"{self.url}/{key}")
+        file, size = open_file(f"{self.url}/{key}")
         with file:
             if size > limit:
                 raise WrongSizeError(f"it has {size} bytes, and may have {limit} at most")
@@ -54,12 +66,7 @@ class LocalStorage(Storage):
                 return stream.read(size)
 
     def size(self, key: str) -> int:
-        path = f"{self.url}/{key}"
-        try:
-            return _file_size(os.stat(path), path)
-        except OSError as error:
-            _raise_if_unreachable(error, path)
-            raise
+        return status_of(f"{self.url}/{key}").st_size
 
     def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> contextlib.AbstractContextManager[ReadInto]:
         # No read-ahead hint is given: the kernel's own uses large pages, and measured faster.
@@ -130,7 +137,7 @@ class _FileReader:
         self._end = end
 
     def __enter__(self) -> ReadInto:
-        self._file, size = _open_file(self._path)
+        self._file, size = open_file(self._path)
         if size < self._end:
             self._file.close()
             raise WrongSizeError(f"it has {size} bytes, and should have at least {self._end}")
@@ -140,36 +147,4 @@ class _FileReader:
         self._file.close()
 
     def _read_into(self, offset: int, buffer: memoryview) -> None:
-        while buffer:
-            count = os.preadv(self._file.fd, [buffer], offset)
-            if not count:
-                raise WrongSizeError(f"it ends after {offset} bytes")
-            offset += count
-            buffer = buffer[count:]
-
-
-def _open_file(path: str) -> tuple[Descriptor, int]:
-    """A regular file, open for reading, and its size."""
-    try:
-        # Without O_NONBLOCK, a pipe in a file's place would block for ever.
-        file = Descriptor(os.open, path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError as error:
-        _raise_if_unreachable(error, path)
-        raise
-    try:
-        return file, _file_size(os.fstat(file.fd), path)
-    except BaseException:
-        file.close()
-        raise
-
-
-def _raise_if_unreachable(error: OSError, path: str) -> None:
-    """A path that cannot lead to a file counts as missing."""
-    if error.errno in (errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
-        raise FileNotFoundError(errno.ENOENT, error.strerror, path) from error
-
-
-def _file_size(status: os.stat_result, path: str) -> int:
-    if not stat.S_ISREG(status.st_mode):
-        raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
-    return status.st_size
+        read_fully(self._file.fd, offset, buffer)

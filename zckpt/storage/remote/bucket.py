@@ -18,7 +18,7 @@ from obstore.store import ObjectStore, S3Store, from_url
 
 from zckpt.errors import CheckpointError, UsageError
 from zckpt.format.digests import Bytes
-from zckpt.storage.base import WrongSizeError
+from zckpt.storage.base import FileChangedError, Listing, WrongSizeError
 from zckpt.storage.remote.config import describe, store_arguments
 from zckpt.storage.remote.feed import PART_BYTES, Feed, outside_uploads
 from zckpt.threads import run_all, thread_count
@@ -48,13 +48,6 @@ class Stored(NamedTuple):
 
     data: bytes
     meta: "ObjectMeta"
-
-
-class Listing(NamedTuple):
-    """The names directly below a prefix."""
-
-    folders: list[str]
-    files: list[str]
 
 
 class Bucket:
@@ -174,6 +167,18 @@ class Bucket:
         if len(data) != stop - start:  # a range past the end comes back short, without an error
             raise WrongSizeError(f"it has {start + len(data)} bytes, and should have at least {stop}")
         return memoryview(data)
+
+    def get_range_of(self, key: str, start: int, stop: int, known: "ObjectMeta") -> memoryview:
+        """As `get_range`, but raises FileChangedError unless the object is still the one that `known` describes."""
+
+        def download(store: ObjectStore) -> memoryview:
+            answer = obstore.get(store, key, options={"range": (start, stop)})
+            # Not by If-Match, which some stores and caches ignore.
+            if (answer.meta["e_tag"], answer.meta["size"]) != (known["e_tag"], known["size"]):
+                raise FileChangedError(f"{self.url}/{key}")
+            return memoryview(answer.bytes())
+
+        return self._request(key, download, stop - start)
 
     def put(self, key: str, data: bytes, mode: "PutMode" = "overwrite") -> None:
         """Store an object with one request."""

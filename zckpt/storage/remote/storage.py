@@ -14,9 +14,10 @@ from typing import Any
 from zckpt.errors import UsageError
 from zckpt.format.digests import Bytes
 from zckpt.format.names import MANIFEST
-from zckpt.storage.base import Attempt, ReadInto, Sink, Storage
+from zckpt.storage.base import Attempt, File, Listing, ReadInto, Sink, Storage
 from zckpt.storage.remote.bucket import Bucket
 from zckpt.storage.remote.commit import RemoteAttempt
+from zckpt.storage.remote.files import RemoteFile
 from zckpt.storage.remote.roots import CONTROL_FOLDER, Prefix
 from zckpt.storage.remote.spool import Spool
 from zckpt.threads import run_all, thread_count
@@ -72,8 +73,20 @@ class RemoteStorage(Storage):
     def child(self, name: str) -> "RemoteStorage":
         return RemoteStorage(self._bucket, self._prefix.key(name))
 
+    def parent(self) -> "RemoteStorage":
+        return RemoteStorage(self._bucket, self._prefix.path.rpartition("/")[0])
+
+    def listing(self) -> Listing:
+        folders, files = self._bucket.listing(self._prefix.path)
+        return Listing(sorted(folders), sorted(files))
+
+    def as_file(self) -> File:
+        if not self._prefix.path:
+            raise FileNotFoundError(errno.ENOENT, "A bucket is no object", self.url)
+        return RemoteFile(self._bucket, self._prefix.path)
+
     def children(self) -> list[str]:
-        return sorted(self._bucket.listing(self._prefix.path).folders)
+        return self.listing().folders
 
     def holds_checkpoint(self) -> bool:
         return self._prefix.holds_checkpoint()

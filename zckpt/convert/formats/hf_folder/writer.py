@@ -1,0 +1,56 @@
+"""Write a Hugging Face folder: one safetensors file, or shards and their index."""
+
+import json
+
+from zckpt.convert.files.outputs import durable_file, new_folder
+from zckpt.convert.formats.hf_folder.names import INDEX, KIND, SINGLE
+from zckpt.convert.formats.safetensors_file import writer as safetensors_writer
+from zckpt.convert.request import Request
+from zckpt.convert.state import envelope
+from zckpt.convert.state.contents import Stored, log, some
+from zckpt.convert.state.inventory import Inventory
+
+
+def write(inventory: Inventory, request: Request) -> None:
+    """Write the weights into a folder, whose other files stay."""
+    metadata = safetensors_writer.header_metadata(inventory)
+    metadata.setdefault("format", "pt")
+    if nested := sorted({keys[0] for keys in inventory.keys.values() if len(keys) > 1}):
+        log.warning(
+            "The tensors' names begin with %s and a slash, which from_pretrained will not recognise. "
+            "Pass the model's key as subtree (--subtree).",
+            some(nested),
+        )
+    shards = _split(inventory.tensors, request.max_shard_size)
+    with new_folder(request.destination.url, KIND, request.overwrite) as folder:
+        if len(shards) > 1:
+            # The envelope is about all shards, so it goes into the index.
+            _write_index(f"{folder}/{INDEX}", shards, metadata.pop(envelope.KEY, None))
+        for name, tensors in shards.items():
+            with durable_file(f"{folder}/{name}") as file:
+                safetensors_writer.write_tensors(file, tensors, metadata)
+
+
+def _split(tensors: dict[str, Stored], limit: int) -> dict[str, dict[str, Stored]]:
+    """The tensors of each file, by its name. They stay in order, and one over the limit gets a shard of its own."""
+    shards: list[dict[str, Stored]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and size + tensor.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    if len(shards) == 1:
+        return {SINGLE: shards[0]}
+    return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+def _write_index(path: str, shards: dict[str, dict[str, Stored]], envelope_text: str | None) -> None:
+    total_size = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors.values())
+    summary: dict[str, object] = {"total_size": total_size}
+    if envelope_text is not None:
+        summary[envelope.KEY] = envelope_text
+    weight_map = {name: shard for shard, tensors in shards.items() for name in tensors}
+    with durable_file(path) as file:
+        file.write(json.dumps({"metadata": summary, "weight_map": weight_map}, indent=2).encode() + b"\n")

@@ -1,0 +1,71 @@
+"""Write a safetensors file from tensors that are read a slab at a time."""
+
+from typing import BinaryIO
+
+import msgspec
+
+from zckpt.convert.files.outputs import new_file
+from zckpt.convert.formats.safetensors_file.header import (
+    CODES,
+    LENGTH_BYTES,
+    MAX_HEADER_BYTES,
+    METADATA,
+    Entry,
+    library_of,
+)
+from zckpt.convert.request import Request
+from zckpt.convert.state import envelope
+from zckpt.convert.state.contents import Stored
+from zckpt.convert.state.inventory import Inventory
+from zckpt.errors import UnsupportedValueError
+from zckpt.format.dtypes import ITEMSIZE
+from zckpt.format.values import entries
+
+
+def write(inventory: Inventory, request: Request) -> None:
+    """Write one file."""
+    metadata = header_metadata(inventory)
+    with new_file(request.destination.url, request.overwrite) as file:
+        write_tensors(file, inventory.tensors, metadata)
+
+
+def header_metadata(inventory: Inventory) -> dict[str, str]:
+    """The metadata that is text, and an envelope if there is more. Refuses what safetensors cannot hold."""
+    for name, tensor in inventory.tensors.items():
+        if tensor.dtype not in CODES or name == METADATA:
+            raise UnsupportedValueError(
+                f"safetensors cannot hold a {tensor.dtype} tensor named {name!r}. Convert to another format, or "
+                "choose a subtree without it (--subtree)."
+            )
+    given = entries(inventory.metadata) or {}
+    text = {key: one for key, one in given.items() if isinstance(key, str) and isinstance(one, str)}
+    # Text of the user's own that would be taken for an envelope must go inside a real one.
+    is_metadata_plain = len(text) == len(given) and not envelope.is_envelope(text.get(envelope.KEY, ""))
+    if is_metadata_plain and not envelope.is_needed(inventory):
+        return text
+    # Where a file has any metadata, transformers 4 wants the format among it.
+    text.setdefault("format", "pt")
+    return text | {envelope.KEY: envelope.encode(inventory, library_of(text))}
+
+
+def write_tensors(file: BinaryIO, tensors: dict[str, Stored], metadata: dict[str, str]) -> None:
+    """The header lists the tensors as they are given. Their bytes lie widest dtype first, so that all are aligned."""
+    widest_first = sorted(tensors, key=lambda name: -ITEMSIZE[tensors[name].dtype])
+    offsets = {}
+    end = 0
+    for name in widest_first:
+        offsets[name] = (end, end + tensors[name].nbytes)
+        end += tensors[name].nbytes
+    header: dict[str, object] = {METADATA: metadata} if metadata else {}
+    for name, tensor in tensors.items():
+        header[name] = Entry(CODES[tensor.dtype], tensor.shape, offsets[name])
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise UnsupportedValueError(
+            f"The names and plain values take {len(text):,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}. "
+            "Choose a subtree (--subtree), or another format."
+        )
+    file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+    for name in widest_first:
+        file.writelines(tensors[name].stream())

@@ -1,0 +1,124 @@
+"""Read regular files by position."""
+
+import contextlib
+import errno
+import mmap
+import os
+import stat
+from abc import abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+
+from zckpt.storage.base import File, FileChangedError, WrongSizeError
+from zckpt.storage.descriptors import Descriptor
+
+# A range is mapped if at most one in so many of its bytes is wanted. Otherwise copying all of it costs less.
+_SPARSE = 3
+
+
+class DiskFile(File):
+    """A file that has a descriptor. `File` describes the methods."""
+
+    remote = False
+
+    @abstractmethod
+    def descriptor(self) -> contextlib.AbstractContextManager[int]:
+        """The open file, until the end of a `with` block."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with self.descriptor() as fd:
+            read_fully(fd, offset, buffer)
+
+    @contextlib.contextmanager
+    def borrow(self, start: int, stop: int, wanted: int) -> Iterator[memoryview]:
+        with self.descriptor() as fd:
+            mapped = None
+            if wanted * _SPARSE <= stop - start:
+                mapped = _map(fd, start, stop)
+            if mapped is not None:
+                yield mapped
+                return
+            copy = np.empty(stop - start, np.uint8).data
+            read_fully(fd, start, copy)
+            yield copy
+
+
+class LocalFile(DiskFile):
+    """Each read opens it anew, since a checkpoint may have more files than a process can open."""
+
+    def __init__(self, path: str) -> None:
+        status = status_of(path)
+        self.url = path
+        self.size = status.st_size
+        self._version = _version(status)
+
+    @contextlib.contextmanager
+    def descriptor(self) -> Iterator[int]:
+        """The version is compared afterwards, so that it vouches for all that was read."""
+        with Descriptor(os.open, self.url, os.O_RDONLY | os.O_NONBLOCK) as file:
+            yield file.fd
+            if _version(os.fstat(file.fd)) != self._version:
+                raise FileChangedError(self.url)
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _map(fd: int, start: int, stop: int) -> memoryview | None:
+    """A range, mapped until its last view goes. None where it cannot be: some FUSE file systems map nothing."""
+    page_start = start - start % mmap.ALLOCATIONGRANULARITY
+    try:
+        memory = mmap.mmap(fd, stop - page_start, offset=page_start, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):  # ValueError: the file has become shorter, which reading it will report
+        return None
+    return memoryview(memory)[start - page_start :]
+
+
+def read_fully(fd: int, offset: int, buffer: memoryview) -> None:
+    """Fill a buffer from an offset. Raises WrongSizeError if the file ends first."""
+    while buffer:
+        count = os.preadv(fd, [buffer], offset)
+        if not count:
+            raise WrongSizeError(f"it ends after {offset} bytes")
+        offset += count
+        buffer = buffer[count:]
+
+
+def status_of(path: str) -> os.stat_result:
+    """As `os.stat`, but anything other than a regular file counts as missing."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        _raise_if_unreachable(error, path)
+        raise
+    _file_size(status, path)
+    return status
+
+
+def open_file(path: str) -> tuple[Descriptor, int]:
+    """A regular file, open for reading, and its size."""
+    try:
+        # Without O_NONBLOCK, a pipe in a file's place would block for ever.
+        file = Descriptor(os.open, path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        _raise_if_unreachable(error, path)
+        raise
+    try:
+        return file, _file_size(os.fstat(file.fd), path)
+    except BaseException:
+        file.close()
+        raise
+
+
+def _raise_if_unreachable(error: OSError, path: str) -> None:
+    """A path that cannot lead to a file counts as missing."""
+    if error.errno in (errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+        raise FileNotFoundError(errno.ENOENT, error.strerror, path) from error
+
+
+def _file_size(status: os.stat_result, path: str) -> int:
+    if not stat.S_ISREG(status.st_mode):
+        raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
+    return status.st_size
