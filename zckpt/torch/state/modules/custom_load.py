@@ -20,9 +20,11 @@ from zckpt.engine.load.match.findings import some
 from zckpt.engine.load.match.finish import Finish, Unchanged, all_unchanged
 from zckpt.engine.load.match.matching import Matching, Place
 from zckpt.engine.load.trials import Trial
+from zckpt.errors import StateMismatchError
 from zckpt.torch import internals
 from zckpt.torch.state.backup import ObjectBackup
 from zckpt.torch.state.modules.entries import Entries
+from zckpt.torch.state.modules.meta import advice, is_marked
 from zckpt.torch.state.modules.staging import Staging
 from zckpt.torch.tensors.describe import is_dtensor
 from zckpt.torch.tensors.memory import detached_copy, has_values, map_tensors, storage_key
@@ -37,11 +39,18 @@ class _Copy(NamedTuple):
 
 
 class CustomLoad:
-    """One load of one model. `versions` are the saved ones of its modules."""
+    """One load of one model. `versions` are the saved ones of its modules; `marked` are its former meta tensors."""
 
     def __init__(
-        self, matcher: Matching, own: Entries, staging: Staging, place: Place, versions: Mapping[str, Any]
+        self,
+        matcher: Matching,
+        own: Entries,
+        staging: Staging,
+        place: Place,
+        versions: Mapping[str, Any],
+        marked: Mapping[str, torch.Tensor],
     ) -> None:
+        self._marked = marked
         self._matcher, self._own, self._staging, self._place, self._versions = matcher, own, staging, place, versions
         hooked = own.tree.hooked
         owners = {own.tree.locate_clean(str(name))[0].clean for name in staging.names}
@@ -52,11 +61,16 @@ class CustomLoad:
         """The Finish of the whole model, given those of the entries that are filled in place."""
         staging = self._staging
         is_empty = not self._own.values and self._matcher.selection.takes(self._place.name)
-        if all_unchanged([*in_place, *staging.finishes.values()]) and not staging.absent and not is_empty:
+        has_work = staging.absent or is_empty or self._marked
+        if all_unchanged([*in_place, *staging.finishes.values()]) and not has_work:
             return Unchanged(None)
         may_refuse = self._has_other_versions() or staging.absent or staging.foreign or staging.has_other_shapes
+        may_refuse = may_refuse or not all(map(self._has_saved_values, self._marked))
         trial = Trial(self._place.name, self._rehearse if may_refuse else None)
         return self._matcher.as_trial(trial, lambda: self._load(staging.values()))
+
+    def _has_saved_values(self, name: str) -> bool:
+        return name in self._staging.finishes and not isinstance(self._staging.finishes[name], Unchanged)
 
     def _has_other_versions(self) -> bool:
         """Also warns where a module that tells versions apart will not learn which one was saved."""
@@ -85,7 +99,9 @@ class CustomLoad:
                 copies[name] = map_tensors(own[name], detached_copy)
             else:
                 copies[name] = map_tensors(value, detached_copy if is_read else torch.zeros_like)
-        undo = ObjectBackup([own, *(member.module for member in self._members)], with_children=False).take()
+        undo = ObjectBackup(
+            [own, dict(self._marked), *(member.module for member in self._members)], with_children=False
+        ).take()
         try:
             self._load(copies)
         finally:
@@ -122,6 +138,19 @@ class CustomLoad:
         else:
             self._note_keys(missing, unexpected, is_lenient=is_lenient)
             self._warn_of_overwritten(copies)
+            self._require_marks_gone()
+
+    def _require_marks_gone(self) -> None:
+        """A hook may have put another tensor in a marked one's place, so they are looked up anew."""
+        unfilled = []
+        for name in self._marked:
+            member, attribute = self._own.tree.locate_clean(name)
+            tensor = internals.own_tensor(member.module, attribute)
+            is_padded = self._place.child(name).name in self._matcher.findings.padded
+            if tensor is not None and (is_padded or is_marked(tensor)):
+                unfilled.append(name)
+        if unfilled:
+            raise StateMismatchError(advice(self._names(unfilled)))
 
     def _warn_of_overwritten(self, copies: list[_Copy]) -> None:
         """Of tensors that share memory, torch lets the last win. Which values meet there is known only by now."""

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from zckpt.engine.load.match.findings import some
@@ -17,6 +18,7 @@ from zckpt.format.values import Node, empty_mapping, entries
 from zckpt.torch import internals
 from zckpt.torch.state.modules.custom_load import CustomLoad
 from zckpt.torch.state.modules.entries import Entries
+from zckpt.torch.state.modules.meta import MetaTensors
 from zckpt.torch.state.modules.saved_names import without_wrapper_names
 from zckpt.torch.state.modules.staging import Staging
 from zckpt.torch.state.modules.tree import ModuleTree
@@ -26,8 +28,9 @@ from zckpt.torch.tensors.memory import detached_copy, map_tensors, storage_key
 class ModuleHolder(MatchingHolder):
     """A model, which lies at `keys` in the state. Its `state_dict` is called once, when this is made."""
 
-    def __init__(self, module: nn.Module, keys: Keys, adapter: Adapter) -> None:
+    def __init__(self, module: nn.Module, keys: Keys, adapter: Adapter, meta: MetaTensors | None = None) -> None:
         super().__init__(module)
+        self._meta = meta or MetaTensors()
         self._keys, self._adapter = keys, adapter
         self.entries = Entries(ModuleTree(module).unwrapped(), keys)
 
@@ -85,11 +88,23 @@ class ModuleHolder(MatchingHolder):
         if not staged and not own.tree.hooked:
             finishes = _match_by_name(matcher, values, saved, place)
             return Unchanged(None) if all_unchanged(finishes.values()) else giving(None)
+        marked = self._mark_new_memory(matcher, staged, place)
         staging = Staging(matcher, own, saved, place, [name for name in values if name in staged])
         in_place = {name: value for name, value in values.items() if name not in staged}
         others = {name: child for name, child in saved.items() if name not in staging.finishes}
         finishes = _match_by_name(matcher, in_place, others, place)
-        return CustomLoad(matcher, own, staging, place, versions).plan(finishes.values())
+        return CustomLoad(matcher, own, staging, place, versions, marked).plan(finishes.values())
+
+    def _mark_new_memory(self, matcher: Matching, staged: set[Hashable], place: Place) -> dict[str, torch.Tensor]:
+        """The former meta tensors that only the model's own load can fill. Any others must be filled in place."""
+        own, tensors = self.entries, {}
+        for member in own.tree.members:
+            for attribute, tensor in internals.own_tensors(member.module).items():
+                name = member.clean + attribute
+                is_unlisted = isinstance(tensor, nn.Parameter) and name not in own.values
+                if (name in staged or is_unlisted) and matcher.selection.takes(place.child(name).name):
+                    tensors[name] = tensor
+        return self._meta.leave_to_module(tensors)
 
     def _was_saved_through_wrappers(self, matcher: Matching, node: Node) -> bool:
         """Whether the model's overrides had no say in the save: so with format 1.0, and with a wrapper's own keys."""
@@ -135,7 +150,7 @@ class ModuleHolder(MatchingHolder):
                 raise unsupported(place.child(name).name, "a meta tensor", self._advice_on_meta())
 
     def _advice_on_meta(self) -> str:
-        """`to_empty` gives memory, but leaves garbage in what no load fills, and makes two of a tied parameter."""
+        """Unlike `device=`, `to_empty` leaves garbage in what no load fills, and makes two of a tied parameter."""
         unsaved, tied, first_names = [], [], dict[int, str]()
         for member in self.entries.tree.members:
             for attribute, buffer in internals.buffers(member.module).items():
@@ -145,7 +160,7 @@ class ModuleHolder(MatchingHolder):
             first = first_names.setdefault(id(self.entries.values[name]), member.clean + attribute)
             if first != name:
                 tied.append(f"{name} = {first}")
-        advice = "Give the model memory first, as module.to_empty(device=...) does"
+        advice = "Pass device=, such as device='cpu'. Or give the model memory first, as module.to_empty(...) does"
         if unsaved:
             advice += f". Then compute the buffers {some(unsaved)} anew: no checkpoint has them, and they hold garbage"
         if tied:
