@@ -14,11 +14,12 @@ LAYERS += ["format", "threads", "errors moved version"]
 # The same inside a layer.
 ROOMS = {
     "cli": ["__init__", "process", "commands", "checks runs writes", "info", "names terminal values", "signals text"],
-    "convert": ["__init__", "pipeline", "formats", "request state", "files"],
+    "convert": ["__init__", "pipeline", "saved", "formats", "request state", "files"],
     "torch": ["__init__", "adapters", "runtime", "state", "tensors", "ranks", "internals"],
-    "engine": ["__init__", "run", "tools", "save", "load", "reader", "chunks", "state", "ranks", "results progress"],
+    "engine": ["__init__", "run", "tools", "save", "load", "reader", "chunks", "saved", "state", "ranks"],
     "storage": ["__init__", "local remote", "base descriptors"],
 }
+ROOMS["engine"] += ["results progress"]
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 MODULES = sorted(PACKAGE.rglob("*.py"))
 BY_NAME = {

@@ -1,9 +1,11 @@
 """The public functions: the engine, joined with torch in a process that has imported it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
+from zckpt.convert import locate_source, open_source
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.load.protocol import Load, LoadRequest
 from zckpt.engine.load.renaming import Rename
@@ -133,13 +135,15 @@ def load(
     dry_run: bool = False,
     timeout: float | None = None,
     storage_options: StorageOptions = None,
+    trust_pickle: bool = False,
 ) -> LoadReport:
     """Load a checkpoint into `state`, in place. Every rank of `group` must call this.
 
     After any error but `PartialLoadError`, the state is as it was on every rank.
 
     Args:
-        path: The checkpoint's folder or URL.
+        path: The checkpoint's folder or URL. It may be in any format that `convert` reads, and each rank reads only
+            its own ranges. A flat dict of tensors goes into the state's only module.
         state: As for `save`. Tensors and objects are filled; plain values are replaced in their dict.
         reshard: Allow another world size than the checkpoint's.
         verify: "full" checks SHA-256 on all ranks before the state is touched; "fast" checks XXH3 as blocks land.
@@ -153,6 +157,7 @@ def load(
         dry_run: Check and report, without reading tensors or changing anything.
         timeout: As for `save`.
         storage_options: As for `save`.
+        trust_pickle: Read another format's pickles without restriction, which runs any code that they name.
 
     Raises:
         CheckpointNotFoundError: There is no checkpoint at `path`.
@@ -183,14 +188,18 @@ def load(
         pad=pad,
         dry_run=dry_run,
         storage_options=storage_options,
+        locate=locate_source,
+        open_foreign=functools.partial(open_source, trust_pickle=trust_pickle),
     )
     background.wait_until_idle()
     team = Team(runtime.communicator(group, timeout))
     return Load(team, runtime.adapter(team.size), request).run()
 
 
-def open(path: Path, *, storage_options: StorageOptions = None) -> Checkpoint:
-    """Open a checkpoint for reading with numpy. Only its manifest is read now.
+def open(path: Path, *, storage_options: StorageOptions = None, trust_pickle: bool = False) -> Checkpoint:
+    """Open a checkpoint of any format for reading with numpy. Only its structure is read now.
+
+    The arguments are those of `load`.
 
     Raises:
         CheckpointNotFoundError: There is no checkpoint at `path`.
@@ -201,7 +210,7 @@ def open(path: Path, *, storage_options: StorageOptions = None) -> Checkpoint:
         >>> zckpt.open("run/step_100")["model/head.weight"][:2]
     """
     current_runtime()  # registers torch's value types, where torch is in use
-    return Checkpoint(Source.open(locate(path, storage_options)))
+    return Checkpoint(open_source(locate_source(path, storage_options), trust_pickle=trust_pickle))
 
 
 def verify(path: Path, *, quick: bool = False, storage_options: StorageOptions = None) -> VerifyReport:

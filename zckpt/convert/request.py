@@ -43,6 +43,8 @@ class ReadOptions:
     trust_pickle: bool
     #: A path on the disk that takes temporary files; None for the system's temporary folder.
     spool_near: str | None
+    #: False for a load, which leaves nothing behind that would need a warning.
+    converting: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,14 +84,14 @@ def parse(
     storage_options: StorageOptions = None,
 ) -> Request:
     """Check the arguments of `convert`. Raises UsageError."""
-    source = _locate_source(src, storage_options)
+    source = locate_source(src, storage_options)
     destination = locate(dst, storage_options)
     if to is None:
         to = _format_by_name(dst)
     if to not in FORMATS:
         raise UsageError(f"to is {to!r:.80}. Use one of {', '.join(FORMATS)}.")
     _check_options_apply(to, destination, packed=packed, compression=compression, max_shard_size=max_shard_size)
-    _check_flags(packed=packed, trust_pickle=trust_pickle, overwrite=overwrite)
+    check_flags(packed=packed, trust_pickle=trust_pickle, overwrite=overwrite)
     if compression not in (None, "none", "zstd", "lz4"):
         raise UsageError(f"compression is {compression!r:.80}. Use 'zstd', 'lz4' or 'none'.")
     if subtree is not None and not (isinstance(subtree, str) and subtree.strip("/")):
@@ -114,7 +116,8 @@ def parse(
     )
 
 
-def _locate_source(src: Path, storage_options: StorageOptions) -> Storage:
+def locate_source(src: Path, storage_options: StorageOptions) -> Storage:
+    """The storage of a source in any format."""
     source = locate(src, storage_options)
     if os.fsdecode(src).endswith(INDEX_ENDING):
         # In Hugging Face's cache an index is a link, and its shards lie beside the link, not beside its target.
@@ -161,7 +164,7 @@ def _check_options_apply(to: str, destination: Storage, **given: object) -> None
             )
 
 
-def _check_flags(**flags: object) -> None:
+def check_flags(**flags: object) -> None:
     """A string such as "false" must not pass for a yes."""
     for option, flag in flags.items():
         if flag not in (None, False, True):

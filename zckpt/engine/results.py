@@ -53,6 +53,8 @@ class LoadReport:
     padded: tuple[str, ...]
     #: All that was doubtful about the load. Each was also given as a RuntimeWarning, except in a dry run.
     warnings: tuple[str, ...] = ()
+    #: False for a source in another format, whose values were not verified by digests because it has none.
+    verified: bool = True
 
 
 def warn(text: str) -> None:
@@ -77,7 +79,8 @@ def log_load(report: LoadReport, rank: int) -> None:
     left = {kind: len(getattr(report, kind)) for kind in ("missing", "unexpected", "mismatched", "skipped", "kept")}
     log.log(
         logging.DEBUG if rank else logging.INFO,
-        "loaded %s on %d ranks (saved on %d): %d bytes on this rank in %.3f s%s",
+        "loaded %s on %d ranks (saved on %d): %d bytes on this rank in %.3f s%s%s",
         *(report.path, report.world_size, report.saved_world_size, report.bytes, report.seconds),
         "".join(f", {count} {kind}" for kind, count in left.items() if count),
+        "" if report.verified else ", not verified by digests",
     )

@@ -17,10 +17,10 @@ from zckpt.convert.state.contents import (
     warn_of_other_files,
 )
 from zckpt.convert.state.inventory import Inventory
-from zckpt.engine.chunks.fetch import SavedBuffer
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.save.commit import draft_manifest, write_arrays
+from zckpt.engine.saved.state import SavedBuffer
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.rank_copies import copy_names
 from zckpt.format.sealing import FORMAT_VERSION

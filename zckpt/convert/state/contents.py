@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,8 @@ class Stored:
     layout: Layout | None = None
     #: Raises if the source only claims to hold it. Called once the tensor is chosen, before any work is planned for it.
     require_backing: Callable[[], None] | None = None
+    #: Raises for damage that the format's own checks can find in these boxes. Called before they are read.
+    check: Callable[[Sequence[Box]], None] | None = None
 
     def __post_init__(self) -> None:
         if len(self.shape) > MAX_AXES or not all(type(size) is int and size >= 0 for size in self.shape):
@@ -104,7 +106,10 @@ class Contents:
     state: dict[Any, Any]
     step: int | None = None
     metadata: dict[Any, Any] = field(default_factory=dict)
+    #: Above 1, a load on another number of ranks needs `reshard=True`.
     world_size: int = 1
+    #: The name of the source's format, such as "safetensors".
+    format: str = "foreign"
     #: For a zckpt target. In 1.0, that a tensor has no `order` or `placements` says nothing about it.
     format_version: str = FORMAT_VERSION
     #: Recognises the tensors that an unpickled state holds in memory.

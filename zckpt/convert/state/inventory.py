@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zckpt.convert.state.contents import Contents, Labelled, RankValues, Refused, Stored, VariesByRank, log, some
+from zckpt.engine.saved.state import unreadable_node
 from zckpt.engine.state.entry_table import EntryTable
 from zckpt.engine.state.tensors import Tensor
-from zckpt.errors import UnsupportedValueError
+from zckpt.errors import CheckpointError, UnsupportedValueError
 from zckpt.format import values
 from zckpt.format.names import Keys, name_of
 from zckpt.format.rank_copies import PREFIX, Held, RankCopies
 from zckpt.format.ranks import RankList
 from zckpt.format.values import Node
+from zckpt.plan.boxes import whole
 
 
 @dataclass
@@ -52,12 +54,13 @@ class Inventory:
         return dataclasses.replace(self, tensors={name: new[tensor] for name, tensor in self.tensors.items()})
 
 
-def take_apart(contents: Contents, *, keeps_ranks: bool) -> Inventory:
+def take_apart(contents: Contents, *, keeps_ranks: bool, defers_errors: bool = False) -> Inventory:
     """Raises the error of any entry that cannot be converted, and warns of those that change.
 
-    Unless the target `keeps_ranks`, per-rank values become lists, and rank copies are left out.
+    Unless the target `keeps_ranks`, per-rank values become lists, and rank copies are left out. A load
+    `defers_errors`: it does not know yet which entries it needs, so those that cannot be read get a node that says why.
     """
-    walk = _Walk(contents, keeps_ranks)
+    walk = _Walk(contents, keeps_ranks, defers_errors)
     walk.inventory.tree = values.encode(contents.state, (), walk.encode)
     for names, text in (
         (walk.made_lists, "Only zckpt has per-rank values; these become lists with an entry per rank"),
@@ -71,13 +74,13 @@ def take_apart(contents: Contents, *, keeps_ranks: bool) -> Inventory:
 
 def check_convertible(contents: Contents) -> None:
     """Raise what `take_apart` would, without its warnings."""
-    values.encode(contents.state, (), _Walk(contents, keeps_ranks=True).encode)
+    values.encode(contents.state, (), _Walk(contents, keeps_ranks=True, defers_errors=False).encode)
 
 
 class _Walk:
     """`values.encode` goes through the plain values, and hands everything else to `encode`."""
 
-    def __init__(self, contents: Contents, keeps_ranks: bool) -> None:
+    def __init__(self, contents: Contents, keeps_ranks: bool, defers_errors: bool) -> None:
         metadata = values.encode(contents.metadata, ("metadata",))
         self._table = EntryTable[Stored](remedy="Rename it in the source, or choose a subtree without it (--subtree).")
         self.inventory = Inventory(
@@ -94,9 +97,20 @@ class _Walk:
         self.lost_classes: list[str] = []
         self._describe = contents.describe
         self._keeps_ranks = keeps_ranks
+        self._defers_errors = defers_errors
         self._by_identity: dict[Hashable, Stored] = {}
 
     def encode(self, value: Any, keys: Keys) -> Node:
+        try:
+            return self._encode(value, keys)
+        except CheckpointError as error:
+            if self._defers_errors and isinstance(value, Refused):
+                return unreadable_node(str(error))
+            if self._defers_errors and isinstance(error, UnsupportedValueError) and not isinstance(value, Stored):
+                return unreadable_node(str(error))
+            raise
+
+    def _encode(self, value: Any, keys: Keys) -> Node:
         if isinstance(value, Refused):
             raise value.error
         if isinstance(value, Stored):
@@ -110,8 +124,11 @@ class _Walk:
         return self._unpickled(value, keys)
 
     def _tensor(self, tensor: Stored, keys: Keys) -> Node:
-        if tensor.require_backing:
-            tensor.require_backing()
+        if not self._defers_errors:
+            if tensor.require_backing:
+                tensor.require_backing()
+            if tensor.check:
+                tensor.check([whole(tensor.shape)])
         return self._table.add_tensor(tensor, keys)
 
     def _tensor_with_copies(self, value: VariesByRank, keys: Keys) -> Node:

@@ -12,19 +12,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from zckpt.engine.chunks.source import BATCH_CHUNKS, Source
+from zckpt.engine.chunks.stored import BATCH_CHUNKS, StoredCheckpoint
 from zckpt.engine.state.buffers import (
     COMPRESSION_MEMORY,
     WINDOW,
-    Buffer,
-    HostBuffer,
     Piece,
     array_in,
     bytes_of,
     scratch,
 )
 from zckpt.format import compression, digests
-from zckpt.format.dtypes import Array
 from zckpt.format.index import Entry
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.boxes import Box, Span, intersect, slices, span_boxes, whole, within
@@ -73,7 +70,7 @@ class _Need(NamedTuple):
     writer: int
 
 
-def plan_reads(source: Source, wanted: Iterable[tuple[str, Sequence[Piece]]]) -> list[Read]:
+def plan_reads(source: StoredCheckpoint, wanted: Iterable[tuple[str, Sequence[Piece]]]) -> list[Read]:
     """The reads that fill these pieces of the named tensors. Only the index parts that list their chunks are read.
 
     Planning never runs far ahead of the index, so chunks that the manifest merely claims cost little.
@@ -97,7 +94,7 @@ def plan_reads(source: Source, wanted: Iterable[tuple[str, Sequence[Piece]]]) ->
     return reads + _look_up(source, needs)
 
 
-def _require_listed(source: Source, name: str, boxes: Iterable[Box]) -> None:
+def _require_listed(source: StoredCheckpoint, name: str, boxes: Iterable[Box]) -> None:
     """Raise at the first chunk that the index lacks. A padded target's boxes may reach past the tensor."""
     extent = whole(source.manifest.tensors[name].shape)
     inside = (intersect(box, extent) for box in boxes)
@@ -105,7 +102,7 @@ def _require_listed(source: Source, name: str, boxes: Iterable[Box]) -> None:
         pass
 
 
-def _look_up(source: Source, needs: list[_Need]) -> list[Read]:
+def _look_up(source: StoredCheckpoint, needs: list[_Need]) -> list[Read]:
     source.load_parts({need.writer: need.name for need in reversed(needs)})  # an error names the first tensor
     reads = []
     for name, info, pieces, stretch, writer in needs:
@@ -115,7 +112,7 @@ def _look_up(source: Source, needs: list[_Need]) -> list[Read]:
     return reads
 
 
-def whole_chunk(source: Source, name: str, entry: Entry) -> list[Read]:
+def whole_chunk(source: StoredCheckpoint, name: str, entry: Entry) -> list[Read]:
     """Reads for all of a chunk's stored bytes, bound for no buffer."""
     manifest = source.manifest
     info = manifest.tensors[name]
@@ -132,7 +129,7 @@ def _steps(start: int, stop: int, size: int, block: int) -> list[Span]:
     return [(at, min(at + step, stop)) for at in range(start, stop, step)]
 
 
-def read_stored(source: Source, read: Read, checks: Sequence[Digest] = ("sha256",)) -> memoryview:
+def read_stored(source: StoredCheckpoint, read: Read, checks: Sequence[Digest] = ("sha256",)) -> memoryview:
     """The checked bytes of one read, as they are stored."""
     start, stop = read.file_range
     with source.reading(read.entry.file, read.name) as key, source.storage.open(key, [(start, stop)]) as read_into:
@@ -143,7 +140,7 @@ def read_stored(source: Source, read: Read, checks: Sequence[Digest] = ("sha256"
     return data
 
 
-def inflate(source: Source, read: Read, frame: memoryview) -> bytes:
+def inflate(source: StoredCheckpoint, read: Read, frame: memoryview) -> bytes:
     """The bytes of a compressed chunk, from its checked frame."""
     try:
         return compression.decompress(frame, read.info.chunk_bytes)
@@ -151,14 +148,14 @@ def inflate(source: Source, read: Read, frame: memoryview) -> bytes:
         raise source.damage(read.entry.file, f"holds a chunk that cannot be inflated: {error}", read.name) from error
 
 
-def require_files(source: Source, reads: Iterable[Read]) -> None:
+def require_files(source: StoredCheckpoint, reads: Iterable[Read]) -> None:
     """Find missing and truncated files without reading them."""
     last_reads = {read.entry.file: read for read in sorted(reads, key=lambda read: read.entry.offset + read.stop)}
     for file, read in last_reads.items():
         source.require_length(file, read.entry.offset + read.stop, read.name)
 
 
-def fetch(source: Source, reads: Iterable[Read], digest: Digest, *, copy: bool) -> None:
+def fetch(source: StoredCheckpoint, reads: Iterable[Read], digest: Digest, *, copy: bool) -> None:
     """Check every block against one digest. With `copy`, also fill the buffers."""
     ordered = sorted(reads, key=lambda read: (read.entry.file, read.entry.offset + read.start))
     threads = source.threads
@@ -184,7 +181,7 @@ def _batches(reads: list[Read]) -> Iterator[list[Read]]:
         yield batch
 
 
-def _fetch_batch(source: Source, digest: Digest, copy: bool, batch: list[Read]) -> None:
+def _fetch_batch(source: StoredCheckpoint, digest: Digest, copy: bool, batch: list[Read]) -> None:
     file = batch[0].entry.file
     ranges = [read.file_range for read in batch]
     try:
@@ -204,7 +201,7 @@ def _fetch_batch(source: Source, digest: Digest, copy: bool, batch: list[Read]) 
 class _Reader:
     """One thread's reads from one file."""
 
-    def __init__(self, source: Source, read_into: ReadInto, digest: Digest, scratch: memoryview) -> None:
+    def __init__(self, source: StoredCheckpoint, read_into: ReadInto, digest: Digest, scratch: memoryview) -> None:
         self._source = source
         self._read_into = read_into
         self._digest = digest
@@ -263,7 +260,7 @@ class _Reader:
         _check(self._source, read, start, data, self._digest)
 
 
-def _check(source: Source, read: Read, start: int, data: memoryview, digest: Digest) -> None:
+def _check(source: StoredCheckpoint, read: Read, start: int, data: memoryview, digest: Digest) -> None:
     """Raise unless each block of `data`, which begins `start` bytes into the chunk, has its digest."""
     block = len(data) if source.manifest.compression else source.manifest.block_size
     expected = getattr(read.entry, digest)
@@ -286,16 +283,3 @@ def _scatter(read: Read, start: int, data: memoryview) -> None:
             if common is not None:
                 buffer = read.pieces[overlap.number].buffer
                 buffer.write(within(common, overlap.box), values[slices(within(common, slab))])
-
-
-class SavedBuffer(Buffer):
-    """A whole tensor of a checkpoint, read and verified on demand."""
-
-    def __init__(self, source: Source, name: str) -> None:
-        self._source = source
-        self._name = name
-
-    def read(self, box: Box, out: Array) -> None:
-        """Fill `out` with a box of the tensor."""
-        reads = plan_reads(self._source, [(self._name, [Piece(box, HostBuffer(out))])])
-        fetch(self._source, reads, "sha256", copy=True)

@@ -5,12 +5,12 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+import msgspec
 from msgspec import Struct
 
-from zckpt.engine.chunks.fetch import Read, fetch, plan_reads, require_files
-from zckpt.engine.chunks.source import Source, read_manifest
+from zckpt.engine.chunks.source import Source, find_manifest, read_manifest
 from zckpt.engine.load.match.findings import NOTHING_LOADED, Findings, require_match
 from zckpt.engine.load.match.matcher import Match, match_state
 from zckpt.engine.load.renaming import Rename
@@ -21,9 +21,11 @@ from zckpt.engine.ranks.failures import as_checkpoint_error, require_same, senda
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.reader.lazy_values import metadata_of
 from zckpt.engine.results import LoadReport, log_load, warn
+from zckpt.engine.saved.state import Reading, SavedState, Verify
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.capture import check_state
 from zckpt.errors import CheckpointError, PartialLoadError, StateMismatchError, UsageError, WorldSizeMismatchError
+from zckpt.format.digests import sha256
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
 
@@ -44,6 +46,9 @@ class LoadRequest:
     pad: Globs | bool = False
     dry_run: bool = False
     storage_options: StorageOptions = None
+    locate: Callable[[Path, StorageOptions], Storage] = locate
+    #: Opens a place that holds no zckpt checkpoint. Without it, such a place is an error.
+    open_foreign: Callable[[Storage], SavedState] | None = None
 
 
 class _Intent(Struct, frozen=True):
@@ -60,7 +65,8 @@ class _Intent(Struct, frozen=True):
 class _Agreed:
     storage: Storage
     selection: Selection
-    manifest: bytes
+    #: None for a source in another format.
+    manifest: bytes | None
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class _Matched:
 class _Verified:
     matched: _Matched
     #: For the state's own tensors. The new ones are filled already.
-    reads: list[Read]
+    reading: Reading
     nbytes: int
 
 
@@ -99,8 +105,8 @@ class Load:
             if not dry_run:
                 findings = self._change_state(verified, findings)
             resolve_doubts(self._team, self._adapter, matched.match, findings, is_loaded=not dry_run)
-        manifest, seconds = matched.match.source.manifest, time.perf_counter() - started
-        report = make_report(matched.url, manifest, matched.metadata, findings, self._team, verified.nbytes, seconds)
+        source, seconds = matched.match.source, time.perf_counter() - started
+        report = make_report(matched.url, source, matched.metadata, findings, self._team, verified.nbytes, seconds)
         log_load(report, self._team.rank)
         for text in () if dry_run else report.warnings:
             warn(text)
@@ -117,17 +123,20 @@ class Load:
             require_same("the path", [one.url for one in intents])
             options = [[one.reshard, one.verify, one.strict, one.dry_run] for one in intents]
             require_same("reshard, verify, strict or dry_run", options)
-            return read_manifest(storage)[1]
+            found = find_manifest(storage) if request.open_foreign else read_manifest(storage)
+            return found[1] if found else b""
 
         manifest = self._team.vote(phase, lambda: intent, read, ballot=_Intent, decision=bytes)
-        return _Agreed(storage, selection, manifest)
+        return _Agreed(storage, selection, manifest if manifest or not request.open_foreign else None)
 
     def _parse_request(self) -> tuple[Storage, Selection]:
         request = self._request
         check_state(request.state)
         if request.verify not in ("full", "fast"):
             raise UsageError(f"verify is {request.verify!r}. Use 'full' or 'fast'; every load is verified.")
-        storage = request.path if isinstance(request.path, Storage) else locate(request.path, request.storage_options)
+        storage = request.path
+        if not isinstance(storage, Storage):
+            storage = request.locate(storage, request.storage_options)
         selection = Selection(
             request.include, request.exclude, request.rename, request.cast, request.pad, strict=bool(request.strict)
         )
@@ -143,6 +152,8 @@ class Load:
             return metadata_of(source), match
 
         metadata, match = self._team.prepare("match the state", match_own)
+        if agreed.manifest is None:
+            self._require_same_source(match.source)
         outlook = gather_outlook(self._team, "match the state", match)
         backup = None
         if outlook.has_trials:
@@ -151,18 +162,38 @@ class Load:
                 backup = None
         return _Matched(agreed.storage.url, agreed.selection, metadata, match, backup, outlook)
 
-    def _open(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> Source:
-        storage = agreed.storage.committed()
-        if self._request.verify == "full":
-            storage = cleanup.enter_context(storage.spooled())
-        source = Source(storage, agreed.manifest)
+    def _open(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> SavedState:
+        if agreed.manifest is None:
+            assert self._request.open_foreign is not None
+            source = self._request.open_foreign(agreed.storage)
+        else:
+            storage = agreed.storage.committed()
+            if self._request.verify == "full":
+                storage = cleanup.enter_context(storage.spooled())
+            source = Source(storage, agreed.manifest)
         saved, size = source.manifest.world_size, self._team.size
-        if saved != size and not self._request.reshard:
+        if source.has_ranks and saved != size and not self._request.reshard:
+            offline = f", or run `zckpt reshard SRC DST --world-size {size}`" if isinstance(source, Source) else ""
             raise WorldSizeMismatchError(
                 f"The checkpoint at {agreed.storage.url} was saved with world size {saved}, and this job has world "
-                f"size {size}. Pass reshard=True to load it anyway, or run `zckpt reshard SRC DST --world-size {size}`."
+                f"size {size}. Pass reshard=True to load it anyway{offline}."
             )
         return source
+
+    def _require_same_source(self, source: SavedState) -> None:
+        """Each rank has opened a foreign source by itself, and may have found another one at the same path."""
+        manifest = source.manifest
+        own = sha256(msgspec.json.encode([manifest.state, manifest.tensors, manifest.parts]))
+
+        def compare(digests: list[str]) -> None:
+            others = [rank for rank, digest in enumerate(digests) if digest != digests[0]]
+            if others:
+                raise CheckpointError(
+                    f"Rank {others[0]} finds other contents at {source.url} than rank 0. Give all ranks the same "
+                    "files, and do not change them during the load."
+                )
+
+        self._team.vote("compare the sources", lambda: own, compare, ballot=str)
 
     def _verify(self, matched: _Matched) -> _Verified:
         """All that can fail without running an object's own load: the match, and the digests."""
@@ -171,24 +202,16 @@ class Load:
         idle = set(matched.selection.include.texts) - set(findings.used_patterns)
         if idle and matched.selection.strict:
             raise StateMismatchError(f"include={sorted(idle)} matches nothing in the state. Check the spelling.")
-        reads = plan_reads(source, [(target.saved_name, target.pieces) for target in match.targets.in_place])
-        fresh_reads = plan_reads(source, match.fresh.wanted)
+        in_place = source.plan([(target.saved_name, target.pieces) for target in match.targets.in_place])
+        fresh = source.plan(match.fresh.wanted)
         if not self._request.dry_run:
+            verify = cast(Verify, self._request.verify)
             match.targets.shared_memory.require_agreement()
-            self._check_digests(source, reads, fresh_reads)
+            fresh.fill(verify)  # nobody sees the new tensors yet
+            in_place.check(verify)
             with self._adapter.rng_preserved():
                 match.fresh.build()
-        return _Verified(matched, reads, sum(read.stop - read.start for read in (*reads, *fresh_reads)))
-
-    def _check_digests(self, source: Source, reads: list[Read], fresh_reads: list[Read]) -> None:
-        """Nobody sees the new tensors yet, so they are filled in the same pass."""
-        if self._request.verify == "full":
-            fetch(source, fresh_reads, "sha256", copy=True)
-            fetch(source, reads, "sha256", copy=False)
-        else:
-            fetch(source, fresh_reads, "xxh3", copy=True)
-            if not source.storage.remote:
-                require_files(source, reads)
+        return _Verified(matched, in_place, in_place.nbytes + fresh.nbytes)
 
     def _rehearse(self, matched: _Matched) -> Findings:
         """Where a refusal is to be expected and could not be undone, bring it about now."""
@@ -237,7 +260,7 @@ class Load:
     def _copy(self, verified: _Verified) -> None:
         match = verified.matched.match
         try:
-            fetch(match.source, verified.reads, "xxh3", copy=True)
+            verified.reading.copy()
         finally:
             self._adapter.touched([target.tensor for target in match.targets.in_place])
 

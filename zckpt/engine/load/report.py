@@ -11,8 +11,8 @@ from zckpt.engine.load.match.matcher import Match
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.ranks.votes import Pooled
 from zckpt.engine.results import LoadReport
+from zckpt.engine.saved.state import SavedState
 from zckpt.engine.state.adapter import Adapter
-from zckpt.format.manifest import Manifest
 
 
 class Outlook(Struct, frozen=True):
@@ -67,14 +67,14 @@ def resolve_doubts(team: Team, adapter: Adapter, match: Match, findings: Finding
 
 
 def make_report(
-    url: str, manifest: Manifest, metadata: dict[Any, Any], findings: Findings, team: Team, nbytes: int, seconds: float
+    url: str, source: SavedState, metadata: dict[Any, Any], findings: Findings, team: Team, nbytes: int, seconds: float
 ) -> LoadReport:
     """The report for the findings of all ranks."""
     return LoadReport(
         path=url,
-        step=manifest.step,
+        step=source.manifest.step,
         metadata=metadata,
-        saved_world_size=manifest.world_size,
+        saved_world_size=source.manifest.world_size,
         world_size=team.size,
         bytes=nbytes,
         seconds=seconds,
@@ -86,6 +86,7 @@ def make_report(
         cast=_distinct(*findings.cast),
         padded=_distinct(*findings.padded),
         warnings=_distinct(*warnings_of(findings)),
+        verified=source.has_digests,
     )
 
 

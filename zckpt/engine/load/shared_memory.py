@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zckpt.engine.chunks.fetch import SavedBuffer, fetch, plan_reads
-from zckpt.engine.chunks.source import Source
+from zckpt.engine.saved.state import SavedBuffer, SavedState
 from zckpt.engine.state.buffers import Buffer, CastBuffer, HostBuffer, Piece, bytes_of, copy_of, digest_of
 from zckpt.engine.state.footprints import overlapping_groups
 from zckpt.engine.state.tensors import Tensor
@@ -47,7 +46,7 @@ class _Part(NamedTuple):
 class SharedMemory:
     """Hears of each tensor that a load is to fill, and then checks them together."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SavedState) -> None:
         self._source, self._tensors = source, source.manifest.tensors
         #: The saved name that each tensor is filled from, by its identity.
         self._filled_from: dict[Hashable, str] = {}
@@ -129,7 +128,7 @@ class SharedMemory:
             if saved_dtype != part.dtype:
                 buffer = CastBuffer(buffer, part.dtype, saved_dtype)
             wanted[part.saved_name].append(Piece(part.box, buffer))
-        fetch(self._source, plan_reads(self._source, wanted.items()), "sha256", copy=True)
+        self._source.plan(wanted.items()).fill()
         return arrays
 
 

@@ -13,6 +13,7 @@ from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader import claims, display, zarr_tree
 from zckpt.engine.reader.lazy import LazyArray
 from zckpt.engine.reader.lazy_values import ReadingDecoder, metadata_of
+from zckpt.engine.saved.state import SavedState
 from zckpt.errors import UsageError
 from zckpt.format.dtypes import Array
 from zckpt.format.layouts import FlatLayout, Layout
@@ -66,7 +67,8 @@ class Checkpoint(Mapping[str, LazyArray]):
         path: Its folder or URL.
         world_size: The number of ranks that it belongs to.
         step: The step that the save was given, or None.
-        format_version: The version of the format that it was written in, such as "1.1".
+        format_version: The version of the format that it was written in, such as "1.1". For a source in another
+            format, that format's name.
 
     Raises:
         CorruptCheckpointError: From whatever reads, if a file that it needs is missing or damaged.
@@ -78,14 +80,14 @@ class Checkpoint(Mapping[str, LazyArray]):
             print(name, array.shape, array.dtype)
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SavedState) -> None:
         self._source = source
         self._manifest = source.manifest
         self._tensors = source.manifest.state_tensors()
-        self.path = source.storage.url
+        self.path = source.url
         self.world_size = source.manifest.world_size
         self.step = source.manifest.step
-        self.format_version = source.manifest.format_version
+        self.format_version = source.manifest.format_version if isinstance(source, Source) else source.format
 
     @functools.cached_property
     def metadata(self) -> dict[Any, Any]:
@@ -235,7 +237,7 @@ class Checkpoint(Mapping[str, LazyArray]):
         """
         from zckpt.engine.reader.zarr_store import open_group  # zarr is slow to import
 
-        return open_group(self._source)
+        return open_group(self._as_zarr())
 
     def references(self) -> dict[str, Any]:
         """Kerchunk references to the chunks, through which stock zarr and fsspec read even a packed checkpoint.
@@ -248,7 +250,12 @@ class Checkpoint(Mapping[str, LazyArray]):
         Example:
             group = zarr.open_group("reference://arrays", mode="r", storage_options={"fo": ckpt.references()})
         """
-        return zarr_tree.references(self._source)
+        return zarr_tree.references(self._as_zarr())
+
+    def _as_zarr(self) -> Source:
+        if not isinstance(self._source, Source):
+            raise UsageError(f"{self.path} is not a zckpt checkpoint, so it has no Zarr arrays. Convert it first.")
+        return self._source
 
     def __repr__(self) -> str:
         size = display.size(self._manifest.tensor_bytes())

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from zckpt.engine.chunks.source import Source
+from zckpt.engine.saved.state import SavedState
 from zckpt.errors import CorruptCheckpointError
 from zckpt.format.index import Entry
 from zckpt.format.layouts import count_owners
@@ -38,9 +39,9 @@ def check_before_allocating(source: Source, name: str) -> None:
         _require_files(source, name)
 
 
-def check_before_listing_regions(source: Source, name: str) -> None:
+def check_before_listing_regions(source: SavedState, name: str) -> None:
     """For a caller that goes through the tensor's regions and owners. Raises CorruptCheckpointError."""
-    if _has_many_owners(source, name):
+    if isinstance(source, Source) and _has_many_owners(source, name):
         _require_files(source, name)
 
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from zckpt.engine.chunks.fetch import fetch, plan_reads
-from zckpt.engine.chunks.source import Source
+from zckpt.engine.saved.state import SavedState
 from zckpt.engine.state.buffers import Buffer, HostBuffer, Piece
 from zckpt.errors import CheckpointError
 from zckpt.format.dtypes import Array, carrier, numpy_dtype
@@ -20,7 +19,7 @@ from zckpt.plan.boxes import Box, shape_of, slices
 from zckpt.plan.indexing import Patch, plan_gather
 
 
-def read_index(source: Source, name: str, index: Any) -> Any:
+def read_index(source: SavedState, name: str, index: Any) -> Any:
     """What `tensor[index]` is in numpy: a scalar, or a new array in C order."""
     info = source.manifest.tensors[name]
     elements_per_block = source.manifest.block_of(info) // info.itemsize
@@ -34,7 +33,7 @@ def read_index(source: Source, name: str, index: Any) -> Any:
         raise CheckpointError(f"{nbytes:,} bytes of {name!r} do not fit in memory. Read slices.") from error
 
     pieces = [Piece(patch.box, _buffer_for(patch, gathered)) for patch in plan.patches()]
-    fetch(source, plan_reads(source, [(name, pieces)]), "sha256", copy=True)
+    source.plan([(name, pieces)]).fill()
 
     result = gathered.view(numpy_dtype(info.dtype))[plan.index]
     if isinstance(result, np.ndarray) and not result.flags.c_contiguous:

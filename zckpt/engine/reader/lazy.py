@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader.gather import read_index
 from zckpt.engine.reader.operators import ArrayOperators
+from zckpt.engine.saved.state import SavedState
 from zckpt.format.dtypes import Array, numpy_dtype
 
 # Iteration reads about this much at a time.
@@ -20,13 +20,14 @@ class LazyArray(ArrayOperators):
     """A tensor of an open checkpoint, which is read when its values are needed. Get one from a `Checkpoint`.
 
     Indexing reads only the blocks that hold the picked elements. Operators, ufuncs and `np.asarray` read all of it,
-    each time. Every read checks SHA-256 digests, and gives what numpy would for the saved array. An array that is read
-    is new and in C order, whatever order the tensor had in memory. Nothing can be written: assignment, `+=` and `out=`
-    raise TypeError.
+    each time. Every read from a zckpt checkpoint checks SHA-256 digests, and gives what numpy would for the saved
+    array. An array that is read is new and in C order, whatever order the tensor had in memory. Nothing can be written:
+    assignment, `+=` and `out=` raise TypeError.
 
     Attributes:
         name: The tensor's name in the checkpoint.
-        path: Its Zarr array's folder, seen from the checkpoint's. A packed checkpoint has no such folder.
+        path: Its Zarr array's folder, seen from the checkpoint's. A packed checkpoint has no such folder, nor has
+            a source in another format.
         chunks: The shape of its chunks.
         shape, ndim, size, nbytes: As in numpy.
 
@@ -40,7 +41,7 @@ class LazyArray(ArrayOperators):
         zeros = np.sum(weight == 0)
     """
 
-    def __init__(self, source: Source, name: str) -> None:
+    def __init__(self, source: SavedState, name: str) -> None:
         self._source = source
         self._info = source.manifest.tensors[name]
         self.name = name

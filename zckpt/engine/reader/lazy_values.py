@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader.lazy import LazyArray
+from zckpt.engine.saved.state import SavedState
 from zckpt.format.registry import BY_NAME, Opaque, rebuild
 from zckpt.format.values import Decoder, Node, references, tag_of
 
 
-def metadata_of(source: Source) -> dict[Any, Any]:
+def metadata_of(source: SavedState) -> dict[Any, Any]:
     """The dict that the save was given as `metadata`."""
     return dict(ReadingDecoder(source).decode(source.manifest.metadata))
 
@@ -17,7 +17,7 @@ def metadata_of(source: Source) -> dict[Any, Any]:
 class ReadingDecoder(Decoder):
     """Turns nodes into the values of `Checkpoint.state`. It reads no file itself."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SavedState) -> None:
         self._source = source
 
     def tensor(self, name: str) -> LazyArray:
@@ -31,7 +31,7 @@ class ReadingDecoder(Decoder):
     def object(self, name: str, value: Any) -> Any:
         """An object is rebuilt if its type is registered, and otherwise stays opaque."""
         if name in BY_NAME:
-            return rebuild(name, value, self._source.storage.url)
+            return rebuild(name, value, self._source.url)
         return Opaque(name, value)
 
     def decode(self, node: Node, depth: int = 0) -> Any:
@@ -51,7 +51,7 @@ class _RankValues(Sequence[Any]):
     It equals any sequence of equal items. Like a lazy array, it hashes by identity.
     """
 
-    def __init__(self, source: Source, name: str, world_size: int) -> None:
+    def __init__(self, source: SavedState, name: str, world_size: int) -> None:
         self._source = source
         self._name = name
         self._ranks = range(world_size)

@@ -118,5 +118,10 @@ def references(source: Source) -> dict[str, Any]:
         refs[f"{ARRAYS}/{document_key(path)}"] = tree.document(name, source.manifest.compression).decode()
         if name is not None:
             for _, entry in source.entries(name):
-                refs[f"{ARRAYS}/{chunk_key(path, entry.chunk)}"] = [source.url(entry.file), entry.offset, entry.length]
+                key = f"{ARRAYS}/{chunk_key(path, entry.chunk)}"
+                refs[key] = [
+                    source.url_of(entry.file),
+                    entry.offset,
+                    entry.length,
+                ]
     return {"version": 1, "refs": refs}

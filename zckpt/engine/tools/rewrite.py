@@ -16,11 +16,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from zckpt.engine.chunks.fetch import SavedBuffer
 from zckpt.engine.chunks.source import Source, read_manifest
 from zckpt.engine.chunks.writer import Encoding, pack_batches, write_part
 from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.save.commit import Draft, check_rank_values, draft_manifest, write_arrays, write_checkpoint
+from zckpt.engine.saved.state import SavedBuffer
 from zckpt.engine.tools.transfer import (
     Contents,
     Transfer,

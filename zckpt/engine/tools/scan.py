@@ -1,7 +1,7 @@
 """Go through saved tensors a window at a time, so that memory does not grow with their size."""
 
-from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader.gather import read_index
+from zckpt.engine.saved.state import SavedState
 from zckpt.format.dtypes import Array
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.boxes import Box, Index, chunk_box, shape_of, shifted, slabs, slices
@@ -18,7 +18,7 @@ def chunk_windows(info: TensorInfo, index: Index) -> list[Box]:
     return [shifted(slab, box) for slab in slabs(shape_of(box), WINDOW_BYTES // info.itemsize)]
 
 
-def read_flat(source: Source, name: str, box: Box) -> Array:
+def read_flat(source: SavedState, name: str, box: Box) -> Array:
     """The verified elements of a box, in C order."""
     values: Array = read_index(source, name, slices(box))
     return values.reshape(-1)

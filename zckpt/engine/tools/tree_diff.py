@@ -13,8 +13,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader.display import key_text
+from zckpt.engine.saved.state import SavedState
 from zckpt.engine.tools.distance import Distance
 from zckpt.format.manifest import Manifest
 from zckpt.format.names import parents
@@ -58,7 +58,7 @@ class TreeDiff:
     tensor_pairs: dict[str, TensorPair] = field(default_factory=dict)
 
 
-def diff_trees(a: Source, b: Source) -> TreeDiff:
+def diff_trees(a: SavedState, b: SavedState) -> TreeDiff:
     """Compare the steps, the metadata and the states. No chunk is read."""
     found = TreeDiff()
     _Walk(a, b, "step", found).compare("step", a.manifest.step, b.manifest.step)
@@ -77,7 +77,7 @@ def tensor_node(name: str) -> Node:
 class _Walk:
     """Compares one section, and adds to `found`. A `name` of None stands for the section's root."""
 
-    def __init__(self, a: Source, b: Source, section: Section, found: TreeDiff) -> None:
+    def __init__(self, a: SavedState, b: SavedState, section: Section, found: TreeDiff) -> None:
         self._a = a
         self._b = b
         self._section = section
@@ -133,8 +133,8 @@ class _Walk:
     def _compare_per_rank(self, name: str | None, a: Node, b: Node) -> None:
         if a["world_size"] != b["world_size"]:
             self._note(name, "ranks", a, b)
-        # Only a rank with a part has values. The world size is a mere claim, and may be a million.
-        ranks = {part.rank for part in (*self._a.manifest.parts, *self._b.manifest.parts)}
+        # The world size is a mere claim, and may be a million.
+        ranks = {*self._a.ranks_with_values(), *self._b.ranks_with_values()}
         for rank in sorted(ranks):
             if rank < min(a["world_size"], b["world_size"]):
                 value_a = self._a.rank_values(rank, a["name"]).get(a["name"], _ABSENT)

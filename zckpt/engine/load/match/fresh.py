@@ -6,6 +6,7 @@ from typing import Any
 
 from zckpt.engine.load.match.finish import Finish, giving
 from zckpt.engine.load.match.saved import SavedTree
+from zckpt.engine.saved.state import UNREADABLE
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.buffers import Piece
 from zckpt.errors import UnsupportedValueError
@@ -74,6 +75,8 @@ class _Planner(Decoder):
         return super().key(node, depth)
 
     def object(self, name: str, value: Any) -> None:
+        if name == UNREADABLE:
+            raise UnsupportedValueError(f"{self._name!r} holds an entry that cannot be loaded. {value}")
         if name not in BY_NAME:
             remedy = "Import torch" if name.startswith("torch.") else "Register it with zckpt.register_type"
             raise UnsupportedValueError(

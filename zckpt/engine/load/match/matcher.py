@@ -23,7 +23,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from zckpt.engine.chunks.source import Source
 from zckpt.engine.load.match import containers, per_rank
 from zckpt.engine.load.match.doubts import Doubts
 from zckpt.engine.load.match.findings import Findings
@@ -33,9 +32,10 @@ from zckpt.engine.load.match.kinds import is_irreplaceable, loads_in_place, unkn
 from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
 from zckpt.engine.load.match.saved import ABSENT, SavedTree, has_tensors, saved_kind
 from zckpt.engine.load.match.targets import Targets, has_shape
-from zckpt.engine.load.renaming import rename_for_state
+from zckpt.engine.load.placing import tree_for_state
 from zckpt.engine.load.selection import Selection
 from zckpt.engine.load.trials import Refusals, StateBackup, Trial, Witness
+from zckpt.engine.saved.state import SavedState, why_unreadable
 from zckpt.engine.state.adapter import Adapter, registered_contents
 from zckpt.engine.state.holders import Holder
 from zckpt.engine.state.tensors import Tensor
@@ -48,7 +48,7 @@ from zckpt.format.values import Node, elements, empty_mapping, entries, tag_of
 class Match:
     """One rank's plan for a load."""
 
-    source: Source
+    source: SavedState
     findings: Findings
     #: The names that this rank's state has.
     claimed: set[str]
@@ -63,12 +63,11 @@ class Match:
     finish: Finish
 
 
-def match_state(state: dict[Any, Any], source: Source, adapter: Adapter, selection: Selection, rank: int) -> Match:
+def match_state(state: dict[Any, Any], source: SavedState, adapter: Adapter, selection: Selection, rank: int) -> Match:
     """Plan the load of a state on one rank."""
     adapter.scan(state, ())
-    findings, root = Findings(), source.manifest.state
-    if selection.rename:
-        root, findings.warnings = rename_for_state(root, selection.rename, state, adapter)
+    findings = Findings()
+    root, findings.warnings = tree_for_state(source.manifest.state, state, adapter, selection)
     return Matcher(SavedTree(source, root, rank, adapter.world_size), adapter, selection, findings).plan(state)
 
 
@@ -124,6 +123,9 @@ class Matcher(Matching):
         self.claimed.add(place.name)
         if place.name in self.selection.exclude:
             return self.skip(target, place.name)
+        reason = why_unreadable(node)
+        if reason is not None and self.selection.takes(place.name):
+            return self.mismatch(target, place.name, f"cannot be loaded. {reason}")
         if isinstance(target, RngState):
             return self._match_rng(target, node, place)
         if isinstance(target, PerRank):

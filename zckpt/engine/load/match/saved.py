@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import Any
 
-from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader.lazy_values import ReadingDecoder
+from zckpt.engine.saved.state import SavedState
 from zckpt.format import rank_copies
 from zckpt.format.layouts import FlatLayout
 from zckpt.format.manifest import TensorInfo
@@ -19,7 +19,7 @@ ABSENT: Any = object()
 class SavedTree:
     """The saved state as one rank of a job of `world_size` ranks sees it."""
 
-    def __init__(self, source: Source, root: Node, rank: int, world_size: int) -> None:
+    def __init__(self, source: SavedState, root: Node, rank: int, world_size: int) -> None:
         self.source, self.root = source, root
         self._rank, self._world_size = rank, world_size
         self._children: dict[Keys, dict[Hashable, Node]] = {}
@@ -60,9 +60,8 @@ class SavedTree:
 
     def all_values(self, node: Node, needed_for: str) -> list[Node]:
         """Every saving rank's value of a per-rank node; None for one that saved none."""
-        ranks = range(node["world_size"])
-        self.source.load_parts({part.rank: needed_for for part in self.source.manifest.parts if part.rank in ranks})
-        return [self.source.rank_values(rank, needed_for).get(node["name"]) for rank in ranks]
+        by_rank = self.source.values_of_ranks(node["world_size"], needed_for)
+        return [by_rank.get(rank, {}).get(node["name"]) for rank in range(node["world_size"])]
 
     def peek(self, node: Node) -> Any:
         """A node's value, with lazy arrays for its tensors. For the few values that the match itself depends on."""
