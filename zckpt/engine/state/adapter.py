@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from zckpt.engine.ranks.communicator import Communicator, Solo
+from zckpt.engine.state.footprints import Footprint
 from zckpt.engine.state.holders import Accessors, Backup, Holder, has_state_dict
-from zckpt.engine.state.tensors import Tensor, describe_array, describe_shard
-from zckpt.engine.state.wrappers import FlatShard, Shard
+from zckpt.engine.state.tensors import Tensor, describe_array, describe_shard, unsupported
+from zckpt.engine.state.wrappers import FlatShard, Shard, located, locator_of
 from zckpt.errors import UsageError
 from zckpt.format.dtypes import numpy_dtype
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import Keys
 from zckpt.format.registry import registration_of
+from zckpt.plan.boxes import volume
 
 #: Most values of a state are of these types, and need no second look.
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -34,20 +36,32 @@ class Adapter:
         """The description of a tensor; None for any other value. `name` is for errors."""
         if isinstance(value, Tensor):
             return value
-        if isinstance(value, Shard | FlatShard):
-            return describe_shard(value, name, self.tensor)
+        shard = located(value, name)
+        if isinstance(shard, Shard | FlatShard):
+            tensor = describe_shard(shard, name, self.tensor)
+            tensor.value = value
+            return tensor
         return describe_array(value, name)
 
     def is_tensor(self, value: Any) -> bool:
         """Whether `tensor` would describe the value, or refuse it."""
-        return isinstance(value, Tensor | Shard | FlatShard | np.ndarray)
+        return isinstance(value, Tensor | Shard | FlatShard | np.ndarray) or locator_of(value) is not None
 
     def is_distributed(self, tensor: Any) -> bool:
         """As the tensor's description would say, without the cost of making one."""
-        return isinstance(tensor, Shard | FlatShard) or (isinstance(tensor, Tensor) and tensor.is_distributed)
+        if isinstance(tensor, Tensor):
+            return tensor.is_distributed
+        return isinstance(tensor, Shard | FlatShard) or locator_of(tensor) is not None
 
     def require_loadable(self, tensor: Any, name: str, is_loaded: Callable[[str], bool]) -> None:
         """Refuse a tensor that would not keep what a load writes. `is_loaded` says which names the load takes."""
+        if locator_of(tensor) is None:
+            return
+        # While both results are alive, copies cannot have the same addresses.
+        first, second = self.tensor(tensor, name), self.tensor(tensor, name)
+        if _footprints(first) != _footprints(second):
+            what = f"a {type(tensor).__qualname__} that its function locates in a copy"
+            raise unsupported(name, what, "Have the function return the object's own memory, or views of it")
 
     def holder(self, value: Any) -> Holder | None:
         """The holder of a stateful object; None for any other value."""
@@ -112,6 +126,11 @@ def registered_contents(value: Any) -> Any:
         with contextlib.suppress(Exception):
             return registration.encode(value)
     return None
+
+
+def _footprints(tensor: Tensor | None) -> list[Footprint | None]:
+    assert tensor is not None
+    return [buffer.footprint() for box, buffer in tensor.pieces if volume(box)]
 
 
 def _without_arrays(value: Any) -> Any:

@@ -13,7 +13,7 @@ from zckpt.engine.load.match.matching import Matching
 from zckpt.engine.state.adapter import SCALARS, Adapter, registered_contents
 from zckpt.engine.state.holders import Accessors, Backup, Holder, has_state_dict
 from zckpt.engine.state.tensors import Tensor
-from zckpt.engine.state.wrappers import FlatShard, PerRank, Shard
+from zckpt.engine.state.wrappers import FlatShard, PerRank, Shard, located, locator_of
 from zckpt.errors import UnsupportedValueError
 from zckpt.format.limits import MAX_DEPTH
 from zckpt.format.manifest import TensorInfo
@@ -26,10 +26,13 @@ from zckpt.torch.state.modules.holder import ModuleHolder
 from zckpt.torch.state.objects import ObjectHolder
 from zckpt.torch.state.optimizers.holder import OptimizerHolder, optimizer_holder
 from zckpt.torch.state.roles import Role
+from zckpt.torch.state.subclass_holder import SubclassHolder
 from zckpt.torch.tensors import frameworks
 from zckpt.torch.tensors.allocate import empty_as_saved
 from zckpt.torch.tensors.describe import Describer, is_dtensor
 from zckpt.torch.tensors.memory import storage_key
+from zckpt.torch.tensors.subclasses import torchao
+from zckpt.torch.tensors.subclasses.inner import is_subclass, local_part
 
 
 class TorchAdapter(Adapter):
@@ -54,7 +57,9 @@ class TorchAdapter(Adapter):
         if type(value) in SCALARS or id(value) in self._seen or len(keys) >= MAX_DEPTH:
             return
         self._seen[id(value)] = value
-        if isinstance(value, torch.Tensor | Shard | FlatShard):
+        if locator_of(value) is not None:
+            self.scan(located(value, name_of(keys)), keys)
+        elif isinstance(value, torch.Tensor | Shard | FlatShard):
             self._note_loose_parameter(value, keys)
         elif isinstance(value, nn.Module):
             self._module_holder(value, keys)
@@ -102,19 +107,20 @@ class TorchAdapter(Adapter):
         return None
 
     def is_tensor(self, value: Any) -> bool:
-        if isinstance(value, torch.Tensor):
-            return type(value) not in BY_TYPE
+        if isinstance(value, torch.Tensor) and locator_of(value) is None:
+            return type(value) not in BY_TYPE and not is_subclass(value)
         return super().is_tensor(value)
 
     def is_distributed(self, tensor: Any) -> bool:
         return is_dtensor(tensor) or internals.is_sharded_tensor(tensor) or super().is_distributed(tensor)
 
     def tensor(self, value: Any, name: str) -> Tensor | None:
-        if isinstance(value, torch.Tensor):
-            return None if type(value) in BY_TYPE else self._describer.describe(value, name)
+        if isinstance(value, torch.Tensor) and locator_of(value) is None:
+            return self._describer.describe(value, name) if self.is_tensor(value) else None
         return super().tensor(value, name)
 
     def require_loadable(self, tensor: Any, name: str, is_loaded: Callable[[str], bool]) -> None:
+        super().require_loadable(tensor, name, is_loaded)
         keeper = self._master_keeper(tensor)
         if keeper is None or any(map(is_loaded, self._names_with_masters)):
             return
@@ -136,6 +142,8 @@ class TorchAdapter(Adapter):
             return self._module_holder(value, ())
         if isinstance(value, torch.optim.Optimizer):
             return self._optimizer_holder(value)
+        if is_subclass(value) and locator_of(value) is None:
+            return SubclassHolder(value)
         if isinstance(value, torch.Generator):
             return Accessors(value.get_state, value.set_state)
         if isinstance(value, internals.loaded("torchdata.stateful_dataloader", "StatefulDataLoader")):
@@ -159,12 +167,12 @@ class TorchAdapter(Adapter):
         """Let autograd notice the change, as it would after `copy_`."""
         plain = []
         for tensor in tensors:
-            held = tensor.value.local if isinstance(tensor.value, Shard | FlatShard) else tensor.value
+            value = located(tensor.value, "a tensor")
+            held = value.local if isinstance(value, Shard | FlatShard) else value
             for one in held if isinstance(held, list | tuple) else [held]:
-                if is_dtensor(one):
-                    plain.append(internals.local_tensor(one))
-                elif isinstance(one, torch.Tensor) and not internals.is_sharded_tensor(one):
-                    plain.append(one)
+                if isinstance(one, torch.Tensor) and not internals.is_sharded_tensor(one):
+                    plain.append(local_part(one))
+                    torchao.forget_derived(plain[-1])
         torch.autograd.graph.increment_version([one for one in plain if not one.is_inference()])
 
     def rng_state(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from zckpt.engine.state.adapter import SCALARS, Adapter
 from zckpt.engine.state.holders import has_state_dict
 from zckpt.torch import internals
 from zckpt.torch.tensors.memory import plain_part, storage_key
+from zckpt.torch.tensors.subclasses.inner import inner_tensors, is_subclass, local_part
 
 Undo = Callable[[], object]
 
@@ -53,6 +54,8 @@ class ObjectBackup:
 
     def _note(self, value: Any) -> list[Any]:
         """Returns the values inside it."""
+        if is_subclass(value):
+            return list(inner_tensors(local_part(value)).values())
         if isinstance(value, torch.Tensor):
             self._note_tensor(value)
         elif isinstance(value, np.ndarray) and value.flags.writeable:

@@ -10,6 +10,7 @@ from zckpt.format.manifest import TensorInfo
 from zckpt.plan.boxes import Index
 from zckpt.torch.tensors.describe import DTYPES
 from zckpt.torch.tensors.placements import local_boxes, local_shape, split_axes
+from zckpt.torch.tensors.subclasses.inner import local_part, with_local
 
 
 def empty(shape: Index, order: Index, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
@@ -20,6 +21,14 @@ def empty(shape: Index, order: Index, dtype: torch.dtype, device: torch.device |
 def empty_as_saved(info: TensorInfo, device: torch.device | str) -> torch.Tensor:
     """A plain tensor with a saved one's shape, dtype and order in memory."""
     return empty(info.shape, info.order, DTYPES[info.dtype], device)
+
+
+def plain_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor that is laid out as a parameter is. It is plain, even if the parameter is quantized."""
+    local = local_part(param)
+    if not hasattr(local, "__tensor_flatten__"):
+        return torch.empty_like(param, dtype=dtype, requires_grad=False)
+    return with_local(param, torch.empty(local.shape, dtype=dtype, device=local.device))
 
 
 def empty_dtensor(shape: Index, order: Index, dtype: torch.dtype, like: Any, placements: Sequence[Any]) -> torch.Tensor:

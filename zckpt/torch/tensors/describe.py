@@ -1,5 +1,6 @@
 """Torch tensors of every kind, as the engine's tensors."""
 
+import dataclasses
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from zckpt.torch import internals
 from zckpt.torch.tensors import frameworks
 from zckpt.torch.tensors.device import BITS, DeviceBuffer
 from zckpt.torch.tensors.placements import LocalBox, local_boxes, local_shape, split_axes
+from zckpt.torch.tensors.subclasses import torchao
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -51,6 +53,8 @@ class Describer:
                 return self._describe_dtensor(value, name)
             if internals.is_sharded_tensor(value):
                 return _describe_sharded_tensor(value, name)
+            if torchao.unwrapped(value) is not value:
+                return dataclasses.replace(self.describe(torchao.unwrapped(value), name), value=value)
         dtype = _checked_dtype(value, name)
         shape, strides = tuple(value.shape), value.stride()
         identity: Hashable = id(value)
@@ -60,7 +64,7 @@ class Describer:
         return Tensor.whole(dtype, shape, buffer, library="torch", order=order, identity=identity, value=value)
 
     def _describe_dtensor(self, value: Any, name: str) -> Tensor:
-        local = internals.local_tensor(value)
+        local = torchao.unwrapped(internals.local_tensor(value))
         dtype = _checked_dtype(local, name)
         sharding = self._sharding(value, name)
         shape, strides = tuple(local.shape), local.stride()
@@ -142,7 +146,7 @@ def _check_subclass(value: torch.Tensor, name: str) -> None:
         and cls.__torch_function__ is nn.Parameter.__torch_function__
     )
     if not is_plain_parameter:
-        remedy = "Convert it to plain tensors, or register it with zckpt.register_type"
+        remedy = "Convert it to plain tensors, give it __tensor_flatten__, or register it with zckpt.register_type"
         raise unsupported(name, f"a tensor of the subclass {cls.__qualname__}", remedy)
     frameworks.require_real_values(value, name)
 

@@ -9,12 +9,13 @@ from torch import nn
 
 from zckpt.torch import internals
 from zckpt.torch.tensors.describe import is_dtensor
+from zckpt.torch.tensors.subclasses import torchao
+from zckpt.torch.tensors.subclasses.inner import inner_tensors, is_subclass, local_part, rebuilt
 
 
 def plain_part(value: Any) -> torch.Tensor | None:
     """The tensor, or a DTensor's local one, if that has strided memory of its own. None for anything else."""
-    if is_dtensor(value):
-        value = internals.local_tensor(value)
+    value = torchao.unwrapped(local_part(value))
     if not isinstance(value, torch.Tensor) or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     if nn.parameter.is_lazy(value) or internals.is_sharded_tensor(value):
@@ -24,6 +25,8 @@ def plain_part(value: Any) -> torch.Tensor | None:
 
 def storage_key(value: Any) -> Hashable:
     """Equal for tensors that are views of one allocation. None for a value that has none."""
+    if is_subclass(value):
+        return storage_key(next(iter(inner_tensors(local_part(value)).values()), None))
     plain = plain_part(value)
     if plain is None or not plain.untyped_storage().data_ptr():
         return None
@@ -37,6 +40,10 @@ def is_same_view(one: torch.Tensor, other: Any) -> bool:
         layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         return tensor.device, layout, tensor.is_conj(), tensor.is_neg()
 
+    if is_subclass(one) and type(one) is type(other) and type(local_part(one)) is type(local_part(other)):
+        ours, theirs = inner_tensors(local_part(one)), inner_tensors(local_part(other))
+        is_alike = one.shape == other.shape and ours.keys() == theirs.keys()
+        return is_alike and all(is_same_view(ours[name], theirs[name]) for name in ours)
     first, second = plain_part(one), plain_part(other)
     if first is None or second is None or is_dtensor(one) != is_dtensor(other):
         return False
@@ -76,4 +83,6 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 def detached_copy(tensor: torch.Tensor) -> torch.Tensor:
     """The same values in other memory. A tensor without plain memory is returned as it is."""
+    if is_subclass(tensor):
+        return rebuilt(tensor, detached_copy)
     return tensor if plain_part(tensor) is None else tensor.detach().clone()

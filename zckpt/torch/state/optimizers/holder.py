@@ -17,7 +17,7 @@ from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import name_of
 from zckpt.format.values import Node, class_of, entries, references
 from zckpt.torch import internals
-from zckpt.torch.state.optimizers import groups, kinds, restoring
+from zckpt.torch.state.optimizers import groups, kinds, quantized, restoring
 from zckpt.torch.state.optimizers.groups import GroupMatcher, SavedGroup, options_of
 from zckpt.torch.state.optimizers.param_state import ParamStateMatcher, share_of
 from zckpt.torch.state.roles import Role, name_parameters
@@ -102,7 +102,7 @@ class OptimizerHolder(MatchingHolder):
 
     def contents(self) -> Any:
         state = {
-            role.name: share_of(role, param, self._states[param])
+            role.name: share_of(role, param, quantized.as_saved(self._local, param, self._states[param]))
             for param in self._params
             if param in self._states
             for role in self._roles[id(param)]
@@ -209,8 +209,9 @@ class OptimizerHolder(MatchingHolder):
             options.append(loaded.finish)
             for param in group["params"]:
                 roles = [role for role in self._roles[id(param)] if role.name in wanted and not role.is_idle]
+                current = self._states.get(param)
                 own = ParamStateMatcher(
-                    matcher, param, self._states.get(param), loaded.preview, is_builtin=is_builtin, shared=shared
+                    matcher, self._local, param, current, loaded.preview, is_builtin=is_builtin, shared=shared
                 )
                 state[param] = own.match(roles, saved.states, state_place)
         general = {key: child for key, child in saved.states.items() if key not in group_matcher.group_of}

@@ -11,13 +11,17 @@ from zckpt.engine.load.match.saved import has_tensors
 from zckpt.format.dtypes import is_float
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import name_of
+from zckpt.format.subclass_nodes import header_of
 from zckpt.format.values import Node, entries, references, tag_of
 from zckpt.plan.boxes import Index
+from zckpt.torch.state import subclass_holder
+from zckpt.torch.state.optimizers import quantized
 from zckpt.torch.state.optimizers.moments import Moments
 from zckpt.torch.state.roles import Role
-from zckpt.torch.tensors.allocate import empty_as_saved
+from zckpt.torch.tensors.allocate import empty_as_saved, plain_like
 from zckpt.torch.tensors.describe import DTYPES, is_dtensor
 from zckpt.torch.tensors.placements import split_axes
+from zckpt.torch.tensors.subclasses.inner import is_subclass
 
 # In torch's optimizers these have no axes; only by name can they be told from the moments of a parameter without any.
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -57,6 +61,7 @@ class ParamStateMatcher:
     def __init__(
         self,
         matcher: Matching,
+        optimizer: Any,
         param: Any,
         current: Any,
         options: Mapping[Any, Any],
@@ -65,7 +70,7 @@ class ParamStateMatcher:
         shared: dict[str, torch.Tensor] | None,
     ) -> None:
         """`shared` collects the tensors of all parameters by their saved array, if tied ones are to stay tied."""
-        self._shared = shared
+        self._shared, self._optimizer = shared, optimizer
         self._matcher, self._param, self._current, self._is_builtin = matcher, param, current, is_builtin
         self._old: dict[Hashable, Any] = current if isinstance(current, dict) else {}
         self._is_step_on_device = bool(options.get("capturable") or options.get("fused"))
@@ -107,10 +112,14 @@ class ParamStateMatcher:
         if problem:
             matcher.mismatch(None, place.name, problem)
             return False
+        if not self._match_subclasses(state, place):
+            return False
         for key, node in state.items():
             child = place.child(key)
             if not matcher.selection.takes(child.name):
                 matcher.skip(None, child.name)
+            elif self._involves_subclass(key, node):
+                matcher.claimed.add(child.name)
             elif key in infos:
                 self._match_tensor(pairing, key, node, infos[key], child.name)
             elif key not in self._others:
@@ -118,6 +127,28 @@ class ParamStateMatcher:
                 self._finishes[key] = self._match_other(pairing, key, node, child)
             elif self._others[key] != node:
                 matcher.mismatch(None, child.name, "it differs from that of others in the same flat parameter")
+        return True
+
+    def _involves_subclass(self, key: Hashable, node: Node) -> bool:
+        """An object of a registered type, even if it is a subclass, is rebuilt by its own code."""
+        return header_of(node) is not None or (tag_of(node) == "tensor" and is_subclass(self._old.get(key)))
+
+    def _match_subclasses(self, state: dict[Hashable, Node], place: Place) -> bool:
+        """Plan the quantized moments. If one does not fit, nothing is planned, and the result is False."""
+        matcher, found = self._matcher, {}
+        for key, node in state.items():
+            name, old = place.child(key).name, self._old.get(key)
+            if not (self._involves_subclass(key, node) and matcher.selection.takes(name)):
+                continue
+            try:
+                moment = quantized.room_for(matcher, self._optimizer, self._param, key, old, node)
+                found[key] = moment, subclass_holder.pair(matcher, moment, node, name)
+            except subclass_holder.UnfitError as difference:
+                matcher.mismatch(None, name, str(difference))
+                return False
+        for key, (moment, pairs) in found.items():
+            subclass_holder.fill(matcher, pairs, is_new=moment is not self._old.get(key))
+            self._finishes[key] = giving(moment)
         return True
 
     def _pair(self, role: Role, infos: dict[Hashable, TensorInfo]) -> _Pairing:
@@ -185,8 +216,8 @@ class ParamStateMatcher:
         is_covered = pairing.role.cut is None and pairing.shape == pairing.saved_shape
         is_usable = _has_shape(old, self._param.shape) and pairing.moments.is_of_saved_kind(old, info)
         if not is_usable or (is_covered and old.dtype != dtype):
-            allocate = torch.empty_like if is_covered else torch.zeros_like
-            return allocate(self._param, dtype=dtype, requires_grad=False)
+            new = plain_like(self._param, dtype)
+            return new if is_covered else new.zero_()
         tensor: torch.Tensor = old.to(dtype, copy=bool(self._stateless))
         for role in self._stateless:
             assert role.cut is not None
@@ -225,7 +256,7 @@ class ParamStateMatcher:
         if not info.placements and saved.was_replicated(info):
             return empty_as_saved(info, self._param.device)
         if info.shape == self._param.shape and pairing.moments.follows_param(info):
-            return torch.empty_like(self._param, dtype=dtype, requires_grad=False)
+            return plain_like(self._param, dtype)
         return pairing.moments.as_saved(info, info.shape, dtype, self._param.device)
 
 

@@ -8,6 +8,7 @@ import torch
 from zckpt.torch import internals
 from zckpt.torch.state.optimizers.groups import options_of
 from zckpt.torch.tensors.describe import is_dtensor
+from zckpt.torch.tensors.subclasses.inner import is_subclass
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def _undo_casts(optimizer: Any, numbers: dict[torch.Tensor, int], saved: dict[An
 
 def _is_cast_of(live: Any, saved: Any, dtype: torch.dtype) -> bool:
     if not (torch.is_tensor(live) and torch.is_tensor(saved)) or saved.dtype == dtype or live.dtype != dtype:
+        return False
+    if is_subclass(live) or is_subclass(saved):  # a cast leaves their inner tensors as they are
         return False
     live, saved = (internals.local_tensor(one) if is_dtensor(one) else one for one in (live, saved))
     return live.shape == saved.shape and torch.allclose(live, saved.to(live), rtol=0, atol=0, equal_nan=True)
