@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,13 @@ class Adapter:
         if not info.order:
             return np.empty(info.shape, dtype)
         return np.empty([info.shape[axis] for axis in info.order], dtype).transpose(np.argsort(info.order))
+
+    def with_memory(self, state: Any, device: Any, *, keep: bool) -> contextlib.AbstractContextManager[None]:
+        """Give the state's meta tensors memory on `device`. They lose it again after an error, or without `keep`."""
+        raise UsageError(f"device is {device!r}, but torch is not in use. It is only for meta tensors: leave it out.")
+
+    def require_filled(self, targets: Iterable[Tensor]) -> None:
+        """Refuse a load that fills just these tensors entirely, if it would leave garbage in memory given here."""
 
     def plan_backup(self, objects: list[Any], limit: float) -> Backup | None:
         """A backup of the objects and what they hold. None if there can be none within `limit` bytes."""

@@ -1,8 +1,9 @@
 """Teaches the engine torch's tensors, modules, optimizers and generators."""
 
+import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from zckpt.torch import internals
 from zckpt.torch.state.backup import ObjectBackup
 from zckpt.torch.state.loader import LoaderHolder
 from zckpt.torch.state.modules.holder import ModuleHolder
+from zckpt.torch.state.modules.meta import MetaTensors
 from zckpt.torch.state.objects import ObjectHolder
 from zckpt.torch.state.optimizers.holder import OptimizerHolder, optimizer_holder
 from zckpt.torch.state.roles import Role
@@ -41,6 +43,7 @@ class TorchAdapter(Adapter):
     def __init__(self, world_size: int) -> None:
         super().__init__(world_size)
         self._describer = Describer()
+        self._meta = MetaTensors()
         #: All that `scan` has met. This and the dicts below go by id, and keep their objects so that no id is reused.
         self._seen: dict[int, Any] = {}
         self._modules: dict[int, ModuleHolder] = {}
@@ -87,7 +90,7 @@ class TorchAdapter(Adapter):
 
     def _module_holder(self, module: nn.Module, keys: Keys) -> ModuleHolder:
         if id(module) not in self._modules:
-            holder = self._modules[id(module)] = ModuleHolder(module, keys, self)
+            holder = self._modules[id(module)] = ModuleHolder(module, keys, self, self._meta)
             for tensor, roles in holder.entries.roles():
                 self._roles_in_modules.setdefault(id(tensor), roles)
         return self._modules[id(module)]
@@ -158,6 +161,12 @@ class TorchAdapter(Adapter):
         if like is None and info.library == "torch":
             return empty_as_saved(info, "cpu")
         return super().allocate(info, like)
+
+    def with_memory(self, state: Any, device: Any, *, keep: bool) -> contextlib.AbstractContextManager[None]:
+        return self._meta.with_memory(state, device, keep=keep)
+
+    def require_filled(self, targets: Iterable[Tensor]) -> None:
+        self._meta.require_filled(targets)
 
     def plan_backup(self, objects: list[Any], limit: float) -> Backup | None:
         backup = ObjectBackup(objects, limit)

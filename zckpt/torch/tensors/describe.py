@@ -124,7 +124,7 @@ def _checked_dtype(value: torch.Tensor, name: str) -> str:
     if type(value) is not torch.Tensor:
         _check_subclass(value, name)
     if value.is_meta:
-        raise unsupported(name, "a meta tensor", "Give it memory first, as module.to_empty(device=...) does")
+        raise unsupported(name, "a meta tensor", "Give it memory first, with to_empty or zckpt.load(..., device=)")
     if value.layout != torch.strided or value.is_nested:
         raise unsupported(name, "a sparse or nested tensor", "Use to_dense(), or save its indices and values apart")
     if value.dtype not in DTYPE_NAMES:
