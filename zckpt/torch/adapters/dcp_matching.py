@@ -30,7 +30,7 @@ from zckpt.torch.state.objects import DcpStateful
 from zckpt.torch.tensors.describe import is_dtensor
 
 
-def load(call: Call, request: LoadRequest, timeout: float | None) -> None:
+def load(call: Call, request: LoadRequest, timeout: float | None) -> LoadReport:
     """Load into `request.state`. Every rank gets the same reports, and so takes the same path through this."""
     state = request.state
     if not state:
@@ -61,6 +61,7 @@ def load(call: Call, request: LoadRequest, timeout: float | None) -> None:
         warn(f"These differ from the checkpoint at {report.path}, and were not loaded: {some(mismatched)}.")
     if unstepped and _has_dtensors(state):
         _warn_of_whole_moments(unstepped - _unstepped_optimizers(state))
+    return report
 
 
 def _may_pass(preview: LoadReport, allows_missing: bool) -> bool:

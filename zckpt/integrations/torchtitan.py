@@ -1,0 +1,178 @@
+"""torchtitan's checkpoint manager, saving and resuming through zckpt.
+
+torchtitan still decides when to save, which step to resume from and which steps to delete. It also reads and writes
+Hugging Face folders, whose names only its adapters know, and reads the steps that it saved through DCP.
+"""
+
+import inspect
+import secrets
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torchtitan.components import checkpointer
+from torchtitan.components.checkpointer import DATALOADER, EMA, MODEL, OPTIMIZER, AsyncMode
+from torchtitan.tools import filesystem
+from torchtitan.tools.garbage_collector import GarbageCollector
+
+import zckpt
+from zckpt.engine.load.protocol import LoadRequest
+from zckpt.engine.ranks.team import Team
+from zckpt.engine.results import log, warn
+from zckpt.runtime import current_runtime
+from zckpt.storage import locate
+from zckpt.torch.adapters import dcp_matching
+from zckpt.torch.adapters.dcp_calls import Call
+from zckpt.torch.state.objects import DcpStateful
+
+__all__ = ["CheckpointManager"]
+
+_RNG = "rng"
+_NO_STEP = -1
+#: The methods of torchtitan's manager that are overridden or called here, with the parameters that they must have.
+_HOOKS = {
+    "dcp_save": ["state_dict", "checkpoint_id", "async_mode", "enable_garbage_collection", "to_hf"],
+    "_load_checkpoint": ["states", "checkpoint_id", "from_hf", "from_quantized"],
+    "_is_resumable_checkpoint": ["checkpoint_dir"],
+    "_find_load_step": ["folder", "max_step"],
+    "_create_checkpoint_id": ["step", "folder"],
+}
+
+
+class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
+    """Takes the place of torchtitan's `CheckpointManager`, with all of its options.
+
+    Example:
+        >>> config.checkpointer = CheckpointManager.Config(interval=500, async_mode="async")
+    """
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(checkpointer.CheckpointManager.Config):  # type: ignore[misc]
+        """torchtitan's options, and one more."""
+
+        replicas: Literal["compare", "lowest"] = "compare"
+        """Where several ranks hold one name, "compare" requires them to agree; "lowest" takes the lowest rank's."""
+
+    def __init__(self, config: Config, **components: Any) -> None:
+        _require_hooks()
+        super().__init__(config, **components)
+        self._replicas = config.replicas
+        self.states.setdefault(_RNG, zckpt.RngState())
+        # zckpt stages into pinned memory by itself, and needs no second process.
+        if config.async_mode == AsyncMode.ASYNC_WITH_PINNED_MEM:
+            self.async_mode = AsyncMode.ASYNC
+
+    def load(self, step: int = _NO_STEP) -> bool:
+        """Load `step`, or else the newest that is not damaged. Returns whether anything was loaded."""
+        if step == _NO_STEP:
+            newest = self._find_load_step()
+            if newest != _NO_STEP:
+                self._load_first_intact(newest)
+                return True
+        return bool(super().load(step))
+
+    def _load_first_intact(self, step: int) -> None:
+        damaged: dict[int, str] = {}
+        while step != _NO_STEP:
+            try:
+                super().load(step)
+            except zckpt.CorruptCheckpointError as error:
+                damaged[step] = str(error)
+                step = self._find_load_step(max_step=step - 1)
+            else:
+                self._pass_over(damaged, step)
+                return
+        problems = "".join(f"\n  step {number}: {problem}" for number, problem in damaged.items())
+        raise zckpt.CorruptCheckpointError(
+            f"No checkpoint in {self.folder} can be loaded:{problems}\n"
+            "Repair one, or move them away to start from scratch."
+        )
+
+    def _pass_over(self, damaged: dict[int, str], loaded: int) -> None:
+        """Rename the damaged steps, or rotation would keep them and delete the good ones."""
+
+        def set_aside() -> None:
+            for step in damaged:
+                locate(self._create_checkpoint_id(step)).rename(f"step-{step}.corrupt-{secrets.token_hex(4)}")
+
+        if damaged and not self.load_only:
+            _team().lead("set damaged steps aside", set_aside)
+        for step, problem in damaged.items():
+            warn(f"{self._create_checkpoint_id(step)} is damaged, so step {loaded} was restored. {problem}")
+
+    def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
+        return self._is_dcp(checkpoint_dir) or locate(checkpoint_dir).holds_checkpoint()
+
+    def _is_dcp(self, folder: str) -> bool:
+        return bool(super()._is_resumable_checkpoint(folder))
+
+    def _load_checkpoint(
+        self, states: dict[str, Any], checkpoint_id: str, *, from_hf: bool, from_quantized: bool
+    ) -> None:
+        if from_hf or self._is_dcp(checkpoint_id):
+            own = {key: value for key, value in states.items() if not isinstance(value, zckpt.RngState)}
+            super()._load_checkpoint(own, checkpoint_id, from_hf=from_hf, from_quantized=from_quantized)
+            return
+        # Wrapped, their tensors must be in the checkpoint. A data loader's state may change its structure.
+        state = states | {key: DcpStateful(states[key]) for key in (MODEL, OPTIMIZER, EMA) if key in states}
+        request = LoadRequest(path=checkpoint_id, state=state, reshard=True, cast=True)
+        try:
+            report = dcp_matching.load(Call(state=state, group=None), request, timeout=None)
+        except (zckpt.StateMismatchError, zckpt.PartialLoadError) as error:
+            if len(states) > 1:
+                error.add_note(
+                    f"To load only a part, use checkpointer.exclude_from_loading: {DATALOADER!r} cannot resume at "
+                    "another data-parallel degree. A last step that holds only the model loads as initial_load_path."
+                )
+            raise
+        if report.cast and OPTIMIZER in states:
+            warn(f"{len(report.cast)} tensors of {report.path}, such as {report.cast[0]!r}, got another dtype.")
+
+    def dcp_save(
+        self,
+        state_dict: dict[str, Any],
+        checkpoint_id: str,
+        async_mode: AsyncMode,
+        enable_garbage_collection: bool = False,
+        to_hf: bool = False,
+    ) -> Future[zckpt.SaveResult] | None:
+        """Save one step. `state_dict` has the model's tensors at its top level, beside the other states."""
+        _team().lead("clear the step's folder", lambda: self._clear(checkpoint_id, to_hf=to_hf))
+        if to_hf:
+            super().dcp_save(state_dict, checkpoint_id, async_mode, enable_garbage_collection, to_hf)
+            return None
+        others = {key: value for key, value in state_dict.items() if key in self.states}
+        state = {MODEL: {key: value for key, value in state_dict.items() if key not in others}, **others}
+        step = int(checkpoint_id.rpartition("-")[2])
+        if async_mode != AsyncMode.DISABLED:
+            return zckpt.async_save(checkpoint_id, state, step=step, overwrite=True, replicas=self._replicas)
+        zckpt.save(checkpoint_id, state, step=step, overwrite=True, replicas=self._replicas)
+        if enable_garbage_collection:
+            GarbageCollector.collect("After a checkpoint.")
+        return None
+
+    def _clear(self, checkpoint_id: str, *, to_hf: bool) -> None:
+        """Remove what killed saves have left, and a step of another format that torchtitan would write over."""
+        locate(self.folder).sweep()
+        folder = locate(checkpoint_id)
+        if folder.holds_checkpoint():
+            if to_hf:
+                folder.remove()
+        elif folder.is_occupied() and not to_hf:
+            log.warning("Replacing %s, which is not a zckpt checkpoint.", checkpoint_id)
+            filesystem.rmtree(checkpoint_id)
+
+
+def _team() -> Team:
+    return Team(current_runtime().communicator(None, None))
+
+
+def _require_hooks() -> None:
+    """Without this check, a torchtitan that has renamed a method would go on saving through DCP."""
+    for name, parameters in _HOOKS.items():
+        method = getattr(checkpointer.CheckpointManager, name, None)
+        if method is None or list(inspect.signature(method).parameters)[1:] != parameters:
+            raise zckpt.CheckpointError(
+                f"This torchtitan's CheckpointManager has no {name}({', '.join(parameters)}), which zckpt needs. "
+                "Install torchtitan 0.4, or a newer zckpt."
+            )
