@@ -59,6 +59,14 @@ class File(ABC):
     def borrow(self, start: int, stop: int, wanted: int) -> contextlib.AbstractContextManager[memoryview]:
         """A range of a few MiB, until the end of a `with` block. The caller looks at `wanted` of its bytes."""
 
+    def retained(self, start: int, stop: int) -> "File":
+        """This file, made ready for reading a range of it twice, and nothing else."""
+        return self
+
+    def mapped(self) -> memoryview | None:
+        """All of the file as memory that may be written without changing it; None if it cannot be mapped."""
+        return None
+
 
 class Sink(ABC):
     """Where one rank puts the files of an attempt. Threads may write different keys at once."""

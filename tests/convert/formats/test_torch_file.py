@@ -193,4 +193,4 @@ def test_a_second_state_in_a_file_of_the_old_format_is_reported(tmp_path, caplog
         for _ in range(states):
             torch.save({"w": torch.ones(3)}, file, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
     zckpt.convert(tmp_path / "old.pt", tmp_path / "out")
-    assert caplog.text.count("The rest is not converted") == states - 1
+    assert caplog.text.count("The rest is left out") == states - 1

@@ -5,9 +5,8 @@ A zip is its members end to end, each behind a local header, and then a director
 
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, cast
 
 from zckpt.convert.files.windows import PIECE_BYTES, Window
 
@@ -34,20 +33,32 @@ class Archive:
         self._zip = zipfile.ZipFile(window.rest())
         self.members = self._zip.infolist()
         self.comment = self._zip.comment
+        self.remote = window.remote
+        #: Where each member begins, and then the directory.
+        self._starts = {member.header_offset for member in self.members} | {self._zip.start_dir}
 
-    def check_directory(self) -> None:
-        """Refuse a directory that hides or renames a member. It has no checksum, and `zipfile` believes it."""
-        listed = {member.header_offset for member in self.members}
-        possible_starts = [0]
-        for member in self.members:
-            name, data_start = self._local_header(member.header_offset)
-            if name.isascii() and name.decode() != member.orig_filename:
-                raise ValueError(f"its directory calls the member {name.decode()!r} {member.orig_filename!r}")
-            after = [data_start + member.compress_size + length for length in _DESCRIPTOR_BYTES]
-            if listed.isdisjoint(after):
-                possible_starts += after
-        for start in possible_starts:
-            if start not in listed and self._has(_LOCAL_MAGIC, start):
+    def check_directory(self, members: Iterable[zipfile.ZipInfo]) -> None:
+        """Refuse a directory that renames one of these members, or hides one after them or at the file's start.
+
+        It has no checksum, and `zipfile` believes it. Each member costs a read, and is checked anyway when it is used.
+        """
+        self._refuse_hidden([0])
+        for member in members:
+            self._data_start(member)
+
+    def _data_start(self, member: zipfile.ZipInfo) -> int:
+        name, data_start = self._local_header(member.header_offset)
+        if name.isascii() and name.decode() != member.orig_filename:
+            raise ValueError(f"its directory calls the member {name.decode()!r} {member.orig_filename!r}")
+        self._refuse_hidden([data_start + member.compress_size + length for length in _DESCRIPTOR_BYTES])
+        return data_start
+
+    def _refuse_hidden(self, starts: list[int]) -> None:
+        """`starts` are the places at one of which the next member, or the directory, should begin."""
+        if not self._starts.isdisjoint(starts):
+            return
+        for start in starts:
+            if self._has(_LOCAL_MAGIC, start):
                 name, _ = self._local_header(start)
                 raise ValueError(f"its directory does not list the member {name.decode(errors='replace')!r}")
 
@@ -59,20 +70,26 @@ class Archive:
         """A member as a file. Reading it to its end checks its CRC-32."""
         return self._zip.open(member)
 
+    def peek(self, member: zipfile.ZipInfo) -> IO[bytes]:
+        """A member as a file, for its first bytes. Unlike with `open`, threads need not take turns at a stored one."""
+        if is_stored(member):
+            return cast(IO[bytes], self.window_of(member))
+        return self.open(member)
+
     def read(self, member: zipfile.ZipInfo) -> bytes:
         """A small member, checked."""
         return self._zip.read(member)
 
     def pieces(self, member: zipfile.ZipInfo) -> Iterator[bytes]:
         """A member of any size, inflated if need be. Taking the last piece checks its CRC-32."""
+        self._data_start(member)
         with self.open(member) as stream:
             while piece := stream.read(PIECE_BYTES):
                 yield piece
 
     def window_of(self, member: zipfile.ZipInfo) -> Window:
         """Where the bytes of a member that is not compressed lie."""
-        _, data_start = self._local_header(member.header_offset)
-        return self._window.part(data_start, member.file_size)
+        return self._window.part(self._data_start(member), member.file_size)
 
     def check_crc(self, member: zipfile.ZipInfo) -> None:
         """Read a member and compare its CRC-32. Threads can do so at once for members that are not compressed."""
@@ -80,11 +97,7 @@ class Archive:
             for _ in self.pieces(member):
                 pass
             return
-        crc = 0
-        for piece in self.window_of(member).pieces():
-            crc = zlib.crc32(piece, crc)
-        if crc != member.CRC:
-            raise ValueError(f"its member {member.filename!r} does not match its CRC-32")
+        require_crc(member, self.window_of(member).crc32())
 
     def _has(self, magic: bytes, offset: int) -> bool:
         is_inside = 0 <= offset <= self._window.length - len(magic)
@@ -102,6 +115,12 @@ class Archive:
 def is_stored(member: zipfile.ZipInfo) -> bool:
     """Whether a member lies in the zip as it is, without compression."""
     return member.compress_type == zipfile.ZIP_STORED
+
+
+def require_crc(member: zipfile.ZipInfo, crc: int) -> None:
+    """Raise ValueError unless this is the checksum that the directory has for the member."""
+    if crc != member.CRC:
+        raise ValueError(f"its member {member.filename!r} does not match its CRC-32")
 
 
 def add_member(archive: zipfile.ZipFile, file: IO[bytes], name: str, pieces: Iterable[bytes | memoryview]) -> None:

@@ -18,9 +18,7 @@ class FileBuffer(Buffer):
             strides = strides_of(shape, ())
         self._window = window
         self._strides = [stride * itemsize for stride in strides]
-        runs_backward = any(stride < 0 for stride in strides)
-        if all(shape) and (runs_backward or extent(shape, self._strides, itemsize) > window.length):
-            raise ValueError(f"a tensor of shape {list(shape)} does not fit its {window.length:,} bytes")
+        require_room(shape, strides, itemsize, window.length)
 
     def read(self, box: Box, out: Array) -> None:
         """With a single read where the box lies in the file as it does in `out`."""
@@ -31,6 +29,15 @@ class FileBuffer(Buffer):
             self._window.read_at(offset, bytes_of(out))
         else:
             self._window.gather(offset, self._strides, out)
+
+
+def require_room(shape: Index, strides: Index, itemsize: int, room: int) -> None:
+    """Raise ValueError unless an array lies within so many bytes. Its strides count elements."""
+    if not all(shape):
+        return
+    runs_backward = any(stride < 0 for stride in strides)
+    if runs_backward or extent(shape, strides, 1) * itemsize > room:
+        raise ValueError(f"a tensor of shape {list(shape)} does not fit its {max(room, 0):,} bytes")
 
 
 class Deferred(Buffer):

@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,6 +41,22 @@ class Window(io.RawIOBase):
         """The range from `start` to the end, with a position of its own."""
         return self.part(start, self.length - start)
 
+    def retained(self) -> "Window":
+        """The same range, for reading twice. What is downloaded the first time stays on a disk."""
+        return Window(self._file.retained(self._start, self._start + self.length), self._start, self.length)
+
+    def in_memory(self, alignment: int) -> memoryview:
+        """The range as writable memory. It is mapped, if the file can be and the range begins at such a multiple."""
+        try:
+            mapped = self._file.mapped()
+        except OSError as error:
+            raise unreadable(self._file.url, error) from error
+        if mapped is not None and self._start % alignment == 0:
+            return mapped[self._start : self._start + self.length]
+        copy = np.empty(self.length, np.uint8).data
+        self.read_at(0, copy)
+        return copy
+
     def readable(self) -> bool:
         """True, as for any file that is open for reading."""
         return True
@@ -74,6 +91,16 @@ class Window(io.RawIOBase):
         """The same bytes as `readall`, a bounded number at a time."""
         while piece := self.read(min(PIECE_BYTES, self._remaining())):
             yield piece
+
+    def crc32(self) -> int:
+        """The checksum of all of the range, as zip files have it."""
+        memory = np.empty(min(self.length, PIECE_BYTES), np.uint8).data
+        crc = 0
+        for offset in range(0, self.length, PIECE_BYTES):
+            piece = memory[: self.length - offset]
+            self.read_at(offset, piece)
+            crc = zlib.crc32(piece, crc)
+        return crc
 
     def _remaining(self) -> int:
         return max(0, self.length - self._position)

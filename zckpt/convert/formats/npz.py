@@ -1,6 +1,5 @@
 """numpy's npz: a zip of .npy files, each a header and an array's bytes, in C order or in Fortran order."""
 
-import functools
 import io
 import itertools
 import math
@@ -13,8 +12,8 @@ from numpy.lib import format as npy
 
 from zckpt.convert.files import archives
 from zckpt.convert.files.archives import Archive
-from zckpt.convert.files.buffers import Deferred, FileBuffer
 from zckpt.convert.files.inputs import InputFile, interpreting
+from zckpt.convert.files.members import MemberArray, Origin, ZipMember
 from zckpt.convert.files.outputs import new_file
 from zckpt.convert.files.spool import Spool
 from zckpt.convert.request import ReadOptions, Request
@@ -23,11 +22,11 @@ from zckpt.convert.state.casting import as_dtype
 from zckpt.convert.state.contents import Contents, Refused, Stored, log, some
 from zckpt.convert.state.inventory import Inventory
 from zckpt.convert.state.ordering import stream_in_order
-from zckpt.engine.state.buffers import Buffer
 from zckpt.engine.state.memory_order import order_of, strides_of
 from zckpt.errors import CheckpointError, UnsupportedValueError
-from zckpt.format.dtypes import CORE, EXTENDED, Array
-from zckpt.plan.boxes import Box, Index
+from zckpt.format.dtypes import CORE, EXTENDED
+from zckpt.plan.boxes import Index
+from zckpt.threads import run_all, thread_count
 
 _KIND = "an npz file"
 _MAX_COMMENT_BYTES = 0xFFFF
@@ -39,8 +38,8 @@ def read(file: InputFile, options: ReadOptions) -> Contents:
     """The members by name, as `np.load` gives them. Of numeric arrays only the headers are read now."""
     with interpreting(file.path, _KIND):
         archive = Archive(file.whole())
-        archive.check_directory()
         arrays = _ArrayReader(file.path, archive, options)
+        arrays.read_headers()
         envelope_text = _envelope_in_comment(archive, file.path)
         state: dict[str, object] = {}
         for member in archive.members:
@@ -87,17 +86,23 @@ class _ArrayReader:
         self._archive = archive
         self._trusted = options.trust_pickle
         self._spool = Spool(options.spool_near)
+        self._origin = Origin(path, _KIND, tests_all=options.converting)
+        self._headers: dict[zipfile.ZipInfo, _Header] = {}
+
+    def read_headers(self) -> None:
+        """Each lies at the start of its member, so an object store is asked for several at once."""
+        threads = thread_count(remote=True) if self._archive.remote else 1
+        run_all(self._read_header, self._archive.members, threads)
 
     def read(self, name: str, member: zipfile.ZipInfo) -> object:
         """A tensor for an array of numbers, and lists for one of text or of objects."""
-        header = self._header(member)
+        header = self._headers[member]
         dtype = header.dtype
         data_bytes = member.file_size - header.data_start
         if not dtype.hasobject and data_bytes != math.prod(header.shape) * dtype.itemsize:
             raise ValueError(f"{name!r} is {dtype}{list(header.shape)}, but has {data_bytes:,} bytes")
         if dtype.name in CORE:
-            buffer = Deferred(functools.partial(self._buffer, member, header))
-            return Stored(dtype.name, header.shape, buffer, "numpy", order_of(header.shape, header.strides))
+            return self._tensor(member, header)
         is_pickle = dtype.kind == "O"
         if is_pickle and not self._trusted:
             return Refused(
@@ -116,35 +121,23 @@ class _ArrayReader:
             )
         )
 
-    def _header(self, member: zipfile.ZipInfo) -> _Header:
-        with self._archive.open(member) as stream:
+    def _read_header(self, member: zipfile.ZipInfo) -> None:
+        self._archive.check_directory([member])
+        if not member.filename.endswith(".npy"):
+            return
+        with self._archive.peek(member) as stream:
             if npy.read_magic(stream) == (1, 0):
                 shape, is_fortran, dtype = npy.read_array_header_1_0(stream)
             else:
                 shape, is_fortran, dtype = npy.read_array_header_2_0(stream)
             order = _fortran_order(shape) if is_fortran else ()
-            return _Header(shape, strides_of(shape, order), dtype, stream.tell())
+            self._headers[member] = _Header(shape, strides_of(shape, order), dtype, stream.tell())
 
-    def _buffer(self, member: zipfile.ZipInfo, header: _Header) -> Buffer:
-        with interpreting(self._path, _KIND):
-            if archives.is_stored(member):
-                self._archive.check_crc(member)
-                data = self._archive.window_of(member)
-            else:
-                # A compressed member can only be read from its start, and writers read in any order.
-                data = self._spool.append(self._archive.pieces(member))
-            buffer = FileBuffer(data.rest(header.data_start), header.shape, header.dtype.itemsize, header.strides)
-        return buffer if header.dtype.isnative else _ByteSwapped(buffer, header.dtype)
-
-
-class _ByteSwapped(Buffer):
-    def __init__(self, inner: Buffer, dtype: np.dtype[Any]) -> None:
-        self._inner = inner
-        self._dtype = dtype
-
-    def read(self, box: Box, out: Array) -> None:
-        self._inner.read(box, out)
-        out.view(self._dtype).byteswap(inplace=True)
+    def _tensor(self, entry: zipfile.ZipInfo, header: _Header) -> Stored:
+        member = ZipMember(self._origin, self._archive, entry, self._spool)
+        dtype, shape, strides = header.dtype.name, header.shape, header.strides
+        array = MemberArray(member, header.data_start, dtype, shape, strides, not header.dtype.isnative)
+        return Stored(dtype, shape, array, "numpy", order_of(shape, strides), check=array.check)
 
 
 def _fortran_order(shape: Index) -> Index:

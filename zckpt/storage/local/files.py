@@ -52,6 +52,17 @@ class LocalFile(DiskFile):
         self.url = path
         self.size = status.st_size
         self._version = _version(status)
+        self._mapping: mmap.mmap | None = None
+
+    def mapped(self) -> memoryview | None:
+        """All callers share one mapping, since each holds a descriptor."""
+        if self._mapping is None:
+            with self.descriptor() as fd:
+                try:
+                    self._mapping = mmap.mmap(fd, self.size, access=mmap.ACCESS_COPY)
+                except (OSError, ValueError):
+                    return None
+        return memoryview(self._mapping)
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:

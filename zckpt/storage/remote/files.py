@@ -1,12 +1,16 @@
 """Read one version of an object by position."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 
-from zckpt.storage.base import File
+from zckpt.storage.base import File, WrongSizeError
 from zckpt.storage.remote.bucket import Bucket
+from zckpt.storage.remote.spool import shared_spool
 
 # An answer is held whole before it is copied to its place.
 _REQUEST_BYTES = 8 << 20
+_RETAINED_BYTES = 4 << 20
 
 
 class RemoteFile(File):
@@ -29,5 +33,41 @@ class RemoteFile(File):
     def borrow(self, start: int, stop: int, wanted: int) -> contextlib.AbstractContextManager[memoryview]:
         return contextlib.nullcontext(self._download(start, stop))
 
+    def retained(self, start: int, stop: int) -> File:
+        return _Retained(self, self._download, start, stop)
+
     def _download(self, start: int, stop: int) -> memoryview:
         return self._bucket.get_range_of(self._key, start, stop, self._meta)
+
+
+class _Retained(File):
+    """A range of an object that is downloaded in fixed pieces, which stay in a spool while there is room."""
+
+    remote = True
+
+    def __init__(self, file: File, download: Callable[[int, int], memoryview], start: int, stop: int) -> None:
+        self.url = file.url
+        self.size = file.size
+        self._download = download
+        self._start = start
+        self._stop = stop
+        self._spool = shared_spool()
+        # Stands for this object in the spool's keys, which would otherwise keep it alive.
+        self._token = object()
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            skipped = (offset - self._start) % _RETAINED_BYTES
+            first = offset - skipped
+            download = functools.partial(self._download, first, min(first + _RETAINED_BYTES, self._stop))
+            found = self._spool.get((self._token, first), download)[skipped : skipped + len(buffer)]
+            if not found:
+                raise WrongSizeError(f"its range ends after {self._stop} bytes")
+            buffer[: len(found)] = found
+            offset += len(found)
+            buffer = buffer[len(found) :]
+
+    def borrow(self, start: int, stop: int, wanted: int) -> contextlib.AbstractContextManager[memoryview]:
+        copy = memoryview(bytearray(stop - start))
+        self.read_into(start, copy)
+        return contextlib.nullcontext(copy)

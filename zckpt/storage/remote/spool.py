@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -21,7 +22,8 @@ class _Place(NamedTuple):
 class Spool:
     """Downloads, end to end in a temporary file. Threads may share it.
 
-    What does not fit, or cannot be written, is downloaded again. The reader checks digests either way.
+    What does not fit, or cannot be written, is downloaded again. The reader checks digests, or the object's
+    version, either way.
     """
 
     def __init__(self) -> None:
@@ -33,6 +35,7 @@ class Spool:
         with contextlib.suppress(OSError):
             self._capacity = _capacity()
             self._file = Descriptor(_nameless_file)
+            weakref.finalize(self, self._file.close_quietly)
 
     def get(self, key: Hashable, download: Callable[[], memoryview]) -> memoryview:
         """The bytes that are kept under a key; if there are none, those that `download` gives."""
@@ -63,6 +66,18 @@ class Spool:
         """Give the file's space back."""
         if self._file is not None:
             self._file.close_quietly()
+
+
+_shared: weakref.WeakSet[Spool] = weakref.WeakSet()
+_sharing = threading.Lock()
+
+
+def shared_spool() -> Spool:
+    """The one spool, and so the one bound, of all that hold it now. It is closed when the last has let go."""
+    with _sharing:
+        spool = next(iter(_shared), None) or Spool()
+        _shared.add(spool)
+        return spool
 
 
 def _capacity() -> int:

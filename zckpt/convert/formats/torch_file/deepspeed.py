@@ -10,9 +10,7 @@
 import copy
 from typing import Any
 
-import torch
-
-from zckpt.convert.state.contents import Refused, log
+from zckpt.convert.state.contents import Refused, Stored, log
 from zckpt.errors import UnsupportedValueError
 
 _REMEDY = "Run the zero_to_fp32.py that DeepSpeed wrote with it, and convert the result"
@@ -51,7 +49,7 @@ def without_placeholders(state: dict[Any, Any], path: str) -> dict[Any, Any]:
 
 def _placeholders(state: dict[Any, Any]) -> list[str]:
     """The names of the module's tensors that do not hold their parameter's values."""
-    shapes = {name: tuple(value.shape) for name, value in state["module"].items() if isinstance(value, torch.Tensor)}
+    shapes = {name: tuple(value.shape) for name, value in state["module"].items() if isinstance(value, Stored)}
     true_shapes = _true_shapes(state)
     # Buffers are never partitioned. Tied parameters are, though they have no true shape under their later names.
     buffers = state.get("buffer_names") or ()
