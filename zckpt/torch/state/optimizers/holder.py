@@ -17,7 +17,7 @@ from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import name_of
 from zckpt.format.values import Node, class_of, entries, references
 from zckpt.torch import internals
-from zckpt.torch.state.optimizers import groups, kinds, quantized, restoring
+from zckpt.torch.state.optimizers import flat, groups, kinds, quantized, restoring
 from zckpt.torch.state.optimizers.groups import GroupMatcher, SavedGroup, options_of
 from zckpt.torch.state.optimizers.param_state import ParamStateMatcher, share_of
 from zckpt.torch.state.roles import Role, name_parameters
@@ -120,6 +120,7 @@ class OptimizerHolder(MatchingHolder):
         return [{group_of[name] for name in names if name in group_of} for names in self._names]
 
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
+        node = flat.nested(node)
         # Only then is a name that no hook has converted an error in the model, rather than a new parameter.
         is_whole_load = matcher.selection.strict and not matcher.selection.is_partial
         place, saved = place.under(Rule.SAVED_DECIDES), self._parse(node, may_guess=is_whole_load)
