@@ -23,6 +23,7 @@ from zckpt.torch.state.modules.saved_names import without_wrapper_names
 from zckpt.torch.state.modules.staging import Staging
 from zckpt.torch.state.modules.tree import ModuleTree
 from zckpt.torch.tensors.memory import detached_copy, map_tensors, storage_key
+from zckpt.torch.tensors.subclasses.inner import is_subclass
 
 
 class ModuleHolder(MatchingHolder):
@@ -122,12 +123,15 @@ class ModuleHolder(MatchingHolder):
         staged = {
             name
             for name, value in own.values.items()
-            if name not in own.own or str(name).startswith(own.tree.hooked) or not self._adapter.is_tensor(value)
+            if name not in own.own or str(name).startswith(own.tree.hooked) or not self._fills_in_place(value)
         }
         if staged:
             storages = {storage_key(own.values[name]) for name in staged} - {None}
             staged.update(name for name, value in own.values.items() if storage_key(value) in storages)
         return staged
+
+    def _fills_in_place(self, value: Any) -> bool:
+        return self._adapter.is_tensor(value) or is_subclass(value)
 
     def _match_fsdp1(self, matcher: Matching, saved: Mapping[Hashable, Node], versions: Any, place: Place) -> Finish:
         """FSDP1 hands out copies, and takes them back in a load that needs every entry and every rank."""

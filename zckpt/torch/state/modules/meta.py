@@ -132,7 +132,14 @@ def _held_by(value: Any) -> list[torch.Tensor]:
 def _views(tensor: torch.Tensor) -> set[Hashable]:
     """Equal for tensors with the same elements in memory."""
     plains = [plain for plain in plain_tensors(tensor) if plain.numel()]
-    return {(plain.device, plain.data_ptr(), plain.shape, plain.stride(), plain.dtype) for plain in plains}
+    return {(plain.device, plain.data_ptr(), _extent(plain), plain.dtype) for plain in plains}
+
+
+def _extent(plain: torch.Tensor) -> Hashable:
+    """A quantized tensor's inner ones are filled through views of another shape."""
+    if plain.is_contiguous():
+        return plain.numel()
+    return plain.shape, plain.stride()
 
 
 class _Search:
