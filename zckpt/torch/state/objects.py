@@ -71,6 +71,7 @@ class ObjectHolder(MatchingHolder):
         return isinstance(self.owner, torch.amp.GradScaler) and not self.owner.is_enabled()
 
     def contents(self) -> Any:
+        frameworks.require_whole_optimizer(self.owner)
         contents = self.owner.state_dict()
         if any(type(tensor) is torch.Tensor and tensor.shape == (0,) for tensor in tensors_in(contents)):
             for tree in self._trees:

@@ -19,6 +19,7 @@ _MASTER_KEEPERS = {
 }
 #: Where the optimizers of DeepSpeed list the model's parameters.
 _DEEPSPEED_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")
+_PASS_THE_ENGINE = "Put the engine in the state in place of the model and the optimizer, as in {'engine': engine}"
 
 
 def require_real_values(param: torch.Tensor, name: str) -> None:
@@ -27,7 +28,7 @@ def require_real_values(param: torch.Tensor, name: str) -> None:
     if full_shape is not None and tuple(full_shape) != tuple(param.shape):
         raise UnsupportedValueError(
             f"{name!r} is a placeholder: DeepSpeed's ZeRO-3 keeps its {list(full_shape)} values in partitions, which "
-            "zckpt neither saves nor loads into. Use the engine's save_checkpoint and load_checkpoint."
+            f"only the engine can reach. {_PASS_THE_ENGINE}."
         )
 
 
@@ -46,6 +47,15 @@ def is_deepspeed_optimizer(value: object) -> bool:
     return isinstance(value, _deepspeed_base())
 
 
+def require_whole_optimizer(value: object) -> None:
+    """Refuse one of DeepSpeed's ZeRO optimizers, whose state has neither names nor shapes."""
+    if isinstance(value, internals.loaded("deepspeed.runtime.base_optimizer", "ZeROOptimizer")):
+        raise UnsupportedValueError(
+            f"A {type(value).__name__} holds one rank's flattened part of a DeepSpeed ZeRO optimizer, which zckpt "
+            f"saves and loads only through the engine. {_PASS_THE_ENGINE}."
+        )
+
+
 def deepspeed_parameters() -> list[torch.Tensor]:
     """All parameters that a live DeepSpeed optimizer has masters of. Some of those optimizers leave no mark."""
     bases = _deepspeed_base()
@@ -56,7 +66,8 @@ def deepspeed_parameters() -> list[torch.Tensor]:
 
 def undone_by(framework: str, name: str) -> str:
     """Why loading into such a parameter is no use."""
+    remedy = _PASS_THE_ENGINE if framework == "DeepSpeed" else f"Use {framework}'s own checkpoints"
     return (
         f"{framework}'s optimizer keeps master copies of {name!r}, and its next step would undo a load into it. "
-        f"Load the model before {framework} makes its optimizer, or use {framework}'s own checkpoints."
+        f"{remedy}, or load the model before {framework} makes its optimizer."
     )

@@ -1,0 +1,199 @@
+"""The rule for a DeepSpeed engine, which is saved as the parts that a loop without DeepSpeed would have.
+
+| Part | Is | A load |
+|---|---|---|
+| `model` | The module's entries, with the masters for its weights | Needs it |
+| `optim` | The optimizer, by parameter name | Needs it |
+| `lr_scheduler` | The scheduler | Needs it |
+| `loss_scaler`, `grad_scaler` | The scale of a float16 loss | Does without |
+| `global_steps`, `global_samples`, `skipped_steps` | The engine's counters | Does without |
+
+An engine is also a module. So it takes the entries of a saved module as its weights, and it stays just a module in a
+state that has its optimizer as another value.
+"""
+
+import functools
+from collections.abc import Container, Hashable, Iterable
+from typing import Any
+
+from zckpt.engine.load.match.finish import Finish, Unchanged, all_unchanged
+from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
+from zckpt.engine.load.match.saved import ABSENT
+from zckpt.engine.results import warn
+from zckpt.engine.state.adapter import Adapter
+from zckpt.engine.state.holders import Accessors, Holder
+from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.format.names import Keys
+from zckpt.format.values import Node, entries
+from zckpt.torch.state.deepspeed import internals
+from zckpt.torch.state.deepspeed.optimizer import MastersOptimizerHolder, is_elementwise
+from zckpt.torch.state.deepspeed.saved import ENGINE_CLASS
+from zckpt.torch.state.deepspeed.weights import WeightsHolder
+from zckpt.torch.state.modules.holder import ModuleHolder
+from zckpt.torch.state.objects import ObjectHolder
+from zckpt.torch.state.optimizers.holder import OptimizerHolder, optimizer_holder
+from zckpt.torch.state.roles import Role
+
+_OPTIONAL = ("loss_scaler", "grad_scaler", *internals.COUNTERS)
+_OWN_CHECKPOINTS = "Use the engine's save_checkpoint and load_checkpoint"
+
+
+def engine_or_module(module: ModuleHolder, adapter: Adapter, in_state: Container[int]) -> Holder:
+    """The holder for a module that may be an engine. `in_state` has the ids of all values in the state."""
+    engine = module.owner
+    if not internals.is_engine(engine):
+        return module
+    optimizers = (engine.optimizer, internals.base_optimizer(engine))
+    is_listed_apart = any(one is not None and id(one) in in_state for one in optimizers)
+    if is_listed_apart and not internals.partitions_weights(engine):
+        return module
+    return EngineHolder(module, adapter)
+
+
+class EngineHolder(MatchingHolder):
+    """An engine. `as_module` is the holder that takes it for a module whose one child is called `module`."""
+
+    def __init__(self, as_module: ModuleHolder, adapter: Adapter) -> None:
+        super().__init__(as_module.owner)
+        self._as_module, self._adapter = as_module, adapter
+
+    def known_keys(self) -> Iterable[Hashable]:
+        return self._as_module.known_keys()
+
+    def objects(self) -> list[Any]:
+        """ZeRO-3 notes in a parameter's attributes whether it is gathered."""
+        return [*self._as_module.objects(), *map(vars, self.owner.parameters())]
+
+    def contents(self) -> Any:
+        parts = _Parts(self.owner, (), self._adapter)
+        if parts.unsupported is None:
+            self.class_name = ENGINE_CLASS
+            return parts.by_name()
+        warn(
+            f"Of a DeepSpeed engine with {parts.unsupported}, zckpt saves only the model's own weights, without masters "
+            f"or optimizer. {_OWN_CHECKPOINTS} to resume it."
+        )
+        return self._as_module.contents()
+
+    def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
+        saved = entries(node) or {}
+        is_whole = entries(saved.get("model")) is not None or entries(saved.get("optim")) is not None
+        parts = _Parts(self.owner, (*place.keys, "model") if is_whole else place.keys, self._adapter)
+        if parts.unsupported is not None and is_whole:
+            raise _refusal(parts.unsupported)
+        names_engine = any(str(name).startswith("module.") for name in saved)
+        if parts.unsupported is not None or (names_engine and not parts.has_shards):
+            return self._as_module.match(matcher, node, place)
+        _require_current_names(matcher, place)
+        internals.require_refresh(self.owner)
+        if is_whole:
+            return self._match_parts(matcher, parts.by_name(), saved, place.under(Rule.STATE_DECIDES))
+        matcher.findings.skipped += [place.child(key).name for key in parts.by_name() if key != "model"]
+        return matcher.match(parts.model, node, place)
+
+    def _match_parts(self, matcher: Matching, own: dict[str, Any], saved: dict[Hashable, Node], place: Place) -> Finish:
+        """Other saved entries are passed over, as at the top level of a state."""
+        finishes = {}
+        for key, part in own.items():
+            if key in _OPTIONAL and key not in saved:
+                finishes[key] = matcher.skip(part, place.child(key).name)
+            else:
+                finishes[key] = matcher.match(part, saved.get(key, ABSENT), place.child(key))
+        matcher.findings.unasked += [place.child(key).name for key in saved if key not in own]
+        if all_unchanged(finishes.values()):
+            return Unchanged(None)
+
+        def finish() -> None:
+            loaded = {key: one() for key, one in finishes.items()}
+            for key in internals.COUNTERS:
+                setattr(self.owner, key, loaded[key])
+
+        return finish
+
+
+class _Parts:
+    """An engine taken apart. `keys` says where its model lies in the state."""
+
+    def __init__(self, engine: Any, keys: Keys, adapter: Adapter) -> None:
+        """Refuses an engine under ZeRO-3 that is not supported, since its module has no weights to fall back on."""
+        self._engine, self._keys, self._adapter = engine, keys, adapter
+        #: The feature that keeps zckpt from taking the engine apart, if any.
+        self.unsupported = internals.unsupported_feature(engine) or self._unsupported_state()
+        if self.unsupported is not None and internals.partitions_weights(engine):
+            raise _refusal(self.unsupported)
+
+    def _unsupported_state(self) -> str | None:
+        base = internals.base_optimizer(self._engine)
+        if base is None and self._engine.optimizer is not None and not internals.partitions_weights(self._engine):
+            return f"a {type(self._engine.optimizer).__name__}, which is no torch optimizer"
+        if base is not None and not is_elementwise(base, self._masters):
+            return f"a {type(base).__name__}, whose state is not shaped like the weights"
+        computed = self.model.computed_entries() if isinstance(self.model, WeightsHolder) else []
+        if computed:
+            return f"a model whose own state_dict code makes the entry {computed[0]!r}"
+        return None
+
+    @functools.cached_property
+    def _masters(self) -> list[internals.Master]:
+        return internals.masters(self._engine)
+
+    @functools.cached_property
+    def model(self) -> ModuleHolder:
+        """The holder of the weights and buffers."""
+        shards = internals.partitioned_weights(self._engine)
+        for master in self._masters:
+            shards |= {id(fragment.param): fragment.cut(master.tensor) for fragment in master.fragments}
+        if not shards:
+            return ModuleHolder(self._engine.module, self._keys, self._adapter)
+        return WeightsHolder(self._engine, self._keys, self._adapter, shards)
+
+    @property
+    def has_shards(self) -> bool:
+        """Whether the real weights lie outside the model's parameters."""
+        return isinstance(self.model, WeightsHolder)
+
+    @functools.cached_property
+    def _optimizer(self) -> Holder | None:
+        base = internals.base_optimizer(self._engine)
+        if base is None:
+            return None
+        known: dict[int, list[Role]] = {}
+        for tensor, roles in self.model.roles if isinstance(self.model, WeightsHolder) else self.model.entries.roles():
+            known.setdefault(id(tensor), roles)
+        if self._masters:
+            return MastersOptimizerHolder(self._engine, base, self._masters, known)
+        return optimizer_holder(base, known)
+
+    def _group_origins(self, matcher: Matching, _: object) -> list[set[int]] | None:
+        if not isinstance(self._optimizer, OptimizerHolder | MastersOptimizerHolder):
+            return None
+        return self._optimizer.group_origins(matcher.saved.at((*self._keys[:-1], "optim")))
+
+    def by_name(self) -> dict[str, Any]:
+        """The parts that this engine has, in the order in which they are loaded."""
+        engine = self._engine
+        parts: dict[str, Any] = {"model": self.model, "optim": self._optimizer}
+        if engine.lr_scheduler is not None:
+            parts["lr_scheduler"] = ObjectHolder(engine.lr_scheduler, self._group_origins, lambda tensor: None)
+        scaler = internals.dynamic_loss_scaler(engine)
+        if scaler is not None:
+            parts["loss_scaler"] = Accessors(lambda: internals.loss_scaler_state(scaler), vars(scaler).update)
+        parts["grad_scaler"] = internals.autocast_scaler(engine)
+        return {key: part for key, part in parts.items() if part is not None} | internals.counters(engine)
+
+
+def _refusal(feature: str) -> UnsupportedValueError:
+    return UnsupportedValueError(
+        f"zckpt neither saves nor loads the whole state of a DeepSpeed engine with {feature}. {_OWN_CHECKPOINTS}."
+    )
+
+
+def _require_current_names(matcher: Matching, place: Place) -> None:
+    """A pattern that goes through the engine's child `module` would match nothing, and so exclude nothing."""
+    prefix = place.child("module.").name
+    for text in matcher.selection.exclude.texts:
+        if text.startswith(prefix):
+            raise UsageError(
+                f"exclude has {text!r}, but a DeepSpeed engine's weights are named without 'module.'. In a saved "
+                f"engine they lie below {place.child('model').name!r}."
+            )
