@@ -16,10 +16,10 @@ ROOMS = {
     "cli": ["__init__", "process", "commands", "checks runs writes", "info", "names terminal values", "signals text"],
     "convert": ["__init__", "pipeline", "saved", "formats", "request state", "files"],
     "torch": ["__init__", "adapters", "runtime", "state", "tensors", "ranks", "internals"],
-    "engine": ["__init__", "run", "tools", "save", "load", "reader", "chunks", "saved", "state", "ranks"],
+    "engine": ["__init__", "run", "tools", "save", "load", "derive reader", "chunks", "saved", "state"],
     "storage": ["__init__", "local remote", "base descriptors"],
 }
-ROOMS["engine"] += ["results progress"]
+ROOMS["engine"] += ["ranks", "results progress"]
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 MODULES = sorted(PACKAGE.rglob("*.py"))
 BY_NAME = {

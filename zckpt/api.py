@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from zckpt.convert import locate_source, open_source
 from zckpt.engine.chunks.source import Source
+from zckpt.engine.derive.tree import Derive
 from zckpt.engine.load.protocol import Load, LoadRequest
 from zckpt.engine.load.renaming import Rename
 from zckpt.engine.load.selection import Globs
@@ -136,6 +137,7 @@ def load(
     timeout: float | None = None,
     storage_options: StorageOptions = None,
     trust_pickle: bool = False,
+    derive: Derive | None = None,
 ) -> LoadReport:
     """Load a checkpoint into `state`, in place. Every rank of `group` must call this.
 
@@ -158,6 +160,8 @@ def load(
         timeout: As for `save`.
         storage_options: As for `save`.
         trust_pickle: Read another format's pickles without restriction, which runs any code that they name.
+        derive: A function that gets a dict of the saved tensors, unread, and changes it or returns another. It may
+            slice, transpose, concatenate and stack them. An optimizer's moments follow. It runs before `rename`.
 
     Raises:
         CheckpointNotFoundError: There is no checkpoint at `path`.
@@ -186,6 +190,7 @@ def load(
         rename=rename,
         cast=cast,
         pad=pad,
+        derive=derive,
         dry_run=dry_run,
         storage_options=storage_options,
         locate=locate_source,

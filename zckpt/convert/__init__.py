@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from zckpt.engine.chunks.source import Source, find_manifest
+from zckpt.engine.derive.tree import Derive
 from zckpt.engine.saved.state import SavedState
 from zckpt.storage import Path, StorageOptions
 from zckpt.storage.base import Storage
@@ -25,6 +26,7 @@ def convert(
     trust_pickle: bool = False,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
+    derive: Derive | None = None,
 ) -> None:
     """Write the checkpoint at `src` in another format, a piece at a time, in this process alone.
 
@@ -46,6 +48,7 @@ def convert(
         trust_pickle: Read the source's pickles without restriction, which runs any code that they name.
         overwrite: Replace what is at `dst`, atomically. A link is replaced itself, and its target stays as it is.
         storage_options: As for `save`.
+        derive: As for `load`. It runs before `subtree` chooses.
 
     Raises:
         CheckpointNotFoundError: There is no checkpoint at `src`.
@@ -66,6 +69,7 @@ def convert(
         trust_pickle=trust_pickle,
         overwrite=overwrite,
         storage_options=storage_options,
+        derive=derive,
     )
 
 

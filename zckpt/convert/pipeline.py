@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from zckpt.convert.files import outputs
 from zckpt.convert.formats import detect, native
 from zckpt.convert.request import ReadOptions, Request
+from zckpt.convert.saved import ForeignState
 from zckpt.convert.state import subtree
 from zckpt.convert.state.casting import cast
 from zckpt.convert.state.contents import Contents, log, some
 from zckpt.convert.state.inventory import Inventory, take_apart
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
+from zckpt.engine.derive.tree import derived
 from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.ranks.failures import as_checkpoint_error
 from zckpt.engine.state.buffers import Buffer
@@ -53,12 +55,16 @@ def _convert(request: Request, progress: Progress | None) -> None:
     options = ReadOptions(trust_pickle=request.trust_pickle, spool_near=request.spool_near)
     contents = detect.read_foreign(request.source, options)
     if contents is not None:
+        if request.derive is not None:
+            foreign = ForeignState(request.source, contents, trust_pickle=request.trust_pickle)
+            foreign.check_all()  # a checksum is of a whole tensor, of which only slices may be read from now on
+            contents = native.read(derived(foreign, request.derive))
         _write(contents, request, _encoding(request, Encoding()), progress)
         return
     source = Source.open(request.source)
     native.warn_of_users_files(source, request.destination)
     encoding = _encoding(request, Encoding(source.manifest.compression, source.manifest.packed))
-    keeps_values = request.to == "zckpt" and not request.subtree and not request.dtype
+    keeps_values = request.to == "zckpt" and not request.subtree and not request.dtype and request.derive is None
     if keeps_values and encoding.compression == source.manifest.compression:
         for name in source.manifest.arrays():
             source.require_plausible(name)
@@ -67,7 +73,9 @@ def _convert(request: Request, progress: Progress | None) -> None:
             source, request.destination, packed=encoding.packed, overwrite=request.overwrite, progress=progress
         )
     else:
-        _write(native.read(source), request, encoding, progress)
+        native.warn_of_strays(source)
+        saved = source if request.derive is None else derived(source, request.derive)
+        _write(native.read(saved), request, encoding, progress)
 
 
 def _encoding(request: Request, default: Encoding) -> Encoding:

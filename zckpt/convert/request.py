@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from zckpt.engine.derive.tree import Derive
 from zckpt.errors import UsageError
 from zckpt.format.dtypes import ITEMSIZE, is_float
 from zckpt.storage import Path, StorageOptions, locate
@@ -62,6 +63,7 @@ class Request:
     max_shard_size: int
     trust_pickle: bool
     overwrite: bool
+    derive: Derive | None
 
     @property
     def spool_near(self) -> str | None:
@@ -82,6 +84,7 @@ def parse(
     trust_pickle: bool = False,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
+    derive: Derive | None = None,
 ) -> Request:
     """Check the arguments of `convert`. Raises UsageError."""
     source = locate_source(src, storage_options)
@@ -113,6 +116,7 @@ def parse(
         max_shard_size=_parse_size("5GB" if max_shard_size is None else max_shard_size),
         trust_pickle=bool(trust_pickle),
         overwrite=bool(overwrite),
+        derive=derive,
     )
 
 

@@ -61,6 +61,12 @@ class ForeignState(SavedState):
                     parts.setdefault(tensor, []).append(_Part(tensor, inside, buffer, within(inside, box)))
         return _ForeignReading(parts, self.threads)
 
+    def check_all(self) -> None:
+        """Test every checksum that the format has."""
+        for tensor in self._inventory.first_names():
+            if tensor.check:
+                tensor.check([whole(tensor.shape)])
+
     def require_backing(self, name: str, boxes: Iterable[Box], nbytes: int) -> None:
         tensor = self._inventory.tensors[name]
         if tensor.require_backing:

@@ -10,6 +10,7 @@ from zckpt.convert.state.contents import (
     Contents,
     ContentsDecoder,
     RankValues,
+    Refused,
     Stored,
     VariesByRank,
     log,
@@ -20,7 +21,8 @@ from zckpt.convert.state.inventory import Inventory
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.save.commit import draft_manifest, write_arrays
-from zckpt.engine.saved.state import SavedBuffer
+from zckpt.engine.saved.state import UNREADABLE, SavedBuffer, SavedState
+from zckpt.errors import UnsupportedValueError
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.rank_copies import copy_names
 from zckpt.format.sealing import FORMAT_VERSION
@@ -32,8 +34,8 @@ from zckpt.storage.base import Storage
 from zckpt.storage.local.commit import OWN_FILES
 
 
-def read(source: Source) -> Contents:
-    """The contents of a checkpoint. Only its manifest is read now."""
+def read(source: SavedState) -> Contents:
+    """The contents of a checkpoint, or of any other saved state. No tensor is read now."""
     manifest = source.manifest
     by_path = {info.path: _stored(source, name, info) for name, info in manifest.arrays().items()}
     by_name = {name: by_path[info.path] for name, info in manifest.tensors.items()}
@@ -41,7 +43,6 @@ def read(source: Source) -> Contents:
         name: VariesByRank(entry.world_size, [(by_name[held.tensor], held.ranks) for held in entry.held])
         for name, entry in manifest.rank_copies.items()
     }
-    _warn_of_strays(source)
     decoder = _SourceDecoder(source, by_name | with_copies)
     return Contents(
         state=decoder.decode(manifest.state),
@@ -52,7 +53,7 @@ def read(source: Source) -> Contents:
     )
 
 
-def _warn_of_strays(source: Source) -> None:
+def warn_of_strays(source: Source) -> None:
     """Name the tensors that are no part of the state, as another program's checkpoint may have."""
     manifest = source.manifest
     nodes = list(references(manifest.state))
@@ -63,7 +64,7 @@ def _warn_of_strays(source: Source) -> None:
         log.warning("Nothing in the state refers to these tensors, which are not converted: %s.", some(strays))
 
 
-def _stored(source: Source, name: str, info: TensorInfo) -> Stored:
+def _stored(source: SavedState, name: str, info: TensorInfo) -> Stored:
     return Stored(
         info.dtype,
         info.shape,
@@ -77,17 +78,20 @@ def _stored(source: Source, name: str, info: TensorInfo) -> Stored:
 
 
 class _SourceDecoder(ContentsDecoder):
-    def __init__(self, source: Source, tensors: Mapping[str, Stored | VariesByRank]) -> None:
+    def __init__(self, source: SavedState, tensors: Mapping[str, Stored | VariesByRank]) -> None:
         super().__init__(tensors)
         self._source = source
+
+    def object(self, name: str, value: Any) -> Any:
+        if name == UNREADABLE:
+            return Refused(UnsupportedValueError(value))
+        return super().object(name, value)
 
     def per_rank(self, name: str, world_size: int) -> RankValues:
         return RankValues(world_size, lambda: self._read_per_rank(name, world_size))
 
     def _read_per_rank(self, name: str, world_size: int) -> dict[int, Any]:
-        ranks = [part.rank for part in self._source.manifest.parts if part.rank < world_size]
-        self._source.load_parts(dict.fromkeys(ranks, name))
-        nodes = {rank: self._source.rank_values(rank, name) for rank in ranks}
+        nodes = self._source.values_of_ranks(world_size, name)
         return {rank: self.decode(own[name]) for rank, own in nodes.items() if name in own}
 
 

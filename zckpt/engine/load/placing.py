@@ -14,21 +14,33 @@ def tree_for_state(tree: Node, state: dict[Any, Any], adapter: Adapter, selectio
     warnings: list[str] = []
     if selection.rename:
         tree, warnings = rename_for_state(tree, selection.rename, state, adapter)
+    return _into_only_module(tree, state, adapter), warnings
+
+
+def _into_only_module(tree: Node, state: dict[Any, Any], adapter: Adapter) -> Node:
+    """Move a module's entries from the top level to the module's key, if the checkpoint has nothing there.
+
+    So it is with a file of weights, and with torchtitan's checkpoints, which have the optimizer beside them.
+    """
     saved = entries(tree) or {}
-    if _is_flat(saved) and saved.keys().isdisjoint(state):
-        modules = [key for key, value in state.items() if _is_module(value, adapter)]
-        if len(modules) == 1:
-            tree = with_entries({}, [(modules[0], tree)])
-    return tree, warnings
+    if saved.keys() >= state.keys():
+        return tree
+    modules = _modules_in(state, adapter)
+    if len(modules) != 1 or modules.keys() & saved.keys():
+        return tree
+    ((module, own_keys),) = modules.items()
+    loose = {key: node for key, node in saved.items() if key not in state}
+    moved = {key: node for key, node in loose.items() if tag_of(node) == "tensor" or key in own_keys}
+    staying = {key: node for key, node in saved.items() if key not in moved}
+    is_flat = not any(True for node in staying.values() for _ in references(node))
+    if not moved or (own_keys.isdisjoint(moved) and not is_flat):
+        return tree
+    # The module's mapping is of the tree's own kind, so that it keeps the versions of the submodules.
+    return with_entries({}, [(module, with_entries(tree, moved.items())), *staying.items()])
 
 
-def _is_flat(saved: dict[Hashable, Node]) -> bool:
-    """Whether it looks like a module's `state_dict`: tensors, and no containers of them but for extra state."""
-    nested = [key for key, node in saved.items() if tag_of(node) != "tensor" and any(references(node))]
-    has_tensors = any(tag_of(node) == "tensor" for node in saved.values())
-    return has_tensors and all(str(key).endswith("_extra_state") for key in nested)
-
-
-def _is_module(value: Any, adapter: Adapter) -> bool:
-    holder = adapter.holder(value)
-    return holder is not None and any(True for _ in holder.known_keys())
+def _modules_in(state: dict[Any, Any], adapter: Adapter) -> dict[Hashable, set[Hashable]]:
+    """The state's modules that have anything to load, with the keys of their entries."""
+    holders = {key: adapter.holder(value) for key, value in state.items()}
+    keys = {key: set(holder.known_keys()) for key, holder in holders.items() if holder is not None}
+    return {key: own for key, own in keys.items() if own}

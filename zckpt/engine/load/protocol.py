@@ -11,13 +11,14 @@ import msgspec
 from msgspec import Struct
 
 from zckpt.engine.chunks.source import Source, find_manifest, read_manifest
+from zckpt.engine.derive.tree import Derive, derived
 from zckpt.engine.load.match.findings import NOTHING_LOADED, Findings, require_match
 from zckpt.engine.load.match.matcher import Match, match_state
 from zckpt.engine.load.renaming import Rename
 from zckpt.engine.load.report import Outlook, gather_outlook, make_report, resolve_doubts
 from zckpt.engine.load.selection import Globs, Selection
 from zckpt.engine.load.trials import StateBackup
-from zckpt.engine.ranks.failures import as_checkpoint_error, require_same, sendable
+from zckpt.engine.ranks.failures import as_checkpoint_error, rank_names, require_same, sendable
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.reader.lazy_values import metadata_of
 from zckpt.engine.results import LoadReport, log_load, warn
@@ -44,6 +45,7 @@ class LoadRequest:
     rename: Rename | None = None
     cast: Globs | bool = False
     pad: Globs | bool = False
+    derive: Derive | None = None
     dry_run: bool = False
     storage_options: StorageOptions = None
     locate: Callable[[Path, StorageOptions], Storage] = locate
@@ -65,8 +67,8 @@ class _Intent(Struct, frozen=True):
 class _Agreed:
     storage: Storage
     selection: Selection
-    #: None for a source in another format.
-    manifest: bytes | None
+    #: Empty for a source in another format.
+    manifest: bytes
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Load:
         started, dry_run = time.perf_counter(), self._request.dry_run
         with contextlib.ExitStack() as cleanup:
             agreed = self._agree()
-            matched = self._match(agreed, cleanup)
+            matched = self._match(agreed, self._open(agreed, cleanup))
             verified = self._team.each("verify", lambda: self._verify(matched))
             findings = self._rehearse(matched)
             if not dry_run:
@@ -127,7 +129,7 @@ class Load:
             return found[1] if found else b""
 
         manifest = self._team.vote(phase, lambda: intent, read, ballot=_Intent, decision=bytes)
-        return _Agreed(storage, selection, manifest if manifest or not request.open_foreign else None)
+        return _Agreed(storage, selection, manifest)
 
     def _parse_request(self) -> tuple[Storage, Selection]:
         request = self._request
@@ -142,18 +144,34 @@ class Load:
         )
         return storage, selection
 
-    def _match(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> _Matched:
+    def _open(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> SavedState:
+        """A checkpoint from the manifest that rank 0 has sent. Any other source each rank opens for itself."""
+        open_foreign, storage = self._request.open_foreign, agreed.storage
+        if open_foreign and not agreed.manifest:
+            source = self._team.prepare("open the source", lambda: open_foreign(storage))
+            self._team.vote("open the source", lambda: _outline_of(source), _require_same_source, ballot=str)
+            return source
+
+        def open_checkpoint() -> Source:
+            place = storage.committed()
+            if self._request.verify == "full":
+                place = cleanup.enter_context(place.spooled())
+            return Source(place, agreed.manifest)
+
+        return self._team.prepare("match the state", open_checkpoint)
+
+    def _match(self, agreed: _Agreed, saved: SavedState) -> _Matched:
         """Each rank pairs its state with the saved tree, and all learn what all have found."""
+        request = self._request
 
         def match_own() -> tuple[dict[Any, Any], Match]:
-            source = self._open(agreed, cleanup)
+            self._check_world_size(saved, agreed.storage.url)
             with self._adapter.rng_preserved():
-                match = match_state(self._request.state, source, self._adapter, agreed.selection, self._team.rank)
+                source = saved if request.derive is None else derived(saved, request.derive)
+                match = match_state(request.state, source, self._adapter, agreed.selection, self._team.rank)
             return metadata_of(source), match
 
         metadata, match = self._team.prepare("match the state", match_own)
-        if agreed.manifest is None:
-            self._require_same_source(match.source)
         outlook = gather_outlook(self._team, "match the state", match)
         backup = None
         if outlook.has_trials:
@@ -162,38 +180,14 @@ class Load:
                 backup = None
         return _Matched(agreed.storage.url, agreed.selection, metadata, match, backup, outlook)
 
-    def _open(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> SavedState:
-        if agreed.manifest is None:
-            assert self._request.open_foreign is not None
-            source = self._request.open_foreign(agreed.storage)
-        else:
-            storage = agreed.storage.committed()
-            if self._request.verify == "full":
-                storage = cleanup.enter_context(storage.spooled())
-            source = Source(storage, agreed.manifest)
+    def _check_world_size(self, source: SavedState, url: str) -> None:
         saved, size = source.manifest.world_size, self._team.size
         if source.has_ranks and saved != size and not self._request.reshard:
             offline = f", or run `zckpt reshard SRC DST --world-size {size}`" if isinstance(source, Source) else ""
             raise WorldSizeMismatchError(
-                f"The checkpoint at {agreed.storage.url} was saved with world size {saved}, and this job has world "
+                f"The checkpoint at {url} was saved with world size {saved}, and this job has world "
                 f"size {size}. Pass reshard=True to load it anyway{offline}."
             )
-        return source
-
-    def _require_same_source(self, source: SavedState) -> None:
-        """Each rank has opened a foreign source by itself, and may have found another one at the same path."""
-        manifest = source.manifest
-        own = sha256(msgspec.json.encode([manifest.state, manifest.tensors, manifest.parts]))
-
-        def compare(digests: list[str]) -> None:
-            others = [rank for rank, digest in enumerate(digests) if digest != digests[0]]
-            if others:
-                raise CheckpointError(
-                    f"Rank {others[0]} finds other contents at {source.url} than rank 0. Give all ranks the same "
-                    "files, and do not change them during the load."
-                )
-
-        self._team.vote("compare the sources", lambda: own, compare, ballot=str)
 
     def _verify(self, matched: _Matched) -> _Verified:
         """All that can fail without running an object's own load: the match, and the digests."""
@@ -273,6 +267,20 @@ class Load:
         except StateMismatchError as mismatch:
             raise mismatch from matched.match.refusals.first
         return findings
+
+
+def _outline_of(source: SavedState) -> str:
+    manifest = source.manifest
+    return sha256(msgspec.json.encode([manifest.state, manifest.tensors, manifest.parts]))
+
+
+def _require_same_source(outlines: list[str]) -> None:
+    others = [rank for rank, outline in enumerate(outlines) if outline != outlines[0]]
+    if others:
+        raise CheckpointError(
+            f"The source has other contents on {rank_names(others)} than on rank 0. Give all ranks the same files, "
+            "and do not change them during the load."
+        )
 
 
 @contextlib.contextmanager

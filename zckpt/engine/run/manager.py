@@ -15,6 +15,7 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from zckpt.engine.chunks.writer import Encoding
+from zckpt.engine.derive.tree import Derive
 from zckpt.engine.load.protocol import LoadRequest
 from zckpt.engine.load.renaming import Rename
 from zckpt.engine.load.selection import Globs
@@ -195,6 +196,7 @@ class Manager:
         rename: Rename | None = None,
         cast: Globs | bool = False,
         pad: Globs | bool = False,
+        derive: Derive | None = None,
     ) -> int | None:
         """Load the newest checkpoint that verifies, or just `step`. Returns its step; None if the run has none.
 
@@ -219,6 +221,7 @@ class Manager:
             rename=rename,
             cast=cast,
             pad=pad,
+            derive=derive,
         )
         team = self._team()
         restored = Restore(team, type(self)._runtime(), self._runs, request).run(step)

@@ -124,7 +124,9 @@ class Matcher(Matching):
         if place.name in self.selection.exclude:
             return self.skip(target, place.name)
         reason = why_unreadable(node)
-        if reason is not None and self.selection.takes(place.name):
+        if reason is not None:
+            if not self.selection.takes(place.name):
+                return self.skip(target, place.name)
             return self.mismatch(target, place.name, f"cannot be loaded. {reason}")
         if isinstance(target, RngState):
             return self._match_rng(target, node, place)

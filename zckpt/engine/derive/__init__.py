@@ -1,0 +1,1 @@
+"""The option `derive`: tensors that are slices, transpositions, concatenations or stacks of saved ones."""
