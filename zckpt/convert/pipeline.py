@@ -10,7 +10,7 @@ from zckpt.convert.formats import detect, native
 from zckpt.convert.request import ReadOptions, Request
 from zckpt.convert.saved import ForeignState
 from zckpt.convert.state import subtree
-from zckpt.convert.state.casting import cast
+from zckpt.convert.state.casting import cast, warn_of_overflow
 from zckpt.convert.state.contents import Contents, log, some
 from zckpt.convert.state.inventory import Inventory, take_apart
 from zckpt.engine.chunks.source import Source
@@ -103,8 +103,8 @@ def _write(contents: Contents, request: Request, encoding: Encoding, progress: P
         native.write(inventory, request.destination, encoding, request.overwrite)
     else:
         detect.format_named(request.to).write(inventory, request)
-    if overflowed:
-        log.warning("Values that %s cannot hold became inf or NaN in %s.", request.dtype, some(sorted(overflowed)))
+    if request.dtype:
+        warn_of_overflow(request.dtype, overflowed)
 
 
 def _warn_of_placeholders(inventory: Inventory) -> None:

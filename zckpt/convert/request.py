@@ -111,9 +111,9 @@ def parse(
         to=to,
         packed=None if packed is None else bool(packed),
         subtree=subtree,
-        dtype=None if dtype is None else _dtype_name(dtype),
+        dtype=None if dtype is None else dtype_name(dtype),
         compression=compression,
-        max_shard_size=_parse_size("5GB" if max_shard_size is None else max_shard_size),
+        max_shard_size=parse_size("5GB" if max_shard_size is None else max_shard_size),
         trust_pickle=bool(trust_pickle),
         overwrite=bool(overwrite),
         derive=derive,
@@ -175,7 +175,8 @@ def check_flags(**flags: object) -> None:
             raise UsageError(f"{option} is {flag!r:.80}. Use True or False.")
 
 
-def _dtype_name(given: Any) -> str:
+def dtype_name(given: Any) -> str:
+    """The name of the floating-point type that a `dtype` argument means. Raises UsageError."""
     name = str(given).removeprefix("torch.")
     if not isinstance(given, str):
         with contextlib.suppress(TypeError, ValueError):
@@ -187,7 +188,8 @@ def _dtype_name(given: Any) -> str:
     return name
 
 
-def _parse_size(given: int | str) -> int:
+def parse_size(given: int | str) -> int:
+    """The bytes that a `max_shard_size` argument means. Raises UsageError."""
     size = 0
     if match := _SIZE.fullmatch(str(given).upper()):
         base = 1024 if match["binary"] else 1000

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from zckpt.convert.state.contents import Stored
+from zckpt.convert.state.contents import Stored, log, some
 from zckpt.convert.state.inventory import Inventory
 from zckpt.engine.state.buffers import CastBuffer
 from zckpt.format.dtypes import Array, is_float, numpy_dtype
@@ -24,12 +24,18 @@ def cast(inventory: Inventory, dtype: str, overflowed: set[str]) -> Inventory:
         is_counter = inventory.keys[name][-1] == "step" and not tensor.shape
         if is_counter or not is_float(tensor.dtype) or tensor.dtype == dtype:
             return tensor
-        return dataclasses.replace(tensor, dtype=dtype, buffer=_WatchedCast(name, tensor, dtype, overflowed))
+        return dataclasses.replace(tensor, dtype=dtype, buffer=WatchedCast(name, tensor, dtype, overflowed))
 
     return inventory.mapped(cast_one)
 
 
-class _WatchedCast(CastBuffer):
+def warn_of_overflow(dtype: str, overflowed: set[str]) -> None:
+    """Name the tensors that did not fit, once all have been read."""
+    if overflowed:
+        log.warning("Values that %s cannot hold became inf or NaN in %s.", dtype, some(sorted(overflowed)))
+
+
+class WatchedCast(CastBuffer):
     """A cast that adds its tensor's name to `overflowed` when a finite value comes out as inf or NaN."""
 
     def __init__(self, name: str, tensor: Stored, dtype: str, overflowed: set[str]) -> None:
