@@ -13,7 +13,7 @@ from zckpt.convert import convert
 from zckpt.engine.reader.checkpoint import Checkpoint, Region
 from zckpt.engine.reader.lazy import LazyArray
 from zckpt.engine.results import LoadReport, SaveResult
-from zckpt.engine.state.wrappers import FlatShard, PerRank, RngState, Shard
+from zckpt.engine.state.wrappers import FlatShard, PerRank, RngState, Shard, register_shard
 from zckpt.engine.tools.verify import VerifyReport
 from zckpt.errors import (
     CheckpointError,
@@ -58,6 +58,7 @@ __all__ = [
     "copy",
     "load",
     "open",
+    "register_shard",
     "register_type",
     "register_zarr_dtypes",
     "reshard",

@@ -138,6 +138,7 @@ def load(
     storage_options: StorageOptions = None,
     trust_pickle: bool = False,
     derive: Derive | None = None,
+    device: Any = None,
 ) -> LoadReport:
     """Load a checkpoint into `state`, in place. Every rank of `group` must call this.
 
@@ -162,6 +163,7 @@ def load(
         trust_pickle: Read another format's pickles without restriction, which runs any code that they name.
         derive: A function that gets a dict of the saved tensors, unread, and changes it or returns another. It may
             slice, transpose, concatenate and stack them. An optimizer's moments follow. It runs before `rename`.
+        device: Give the state's meta tensors memory there. The load must fill each of them entirely.
 
     Raises:
         CheckpointNotFoundError: There is no checkpoint at `path`.
@@ -191,6 +193,7 @@ def load(
         cast=cast,
         pad=pad,
         derive=derive,
+        device=device,
         dry_run=dry_run,
         storage_options=storage_options,
         locate=locate_source,

@@ -11,6 +11,7 @@ from zckpt.engine.derive.views import DerivedState, NewTensors
 from zckpt.engine.saved.state import SavedState
 from zckpt.errors import UsageError
 from zckpt.format.names import Keys, name_of
+from zckpt.format.subclass_nodes import header_of
 from zckpt.format.values import TAG, Node, elements, entries, tag_of, with_entries
 from zckpt.plan.views import View
 
@@ -30,7 +31,10 @@ def derived(base: SavedState, function: Derive) -> SavedState:
 
 
 class _Survey:
-    """The tensors that are entries of a mapping, and the mappings. What lies in an optimizer is left out."""
+    """The tensors that are entries of a mapping, and the mappings.
+
+    Left out are the states of optimizers, and the codes and scales inside a tensor subclass.
+    """
 
     def __init__(self, base: SavedState) -> None:
         self._tensors = base.manifest.tensors
@@ -42,7 +46,7 @@ class _Survey:
         self._walk(base.manifest.state, ())
 
     def _walk(self, node: Node, keys: Keys) -> None:
-        if keys and moments.is_optimizer(node):
+        if keys and (moments.is_optimizer(node) or header_of(node) is not None):
             return
         for position, item in enumerate(elements(node) or ()):
             self._walk(item, (*keys, position))
@@ -109,7 +113,7 @@ class _Builder:
             built = [self.build(item, (*keys, position)) for position, item in enumerate(items)]
             return built if type(node) is list else node | {"value": built}
         saved = entries(node)
-        if saved is None:
+        if saved is None or header_of(node) is not None:
             return node
         staying = [key for key, child in saved.items() if tag_of(child) != "tensor" or key in self._inside[keys]]
         wanted = dict.fromkeys(staying) | self._inside[keys]

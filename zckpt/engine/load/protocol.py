@@ -46,6 +46,7 @@ class LoadRequest:
     cast: Globs | bool = False
     pad: Globs | bool = False
     derive: Derive | None = None
+    device: Any = None
     dry_run: bool = False
     storage_options: StorageOptions = None
     locate: Callable[[Path, StorageOptions], Storage] = locate
@@ -101,7 +102,7 @@ class Load:
         started, dry_run = time.perf_counter(), self._request.dry_run
         with contextlib.ExitStack() as cleanup:
             agreed = self._agree()
-            matched = self._match(agreed, self._open(agreed, cleanup))
+            matched = self._match(agreed, self._open(agreed, cleanup), cleanup)
             verified = self._team.each("verify", lambda: self._verify(matched))
             findings = self._rehearse(matched)
             if not dry_run:
@@ -160,12 +161,15 @@ class Load:
 
         return self._team.prepare("match the state", open_checkpoint)
 
-    def _match(self, agreed: _Agreed, saved: SavedState) -> _Matched:
+    def _match(self, agreed: _Agreed, saved: SavedState, cleanup: contextlib.ExitStack) -> _Matched:
         """Each rank pairs its state with the saved tree, and all learn what all have found."""
         request = self._request
 
         def match_own() -> tuple[dict[Any, Any], Match]:
             self._check_world_size(saved, agreed.storage.url)
+            if request.device is not None:
+                memory = self._adapter.with_memory(request.state, request.device, keep=not request.dry_run)
+                cleanup.enter_context(memory)
             with self._adapter.rng_preserved():
                 source = saved if request.derive is None else derived(saved, request.derive)
                 match = match_state(request.state, source, self._adapter, agreed.selection, self._team.rank)
@@ -196,6 +200,10 @@ class Load:
         idle = set(matched.selection.include.texts) - set(findings.used_patterns)
         if idle and matched.selection.strict:
             raise StateMismatchError(f"include={sorted(idle)} matches nothing in the state. Check the spelling.")
+        saved = source.manifest.tensors
+        self._adapter.require_filled(
+            target.tensor for target in match.targets.in_place if target.tensor.shape == saved[target.saved_name].shape
+        )
         in_place = source.plan([(target.saved_name, target.pieces) for target in match.targets.in_place])
         fresh = source.plan(match.fresh.wanted)
         if not self._request.dry_run:

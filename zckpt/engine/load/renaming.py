@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from zckpt.engine.state.adapter import Adapter
 from zckpt.errors import StateMismatchError, UsageError
 from zckpt.format.names import Keys, name_of
+from zckpt.format.subclass_nodes import header_of
 from zckpt.format.values import Node, elements, entries, references, tag_of, with_entries
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
@@ -177,7 +178,7 @@ def _module_paths(key: Hashable) -> list[str]:
 
 def _leaves(node: Node, keys: Keys, above: tuple[Node, ...]) -> Iterator[tuple[Keys, tuple[Node, ...], Node]]:
     for key, child in (entries(node) or {}).items():
-        if entries(child):
+        if entries(child) and header_of(child) is None:  # a tensor subclass moves as one tensor
             yield from _leaves(child, (*keys, key), (*above, node))
         else:
             yield (*keys, key), (*above, node), child

@@ -197,6 +197,7 @@ class Manager:
         cast: Globs | bool = False,
         pad: Globs | bool = False,
         derive: Derive | None = None,
+        device: Any = None,
     ) -> int | None:
         """Load the newest checkpoint that verifies, or just `step`. Returns its step; None if the run has none.
 
@@ -222,6 +223,7 @@ class Manager:
             cast=cast,
             pad=pad,
             derive=derive,
+            device=device,
         )
         team = self._team()
         restored = Restore(team, type(self)._runtime(), self._runs, request).run(step)

@@ -9,6 +9,7 @@ from zckpt.format import rank_copies
 from zckpt.format.layouts import FlatLayout
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import Keys
+from zckpt.format.subclass_nodes import subclass_kind
 from zckpt.format.values import Node, elements, entries, references, tag_of
 from zckpt.plan.ownership import is_replicated
 
@@ -101,5 +102,5 @@ def saved_kind(node: Node) -> str:
     if items is not None:
         return f"a list of {len(items)}"
     if entries(node) is not None:
-        return "a mapping"
+        return subclass_kind(node) or "a mapping"
     return "a tensor" if tag_of(node) == "tensor" else "a plain value"
