@@ -16,6 +16,7 @@ from zckpt.engine.state.tensors import Tensor, unsupported
 from zckpt.format.names import Keys, name_of
 from zckpt.format.values import Node, empty_mapping, entries
 from zckpt.torch import internals
+from zckpt.torch.state.deepspeed.saved import weights_for_module
 from zckpt.torch.state.modules.custom_load import CustomLoad
 from zckpt.torch.state.modules.entries import Entries
 from zckpt.torch.state.modules.meta import MetaTensors
@@ -73,6 +74,7 @@ class ModuleHolder(MatchingHolder):
 
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
         """A module's own tensors are filled in place. What its own code wants to see goes through `CustomLoad`."""
+        node = weights_for_module(matcher, node, place)
         if entries(node) is None:
             return matcher.mismatch(None, place.name, f"the state has a module, the checkpoint {saved_kind(node)}")
         if self.entries.tree.root is not self.owner and self._was_saved_through_wrappers(matcher, node):
