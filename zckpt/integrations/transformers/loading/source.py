@@ -1,0 +1,146 @@
+"""Where a pretrained model lies, and what its files say before any tensor is read."""
+
+import json
+import os
+import re
+import urllib.parse
+from typing import Any, NamedTuple
+
+from transformers import GenerationConfig
+from transformers.utils.hub import cached_file
+
+import zckpt
+from zckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedValueError, UsageError
+from zckpt.integrations.transformers.loading.recipes import Recipe
+from zckpt.storage import Path, StorageOptions, locate
+from zckpt.torch.tensors.describe import DTYPES
+
+#: The entry of the state that the model is loaded as.
+ENTRY = "model"
+
+_HUB_NAME = re.compile(r"(?:hf://)?(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[^/]+))?")
+_MAX_JSON_BYTES = 64 << 20
+
+
+class Pretrained(NamedTuple):
+    """A source, opened."""
+
+    #: What `zckpt.load` takes.
+    path: str
+    #: By their keys in the file.
+    tensors: dict[str, Recipe]
+    #: What stands before those keys in the saved names.
+    prefix: str
+    generation_config: GenerationConfig | None
+
+    @property
+    def is_state(self) -> bool:
+        """Whether it is a training state, whose entry `model` has the names and the layout of a live model."""
+        return bool(self.prefix)
+
+
+def open_pretrained(
+    name_or_folder: Path, revision: str | None, subfolder: str, storage_options: StorageOptions
+) -> Pretrained:
+    """As for `from_pretrained`, a path that exists comes before a name on the hub."""
+    place = _find(os.fsdecode(name_or_folder), revision, subfolder.strip("/"), storage_options)
+    config = place.read_json("config.json") or {}
+    require_unquantized(config.get("quantization_config"), place.path)
+    path = place.path
+    if config.get("transformers_weights"):
+        path += f"/{config['transformers_weights']}"
+    checkpoint = zckpt.open(path, storage_options=storage_options)
+    prefix = f"{ENTRY}/" if any(name.startswith(f"{ENTRY}/") for name in checkpoint) else ""
+    tensors = {
+        name.removeprefix(prefix): Recipe.of_saved(name, array.shape, DTYPES[array.dtype.name])
+        for name, array in checkpoint.items()
+        if name.startswith(prefix)
+    }
+    return Pretrained(path, tensors, prefix, _generation_config(place, config))
+
+
+def require_unquantized(quantization: Any, what: str) -> None:
+    """`quantization` is the `quantization_config` of a configuration."""
+    if not quantization:
+        return
+    options = quantization if isinstance(quantization, dict) else vars(quantization)
+    raise UnsupportedValueError(
+        f"{what} is quantized with {options.get('quant_method', 'an unnamed method')}, and only that quantizer can "
+        "read such weights. Use from_pretrained, or weights that are not quantized."
+    )
+
+
+def _generation_config(place: "_Folder | _Repository", config: dict[str, Any]) -> GenerationConfig | None:
+    """Older models keep these settings in their configuration."""
+    settings = place.read_json("generation_config.json")
+    if settings is not None:
+        return GenerationConfig.from_dict(settings)
+    return GenerationConfig.from_model_config(config) if config else None
+
+
+def _find(text: str, revision: str | None, subfolder: str, options: StorageOptions) -> "_Folder | _Repository":
+    hub = _HUB_NAME.fullmatch(text)
+    if hub and not os.path.exists(text):
+        return _Repository(hub["name"], revision or hub["revision"], subfolder)
+    if revision is not None:
+        raise UsageError(f"revision is {revision!r}, but {text} is not a name on the hub. Leave it out.")
+    if text.startswith("hf://"):
+        raise UsageError(f"{text} is more than a model's name. Pass 'org/name', with revision= and subfolder=.")
+    return _Folder(f"{text.rstrip('/')}/{subfolder}" if subfolder else text, options)
+
+
+class _Folder:
+    """A folder or URL; or one file of weights, whose configuration lies beside it."""
+
+    def __init__(self, path: str, options: StorageOptions) -> None:
+        self.path = path
+        self._storage = locate(path, options)
+        if path.endswith((".safetensors", ".bin", ".index.json")):
+            self._storage = self._storage.parent()
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        try:
+            data = self._storage.read(name, _MAX_JSON_BYTES)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return _parse(data, f"{self._storage.url}/{name}")
+
+
+class _Repository:
+    """A model on the Hugging Face hub."""
+
+    def __init__(self, name: str, revision: str | None, subfolder: str) -> None:
+        self._name, self._revision, self._subfolder = name, revision, subfolder
+        self.path = f"hf://{name}"
+        if revision:
+            self.path += f"@{urllib.parse.quote(revision, safe='')}"
+        if subfolder:
+            self.path += f"/{subfolder}"
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        try:
+            path = cached_file(
+                self._name,
+                name,
+                revision=self._revision,
+                subfolder=self._subfolder,
+                _raise_exceptions_for_missing_entries=False,
+            )
+        except OSError as error:
+            raise CheckpointNotFoundError(
+                f"{self._name} is neither a folder here, nor a model that the hub gives: {error}"
+            ) from error
+        if path is None:
+            return None
+        with open(path, "rb") as file:
+            return _parse(file.read(), path)
+
+
+def _parse(data: bytes, path: str) -> dict[str, Any]:
+    try:
+        members = json.loads(data)
+    except ValueError as error:
+        raise CorruptCheckpointError(f"{path} is not JSON: {error}. Copy it again.") from error
+    if not isinstance(members, dict):
+        raise CorruptCheckpointError(f"{path} is not a JSON object. Copy it again.")
+    return members
