@@ -56,7 +56,7 @@ def register_shard(cls: type[T], locate: Callable[[T], Shard | FlatShard]) -> No
     tensor, and no trace of `cls`.
 
     Raises:
-        UsageError: `cls` is no class or one that zckpt already stores, or `locate` is no function.
+        CheckpointError: `cls` is no class or one that zckpt already stores, or `locate` is no function.
 
     Example:
         >>> zckpt.register_shard(Rows, lambda rows: zckpt.Shard(rows.data, shape=rows.full, offset=(rows.first, 0)))

@@ -22,6 +22,7 @@ from zckpt.format.names import Keys, name_of
 from zckpt.format.registry import BY_TYPE
 from zckpt.torch import internals
 from zckpt.torch.state.backup import ObjectBackup
+from zckpt.torch.state.deepspeed.holder import engine_or_module
 from zckpt.torch.state.loader import LoaderHolder
 from zckpt.torch.state.modules.holder import ModuleHolder
 from zckpt.torch.state.modules.meta import MetaTensors
@@ -142,7 +143,7 @@ class TorchAdapter(Adapter):
         if type(value) in SCALARS:
             return None
         if isinstance(value, nn.Module):
-            return self._module_holder(value, ())
+            return engine_or_module(self._module_holder(value, ()), self, self._seen)
         if isinstance(value, torch.optim.Optimizer):
             return self._optimizer_holder(value)
         if is_subclass(value) and locator_of(value) is None:
