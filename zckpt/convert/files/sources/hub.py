@@ -1,0 +1,189 @@
+"""`hf://org/name[@revision][/path]`: a model on the Hugging Face hub, downloaded into huggingface_hub's cache.
+
+The token, the endpoint, the cache and offline mode are huggingface_hub's own settings. Its locks let one process on a
+machine download a file, while the others wait.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import posixpath
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from zckpt.convert.files.sources import model_files
+from zckpt.errors import CheckpointError, CheckpointNotFoundError, UsageError
+from zckpt.format.names import MANIFEST
+from zckpt.storage import locate
+from zckpt.storage.base import Storage
+from zckpt.threads import run_all, thread_count
+
+log = logging.getLogger("zckpt")
+
+_NAME = re.compile(r"(?i:hf)://(?P<repo>[^/@]+(/[^/@]+)?)(@(?P<revision>refs/pr/\d+|[^/]+))?(/(?P<path>.*))?")
+_OTHER_KINDS = ("datasets/", "spaces/", "buckets/")
+_FORM = "Write it as hf://org/name, with @revision and /path after that if need be"
+# One of these in a folder shows a checkpoint that consists of all its files: zckpt's, DCP's or DeepSpeed's.
+_WHOLE_FOLDER = re.compile(rf"{MANIFEST}|\.metadata|.*_model_states\.pt")
+_LISTING_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class _Name:
+    text: str
+    repo: str
+    revision: str | None
+    #: Of a file or a folder in the repository; empty for its top.
+    path: str
+
+
+def is_name(text: str) -> bool:
+    """Whether a path is meant for the hub, even if pathlib has taken a slash from it."""
+    return text.lower().startswith("hf:/")
+
+
+def download(text: str) -> Storage:
+    """The place in the cache, once the weights and their config are there. Raises CheckpointError."""
+    name = _parse(text)
+    try:
+        import huggingface_hub  # noqa: F401
+    except ImportError as error:
+        raise UsageError(f"{text} needs huggingface_hub. Install zckpt with its `hub` extra.") from error
+    try:
+        snapshot = _snapshot(name)
+    except CheckpointError:
+        raise
+    except Exception as error:  # those of its HTTP library, which differs between versions, come through too
+        raise _translated(name, error) from error
+    place = locate(snapshot)
+    return place.child(name.path) if name.path else place
+
+
+def _parse(text: str) -> _Name:
+    if "://" not in text:
+        raise UsageError(f"{text} looks like a URL that went through pathlib and lost a slash. Pass it as a string.")
+    match = _NAME.fullmatch(text)
+    if match is None or match["repo"].startswith(_OTHER_KINDS):
+        raise UsageError(f"{text} does not name a model on the Hugging Face hub. {_FORM}.")
+    parts = [part for part in (match["path"] or "").split("/") if part]
+    if {".", ".."} & set(parts):
+        raise UsageError(f"{text} has '.' or '..' in its path. {_FORM}.")
+    revision = unquote(match["revision"]) if match["revision"] else None
+    return _Name(text, match["repo"], revision, "/".join(parts))
+
+
+def _snapshot(name: _Name) -> str:
+    """The cache's folder for the revision. If the hub cannot be asked, what the cache has must do."""
+    from huggingface_hub import HfApi, errors
+
+    try:
+        info = HfApi().model_info(name.repo, revision=name.revision, timeout=_LISTING_SECONDS)
+    except errors.RevisionNotFoundError:
+        raise
+    except Exception as error:
+        snapshot = _cached_snapshot(name)
+        if snapshot is None:
+            raise
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            log.warning("%s is read from the cache, since the hub cannot be asked: %s.", name.text, _summary(error))
+        return snapshot
+    return _download_needed(name, {file.rfilename for file in info.siblings or ()})
+
+
+def _cached_snapshot(name: _Name) -> str | None:
+    """None unless the cache has the file that is named, or weights in the folder."""
+    from huggingface_hub import snapshot_download
+
+    with contextlib.suppress(OSError, ValueError, CheckpointNotFoundError):
+        snapshot: str = snapshot_download(name.repo, revision=name.revision, local_files_only=True, ignore_patterns="*")
+        files = {
+            os.path.relpath(os.path.join(folder, file), snapshot)
+            for folder, _, inside in os.walk(snapshot)
+            for file in inside
+        }
+        _needed(name, files)
+        return snapshot
+    return None
+
+
+def _needed(name: _Name, files: set[str]) -> list[str]:
+    """Which of a repository's files to download, the weights first. An index's shards are not among them."""
+    if name.path in files:
+        folder = posixpath.dirname(name.path)
+        weights = name.path
+    else:
+        folder = name.path
+        names = [posixpath.basename(file) for file in files if posixpath.dirname(file) == folder]
+        chosen = model_files.choose(names, name.text)
+        if chosen is None and any(map(_WHOLE_FOLDER.fullmatch, names)):
+            return sorted(file for file in files if file.startswith(posixpath.join(folder, "")))
+        if chosen is None:
+            model_files.explain_lack(names, name.text)
+            raise _no_weights(name, names)
+        weights = posixpath.join(folder, chosen)
+    return [weights, *({posixpath.join(folder, model_files.CONFIG)} & files)]
+
+
+def _no_weights(name: _Name, names: list[str]) -> CheckpointError:
+    if not names:
+        return CheckpointNotFoundError(f"There is no file or checkpoint at {name.text}. Check the path.")
+    return CheckpointNotFoundError(
+        f"{name.text} has no weights under a usual name, only {model_files.listed(names)}. Add the path of a file."
+    )
+
+
+def _download_needed(name: _Name, files: set[str]) -> str:
+    """All files come from one commit: that of the first, whose download also tells the cache the revision's commit."""
+    from huggingface_hub import hf_hub_download
+
+    first, *others = _needed(name, files)
+    path: str = hf_hub_download(name.repo, first, revision=name.revision)
+    snapshot = path.removesuffix(f"/{first}")
+    if model_files.is_index(first):
+        shards = {posixpath.normpath(posixpath.join(posixpath.dirname(first), one)) for one in _shards_of(path)}
+        others += sorted(shards & files)
+
+    def download_one(file: str) -> None:
+        hf_hub_download(name.repo, file, revision=os.path.basename(snapshot))
+
+    run_all(download_one, others, thread_count(remote=True))
+    return snapshot
+
+
+def _shards_of(index_path: str) -> list[str]:
+    """What is wrong with an index is for its reader to say."""
+    with open(index_path, "rb") as file, contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        return [shard for shard in json.load(file)["weight_map"].values() if isinstance(shard, str)]
+    return []
+
+
+def _translated(name: _Name, error: Exception) -> CheckpointError:
+    from huggingface_hub import errors
+
+    log_in = "run `hf auth login`, or set HF_TOKEN"
+    if isinstance(error, errors.HFValidationError):
+        return UsageError(f"{name.text} does not name a model on the Hugging Face hub: {_summary(error)}. {_FORM}.")
+    if isinstance(error, errors.GatedRepoError):
+        return CheckpointError(f"{name.text} is gated. Ask for access on its page, and {log_in}.")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return CheckpointNotFoundError(
+            f"The Hugging Face hub shows no model {name.repo!r}, for {name.text}. Check the name. If it is private, "
+            f"{log_in}."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return CheckpointNotFoundError(f"The model of {name.text} has no revision {name.revision!r}. Check it.")
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return CheckpointNotFoundError(
+            f"{name.text} is not in the cache, and offline mode is on. Load it once without HF_HUB_OFFLINE."
+        )
+    return CheckpointError(
+        f"Cannot download {name.text}: {_summary(error)}. Check the name, the connection and the cache's disk."
+    )
+
+
+def _summary(error: Exception) -> str:
+    """One line, without the queries of URLs, which may be signed."""
+    text = re.sub(r"(https?://[^?\s]*)\?\S*", r"\1", " ".join(str(error).split()))
+    return f"{type(error).__name__}: {text.rstrip('.'):.400}"
