@@ -13,12 +13,13 @@ LAYERS = ["__main__", "cli", "integrations", "__init__", "api", "convert", "runt
 LAYERS += ["format", "threads", "errors moved version"]
 # The same inside a layer.
 ROOMS = {
-    "cli": ["__init__", "process", "commands", "checks runs writes", "info", "names terminal values", "signals text"],
+    "cli": ["__init__", "process", "commands", "checks runs writes", "info", "names sources terminal values"],
     "convert": ["__init__", "pipeline", "saved", "formats", "request state", "files"],
     "torch": ["__init__", "adapters", "runtime", "state", "tensors", "ranks", "internals"],
     "engine": ["__init__", "run", "tools", "save", "load", "derive reader", "chunks", "saved", "state"],
     "storage": ["__init__", "local remote", "base descriptors"],
 }
+ROOMS["cli"] += ["signals text"]
 ROOMS["engine"] += ["ranks", "results progress"]
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 MODULES = sorted(PACKAGE.rglob("*.py"))

@@ -47,11 +47,13 @@ class Best(enum.StrEnum):
 
 
 Checkpoint = Annotated[str, Argument(metavar="PATH", help="The checkpoint.")]
+AnySource = Annotated[str, Argument(metavar="PATH", help="A checkpoint, in any format that convert reads.")]
 Directory = Annotated[str, Argument(metavar="DIRECTORY", help="A run's directory.")]
 Src = Annotated[str, Argument(metavar="SRC", help="What to read. It is left as it is.")]
 Dst = Annotated[str, Argument(metavar="DST", help="Where to write.")]
 Tensors = Annotated[str | None, Argument(metavar="[TENSOR]", help="A tensor, a subtree or a pattern.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, for scripts.")]
+TrustPickle = Annotated[bool, Option("--trust-pickle", help="Read pickles without restriction. They can run any code.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at DST, once the new one is whole.")]
 
 
@@ -72,18 +74,19 @@ def _options(
 
 @app.command()
 def info(
-    path: Checkpoint,
+    path: AnySource,
     name: Tensors = None,
     world_size: Annotated[
         int | None, Option(metavar="M", min=1, max=MAX_RANKS, help="Show what each of M ranks would read.")
     ] = None,
     everything: Annotated[bool, Option("--all", help="Fold nothing, and leave nothing out.")] = False,
+    trust_pickle: TrustPickle = False,
     as_json: Json = False,
 ) -> int:
     """Show a checkpoint's tensors, or who owns one of them."""
     from zckpt.cli.info import run_info
 
-    return show(run_info(path, name, world_size, everything), as_json=as_json)
+    return show(run_info(path, name, world_size, everything, trust_pickle=trust_pickle), as_json=as_json)
 
 
 @app.command()
@@ -109,25 +112,27 @@ def verify(
 @app.command()
 def diff(
     a: Annotated[str, Argument(metavar="A", help="A checkpoint.")],
-    b: Annotated[str, Argument(metavar="B", help="Another, of any world size.")],
+    b: Annotated[str, Argument(metavar="B", help="Another, of any format and world size.")],
+    trust_pickle: TrustPickle = False,
     as_json: Json = False,
 ) -> int:
     """Compare the tensors and values of two checkpoints."""
     from zckpt.cli.checks.diff import run_diff
 
-    return show(run_diff(a, b), as_json=as_json)
+    return show(run_diff(a, b, trust_pickle=trust_pickle), as_json=as_json)
 
 
 @app.command()
 def stats(
-    path: Checkpoint,
+    path: AnySource,
     name: Tensors = None,
+    trust_pickle: TrustPickle = False,
     as_json: Json = False,
 ) -> int:
     """Show each tensor's range, and count its NaNs and infinities."""
     from zckpt.cli.checks.stats import run_stats
 
-    return show(run_stats(path, name), as_json=as_json)
+    return show(run_stats(path, name, trust_pickle=trust_pickle), as_json=as_json)
 
 
 @app.command()
@@ -167,9 +172,7 @@ def convert(
     dtype: Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Cast floats, such as to bfloat16.")] = None,
     compression: Annotated[Compression | None, Option(metavar="CODEC", help="To zckpt: zstd, lz4 or none.")] = None,
     max_shard_size: Annotated[str | None, Option(metavar="SIZE", help="To hf: the largest file, such as 5GB.")] = None,
-    trust_pickle: Annotated[
-        bool, Option("--trust-pickle", help="Read SRC's pickles without restriction. They can run any code.")
-    ] = False,
+    trust_pickle: TrustPickle = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> int:

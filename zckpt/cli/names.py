@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from zckpt.engine.chunks.source import Source
 from zckpt.engine.load.selection import Patterns
 from zckpt.engine.reader.display import natural_key, similar_names
+from zckpt.engine.saved.state import SavedState
 from zckpt.errors import UsageError
 from zckpt.format.manifest import Manifest
 
@@ -19,7 +19,7 @@ _MOST_LEVELS = 32
 _DIGITS = re.compile("[0-9]+")
 
 
-def select(source: Source, pattern: str | None) -> list[str]:
+def select(source: SavedState, pattern: str | None) -> list[str]:
     """The tensors that a TENSOR argument stands for, in natural order; without one, all.
 
     A rank copy is selected only by its exact name. Raises UsageError if a pattern selects nothing.
@@ -37,7 +37,7 @@ def select(source: Source, pattern: str | None) -> list[str]:
     if not found:
         similar = similar_names(pattern, names)
         hint = f"Did you mean {' or '.join(map(repr, similar))}?" if similar else "`zckpt info --all` lists the names."
-        raise UsageError(f"{source.storage.url} has no tensor {pattern!r}. {hint}")
+        raise UsageError(f"{source.url} has no tensor {pattern!r}. {hint}")
     return in_natural_order(found)
 
 

@@ -18,6 +18,7 @@ from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.derive.tree import derived
 from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.ranks.failures import as_checkpoint_error
+from zckpt.engine.saved.state import check_whole
 from zckpt.engine.state.buffers import Buffer
 from zckpt.engine.tools import rewrite
 from zckpt.format.dtypes import Array
@@ -57,7 +58,7 @@ def _convert(request: Request, progress: Progress | None) -> None:
     if contents is not None:
         if request.derive is not None:
             foreign = ForeignState(request.source, contents, trust_pickle=request.trust_pickle)
-            foreign.check_all()  # a checksum is of a whole tensor, of which only slices may be read from now on
+            check_whole(foreign, foreign.manifest.tensors)
             contents = native.read(derived(foreign, request.derive))
         _write(contents, request, _encoding(request, Encoding()), progress)
         return

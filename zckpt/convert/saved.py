@@ -46,6 +46,7 @@ class ForeignState(SavedState):
         self.format = contents.format
         self.manifest = _manifest_of(self._inventory)
         self.threads = thread_count(remote=storage.remote)
+        self.unreadable = self._inventory.unreadable
         self.has_ranks = contents.world_size > 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,12 +61,6 @@ class ForeignState(SavedState):
                 if inside is not None:
                     parts.setdefault(tensor, []).append(_Part(tensor, inside, buffer, within(inside, box)))
         return _ForeignReading(parts, self.threads)
-
-    def check_all(self) -> None:
-        """Test every checksum that the format has."""
-        for tensor in self._inventory.first_names():
-            if tensor.check:
-                tensor.check([whole(tensor.shape)])
 
     def require_backing(self, name: str, boxes: Iterable[Box], nbytes: int) -> None:
         tensor = self._inventory.tensors[name]

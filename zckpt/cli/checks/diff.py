@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from zckpt.cli.names import ordered_by_name
+from zckpt.cli.sources import open_any
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, number, paragraph, table, typed
 from zckpt.cli.values import cut, full_text, json_number, tensors_in
-from zckpt.engine.chunks.source import Source
+from zckpt.engine.saved.state import SavedState
 from zckpt.engine.tools.diff import Comparison, diff
 from zckpt.engine.tools.distance import Distance
 from zckpt.engine.tools.tree_diff import Difference
 from zckpt.format.manifest import Manifest
 from zckpt.format.values import Node, tag_of
-from zckpt.storage import locate
 
 # With more changed tensors than this, each gets a row of a table instead of a sentence.
 _MOST_SENTENCES = 10
@@ -28,10 +28,10 @@ _ROOM_FOR_EACH = 34
 _TENSOR_KINDS = ("shape", "dtype", "elements")
 
 
-def run_diff(path_a: str, path_b: str) -> Result:
+def run_diff(path_a: str, path_b: str, *, trust_pickle: bool) -> Result:
     """Compare two checkpoints. The exit status is 1 if they differ."""
-    a = Source.open(locate(path_a))
-    b = Source.open(locate(path_b))
+    a = open_any(path_a, trust_pickle=trust_pickle)
+    b = open_any(path_b, trust_pickle=trust_pickle)
     with progress("Comparing") as report_progress:
         report = _Report(a, b, diff(a, b, report_progress))
     return Result(report.data, report.lines, status=1 if report.differences else 0)
@@ -40,7 +40,7 @@ def run_diff(path_a: str, path_b: str) -> Result:
 class _Report:
     """A comparison in words and as JSON."""
 
-    def __init__(self, a: Source, b: Source, comparison: Comparison) -> None:
+    def __init__(self, a: SavedState, b: SavedState, comparison: Comparison) -> None:
         self._a = a
         self._b = b
         self._comparison = comparison
@@ -49,8 +49,8 @@ class _Report:
     def data(self) -> dict[str, Any]:
         """The output of --json."""
         return {
-            "a": self._a.storage.url,
-            "b": self._b.storage.url,
+            "a": self._a.url,
+            "b": self._b.url,
             "equal": not self.differences,
             "tensors_compared": self._comparison.tensors,
             "equal_by_digest": self._comparison.by_digest,

@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from zckpt.cli.names import select, with_rank_copies
+from zckpt.cli.sources import open_any
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, number, table
 from zckpt.cli.values import json_number
-from zckpt.engine.chunks.source import Source
 from zckpt.engine.tools.stats import Stats, stats
-from zckpt.storage import locate
 
 # The closing lines name at most this many of the tensors that hold a NaN or an infinity.
 _MOST_NAMED = 10
 
 
-def run_stats(path: str, pattern: str | None) -> Result:
+def run_stats(path: str, pattern: str | None, *, trust_pickle: bool) -> Result:
     """Measure the tensors that `pattern` selects; without one, all of them. Their rank copies get rows too."""
-    source = Source.open(locate(path))
+    source = open_any(path, trust_pickle=trust_pickle)
     names = with_rank_copies(source.manifest, select(source, pattern))
     with progress("Reading") as report_progress:
         found = stats(source, names, report_progress)
@@ -27,7 +26,7 @@ def run_stats(path: str, pattern: str | None) -> Result:
             name: {"min": json_number(one.min), "max": json_number(one.max), "nan": one.nan, "inf": one.inf}
             for name, one in found.items()
         }
-        return {"path": source.storage.url, "tensors": tensors}
+        return {"path": source.url, "tensors": tensors}
 
     return Result(data, lambda page: _lines(found, page))
 

@@ -8,26 +8,29 @@ from zckpt.cli.info.ownership_map import ownership_map
 from zckpt.cli.info.subject import Resharding, Subject
 from zckpt.cli.info.tensor import excerpt_table, tensor_sections
 from zckpt.cli.names import select
+from zckpt.cli.sources import open_any
 from zckpt.cli.terminal import Result
 from zckpt.cli.text import Line, Page, count, paragraph, size
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader import claims
 from zckpt.engine.tools.forecast import RankReads, forecast
+from zckpt.errors import UsageError
 from zckpt.plan.resplit import layouts_at
-from zckpt.storage import locate
 
 
-def run_info(path: str, pattern: str | None, world_size: int | None, everything: bool) -> Result:
+def run_info(path: str, pattern: str | None, world_size: int | None, everything: bool, *, trust_pickle: bool) -> Result:
     """Describe the tensors that `pattern` selects; without one, the whole checkpoint."""
-    source = Source.open(locate(path))
+    source = open_any(path, trust_pickle=trust_pickle)
     names = select(source, pattern)
     resharding = None
     if world_size is not None:
+        if not isinstance(source, Source):
+            raise UsageError(f"--world-size counts the chunks of a zckpt checkpoint, and {path} is none. Leave it out.")
         all_layouts = layouts_at(source.manifest, world_size)
         layouts = {name: all_layouts[name] for name in names}
         resharding = Resharding(layouts, forecast(source, layouts, world_size))
     subject = Subject(source, names, is_whole=pattern is None, everything=everything, resharding=resharding)
-    if subject.only_tensor is not None:
+    if subject.only_tensor is not None and isinstance(source, Source):
         claims.check_before_listing_chunks(source, subject.only_tensor)
     return Result(lambda: info_data(subject), lambda page: _lines(subject, page))
 

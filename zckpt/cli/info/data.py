@@ -11,6 +11,9 @@ from zckpt.format.manifest import Manifest
 from zckpt.format.ranks import RankList
 from zckpt.plan.ownership import most_replicas, split_axes
 
+# These are null for a source in another format.
+_ONLY_IN_ZCKPT = ("format_version", "id", "created", "software", "packed", "compression", "chunks", "writers")
+
 
 def summary(manifest: Manifest) -> dict[str, Any]:
     """What `info` and `ls` both say of a checkpoint in JSON."""
@@ -31,7 +34,11 @@ def summary(manifest: Manifest) -> dict[str, Any]:
 def info_data(subject: Subject) -> dict[str, Any]:
     """The whole object. Its keys are public, and listed in docs/cli.md."""
     manifest = subject.source.manifest
-    data = {"path": subject.source.storage.url, **summary(manifest), "tensors": _tensor_records(subject)}
+    records = _tensor_records(subject)
+    data = {"path": subject.source.url, "format": subject.source.format, **summary(manifest), "tensors": records}
+    if subject.is_foreign:
+        for record in (data, *records.values()):
+            record.update({key: None for key in record if key in _ONLY_IN_ZCKPT})
     classes = class_labels(manifest.state)
     if classes:
         data["classes"] = classes

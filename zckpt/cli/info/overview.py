@@ -41,8 +41,6 @@ def _summary(subject: Subject, page: Page) -> list[Line]:
         tensors += f" of {len(manifest.state_tensors()):,}"
     elements = count(sum(math.prod(info.shape) for info in arrays), "element")
     nbytes = size(sum(info.nbytes for info in arrays))
-    chunks = count(sum(math.prod(info.grid) for info in arrays), "chunk")
-    packing = "packed" if manifest.packed else "a file each"
     optimizers = [f"{name}: {label}" for name, label in class_labels(manifest.state).items()]
 
     pairs = [
@@ -50,12 +48,22 @@ def _summary(subject: Subject, page: Page) -> list[Line]:
         ("world size", str(manifest.world_size)),
         ("tensors", f"{tensors}: {elements}, {nbytes}"),
         *_rank_copies(subject),
-        ("storage", f"{chunks}, {packing}, {manifest.compression or 'uncompressed'}"),
-        ("created", f"{manifest.created} by {manifest.software}, format {manifest.format_version}"),
+        *_storage(subject, sum(math.prod(info.grid) for info in arrays)),
         *_listed_under("optimizer", optimizers, subject.everything, page),
         *_listed_under("metadata", assignments(manifest.metadata, manifest), subject.everything, page),
     ]
-    return [(subject.source.storage.url, "bold"), *fields(pairs, page)]
+    return [(subject.source.url, "bold"), *fields(pairs, page)]
+
+
+def _storage(subject: Subject, chunks: int) -> list[tuple[str, str]]:
+    if subject.is_foreign:
+        return [("format", f"{subject.source.format}, without digests")]
+    manifest = subject.source.manifest
+    packing = "packed" if manifest.packed else "a file each"
+    return [
+        ("storage", f"{count(chunks, 'chunk')}, {packing}, {manifest.compression or 'uncompressed'}"),
+        ("created", f"{manifest.created} by {manifest.software}, format {manifest.format_version}"),
+    ]
 
 
 def _rank_copies(subject: Subject) -> list[tuple[str, str]]:

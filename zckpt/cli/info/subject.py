@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from zckpt.engine.chunks.source import Source
+from zckpt.engine.saved.state import SavedState
 from zckpt.engine.tools.forecast import RankReads
 from zckpt.format.layouts import Layout
 
@@ -19,7 +19,7 @@ class Resharding:
 class Subject:
     """A checkpoint, the tensors that the command line selects in it, and what its flags add."""
 
-    source: Source
+    source: SavedState
     #: The selected tensors, in the order in which to list them.
     names: list[str]
     #: Whether there was no TENSOR argument.
@@ -27,6 +27,11 @@ class Subject:
     #: --all
     everything: bool
     resharding: Resharding | None
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is in another format, and so has no chunks or writers to tell of."""
+        return self.source.format != "zckpt"
 
     @property
     def only_tensor(self) -> str | None:

@@ -26,8 +26,11 @@ def tensor_sections(subject: Subject, name: str, page: Page) -> list[list[Line]]
         nbytes = math.prod(region.shape) * info.itemsize
         return [numbers(region.ranks, page, room=30), _as_index(region, info.shape), size(nbytes)]
 
+    properties = _properties(manifest, name, regions, page)
+    if subject.is_foreign:
+        properties = [(label, text) for label, text in properties if label not in ("chunks", "writers", "array")]
     return [
-        [(name, "bold"), *fields(_properties(manifest, name, regions, page), page)],
+        [(name, "bold"), *fields(properties, page)],
         ownership_map(info, layout, page, everything=subject.everything),
         excerpt_table(("ranks", "region", "size"), regions, row, "<<>", page, everything=subject.everything),
         _rank_copies(subject, name, page),

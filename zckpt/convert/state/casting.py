@@ -1,6 +1,7 @@
 """Casts of floating-point tensors, made as they are read."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from zckpt.convert.state.contents import Stored, log, some
 from zckpt.convert.state.inventory import Inventory
 from zckpt.engine.state.buffers import CastBuffer
 from zckpt.format.dtypes import Array, is_float, numpy_dtype
+from zckpt.format.subclass_nodes import header_of
+from zckpt.format.values import Node, elements, entries, references
 from zckpt.plan.boxes import Box
 
 
@@ -18,15 +21,25 @@ def as_dtype(tensor: Stored, dtype: str) -> Stored:
 
 def cast(inventory: Inventory, dtype: str, overflowed: set[str]) -> Inventory:
     """While the tensors are read, `overflowed` gets the names of those that do not fit the range of `dtype`."""
+    inside_subclasses = set(_names_in_subclasses(inventory.tree))
 
     def cast_one(name: str, tensor: Stored) -> Stored:
         # Optimizers count steps in a float, and bfloat16 cannot count past 256.
         is_counter = inventory.keys[name][-1] == "step" and not tensor.shape
-        if is_counter or not is_float(tensor.dtype) or tensor.dtype == dtype:
+        if is_counter or name in inside_subclasses or not is_float(tensor.dtype) or tensor.dtype == dtype:
             return tensor
         return dataclasses.replace(tensor, dtype=dtype, buffer=WatchedCast(name, tensor, dtype, overflowed))
 
     return inventory.mapped(cast_one)
+
+
+def _names_in_subclasses(node: Node) -> Iterator[str]:
+    """The codes and scales of quantized tensors, whose class decides their dtypes."""
+    if header_of(node) is not None:
+        yield from (one["name"] for one in references(node))
+        return
+    for child in elements(node) or (entries(node) or {}).values():
+        yield from _names_in_subclasses(child)
 
 
 def warn_of_overflow(dtype: str, overflowed: set[str]) -> None:

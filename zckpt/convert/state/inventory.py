@@ -34,6 +34,8 @@ class Inventory:
     per_rank: defaultdict[int, dict[str, Node]] = field(default_factory=lambda: defaultdict(dict))
     #: As in the manifest. The copies are among `tensors`.
     rank_copies: dict[str, RankCopies] = field(default_factory=dict)
+    #: The deferred errors, by name.
+    unreadable: dict[str, str] = field(default_factory=dict)
 
     def first_names(self) -> dict[Stored, str]:
         """Each distinct tensor, with the first of its names."""
@@ -104,11 +106,11 @@ class _Walk:
         try:
             return self._encode(value, keys)
         except CheckpointError as error:
-            if self._defers_errors and isinstance(value, Refused):
-                return unreadable_node(str(error))
-            if self._defers_errors and isinstance(error, UnsupportedValueError) and not isinstance(value, Stored):
-                return unreadable_node(str(error))
-            raise
+            is_unsupported = isinstance(error, UnsupportedValueError) and not isinstance(value, Stored)
+            if not self._defers_errors or not (is_unsupported or isinstance(value, Refused)):
+                raise
+            self.inventory.unreadable[name_of(keys)] = str(error)
+            return unreadable_node(str(error))
 
     def _encode(self, value: Any, keys: Keys) -> Node:
         if isinstance(value, Refused):

@@ -115,6 +115,8 @@ class Checkpoint(Mapping[str, LazyArray]):
 
     def __getitem__(self, name: str) -> LazyArray:
         """The tensor of that name, unread. Raises KeyError, which suggests similar names, if there is none."""
+        if name in self._source.unreadable:
+            raise KeyError(f"{name!r} in {self.path} cannot be read. {self._source.unreadable[name]}")
         if name not in self._tensors:
             raise KeyError(_NoSuchTensor(name, self))
         return LazyArray(self._source, name)

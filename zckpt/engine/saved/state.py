@@ -4,14 +4,15 @@ A zckpt checkpoint is one (`chunks/source.py`), and so is a source in another fo
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Literal, TypeAlias
 
 from zckpt.engine.state.buffers import Buffer, HostBuffer, Piece
 from zckpt.format.dtypes import Array
 from zckpt.format.manifest import Manifest
 from zckpt.format.values import TAG, Node, tag_of
-from zckpt.plan.boxes import Box
+from zckpt.plan.boxes import Box, whole
 
 #: Saved tensors by name, each with the pieces of memory that it is to fill. A piece may reach past its tensor.
 Wanted: TypeAlias = Iterable[tuple[str, Sequence[Piece]]]
@@ -54,6 +55,8 @@ class SavedState(ABC):
     has_digests: bool
     #: Whether it belongs to `manifest.world_size` ranks. A file of whole tensors belongs to none.
     has_ranks: bool
+    #: Why, by name, for the entries of another format that could not be read. The tree has `unreadable_node`s there.
+    unreadable: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def plan(self, wanted: Wanted) -> Reading:
@@ -86,6 +89,17 @@ class SavedBuffer(Buffer):
     def read(self, box: Box, out: Array) -> None:
         """Fill `out` with a box of the tensor."""
         self._saved.plan([(self._name, [Piece(box, HostBuffer(out))])]).fill()
+
+
+def check_whole(saved: SavedState, names: Iterable[str]) -> None:
+    """For one who will read these tensors a slice at a time: another format's checksums are of whole tensors."""
+    if not saved.has_digests:
+        tensors = saved.manifest.tensors
+        name_by_path = {tensors[name].path: name for name in names}
+        wanted = [
+            (name, [Piece(whole(tensors[name].shape), SavedBuffer(saved, name))]) for name in name_by_path.values()
+        ]
+        saved.plan(wanted).check("full")
 
 
 def unreadable_node(reason: str) -> Node:

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.progress import Meter, Progress
+from zckpt.engine.saved.state import SavedState, check_whole
 from zckpt.engine.tools.distance import Distance, combine, distance
-from zckpt.engine.tools.scan import WINDOW_BYTES, chunk_windows, read_flat
+from zckpt.engine.tools.scan import WINDOW_BYTES, chunk_windows, chunks_of, read_flat
 from zckpt.engine.tools.tree_diff import Difference, Kind, TensorPair, diff_trees, tensor_node
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.boxes import Box, slabs, volume
@@ -29,10 +30,12 @@ class Comparison:
     by_digest: int
 
 
-def diff(a: Source, b: Source, progress: Progress | None = None) -> Comparison:
+def diff(a: SavedState, b: SavedState, progress: Progress | None = None) -> Comparison:
     """Compare two checkpoints. Raises CorruptCheckpointError if something that must be read is damaged."""
     trees = diff_trees(a, b)
     pairs = _with_ties_merged(a, b, trees.tensor_pairs)
+    check_whole(a, (pair.a for pair in pairs.values()))
+    check_whole(b, (pair.b for pair in pairs.values()))
     windows = {pair: list(_windows_to_read(a, b, pair)) for pair in dict.fromkeys(pairs.values())}
     distances = _measure(a, b, windows, progress)
 
@@ -43,12 +46,12 @@ def diff(a: Source, b: Source, progress: Progress | None = None) -> Comparison:
         if kind is not None:
             own = trees.tensor_pairs[name]
             differences.append(Difference("state", name, kind, tensor_node(own.a), tensor_node(own.b), distances[pair]))
-        elif not windows[pair]:
+        elif not windows[pair] and a.has_digests and b.has_digests:
             by_digest += 1
     return Comparison(differences, len(pairs), by_digest)
 
 
-def _with_ties_merged(a: Source, b: Source, pairs: dict[str, TensorPair]) -> dict[str, TensorPair]:
+def _with_ties_merged(a: SavedState, b: SavedState, pairs: dict[str, TensorPair]) -> dict[str, TensorPair]:
     """Replace each pair by the first that has the same two arrays, so that tied tensors are read once."""
     first: dict[tuple[str, str], TensorPair] = {}
     merged = {}
@@ -58,16 +61,15 @@ def _with_ties_merged(a: Source, b: Source, pairs: dict[str, TensorPair]) -> dic
     return merged
 
 
-def _windows_to_read(a: Source, b: Source, pair: TensorPair) -> Iterator[Box]:
+def _windows_to_read(a: SavedState, b: SavedState, pair: TensorPair) -> Iterator[Box]:
     """All of two tensors that their digests do not show to be equal. Nothing, if their shapes differ."""
     info_a = a.manifest.tensors[pair.a]
     info_b = b.manifest.tensors[pair.b]
     if info_a.shape != info_b.shape:
         return
-    # Looked up first in any case: it fails early if the shape is only a claim.
-    indices = [entry.chunk for _, entry in a.entries(pair.a)]
+    indices = chunks_of(a, pair.a)  # in any case, for its check
     wider = max(info_a, info_b, key=lambda info: info.itemsize)
-    if info_a.chunks != info_b.chunks:
+    if not (isinstance(a, Source) and isinstance(b, Source)) or info_a.chunks != info_b.chunks:
         # Whole rows are consecutive in the chunks of both sides, however each is cut.
         yield from slabs(wider.shape, WINDOW_BYTES // wider.itemsize)
         return
@@ -79,7 +81,7 @@ def _windows_to_read(a: Source, b: Source, pair: TensorPair) -> Iterator[Box]:
 
 
 def _measure(
-    a: Source, b: Source, windows: dict[TensorPair, list[Box]], progress: Progress | None
+    a: SavedState, b: SavedState, windows: dict[TensorPair, list[Box]], progress: Progress | None
 ) -> dict[TensorPair, Distance | None]:
     """How far apart each pair is in its windows; None where they agree."""
     jobs = [(pair, box) for pair, boxes in windows.items() for box in boxes]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zckpt.engine.chunks.source import Source
 from zckpt.engine.progress import Meter, Progress
-from zckpt.engine.tools.scan import STEP, chunk_windows, read_flat
+from zckpt.engine.saved.state import SavedState, check_whole
+from zckpt.engine.tools.scan import STEP, chunk_windows, chunks_of, read_flat
 from zckpt.format.dtypes import Array
 from zckpt.plan.boxes import Box
 from zckpt.threads import run_all
@@ -27,15 +27,16 @@ class Stats:
         return Stats(min(ends, default=None), max(ends, default=None), self.nan + other.nan, self.inf + other.inf)
 
 
-def stats(source: Source, names: Sequence[str], progress: Progress | None = None) -> dict[str, Stats]:
+def stats(source: SavedState, names: Sequence[str], progress: Progress | None = None) -> dict[str, Stats]:
     """Read these tensors, a window at a time on each thread. Raises CorruptCheckpointError at any damage."""
     tensors = source.manifest.tensors
     name_by_path = {tensors[name].path: name for name in names}  # tied tensors are read once
     meter = Meter(sum(tensors[name].nbytes for name in name_by_path.values()), progress)
+    check_whole(source, names)
     windows: list[tuple[str, Box]] = []
     for name in name_by_path.values():
-        for _, entry in source.entries(name):
-            windows += [(name, box) for box in chunk_windows(tensors[name], entry.chunk)]
+        for chunk in chunks_of(source, name):
+            windows += [(name, box) for box in chunk_windows(tensors[name], chunk)]
 
     def measure(window: tuple[str, Box]) -> Stats:
         name, box = window

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from zckpt.engine.reader.display import key_text
-from zckpt.engine.saved.state import SavedState
+from zckpt.engine.saved.state import SavedState, why_unreadable
 from zckpt.engine.tools.distance import Distance
 from zckpt.format.manifest import Manifest
 from zckpt.format.names import parents
@@ -92,6 +92,8 @@ class _Walk:
             self._note(name, "only_in_b", None, b)
         elif b is _ABSENT:
             self._note(name, "only_in_a", a, None)
+        elif why_unreadable(a) or why_unreadable(b):  # nothing shows them to be equal
+            self._note(name, "value", a, b)
         elif tags == {"tensor"}:
             self._pair(a["name"], b["name"])
         elif tags == {"per_rank"}:
