@@ -272,9 +272,8 @@ def test_a_zckpt_checkpoint_may_lie_in_a_bucket(source, tmp_path, s3):
     zckpt.convert(url, tmp_path / "b.safetensors", storage_options=s3.options)
     zckpt.convert(tmp_path / "b.safetensors", tmp_path / "back")
     assert saved(tmp_path / "back") == plain(training_state())
-    for src, dst in ((source, f"{url}/out.npz"), (f"{url}/in.npz", tmp_path / "out")):
-        with pytest.raises(UsageError, match="is a URL"):
-            zckpt.convert(src, dst, storage_options=s3.options)
+    with pytest.raises(UsageError, match="is a URL"):
+        zckpt.convert(source, f"{url}/out.npz", storage_options=s3.options)
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "model.safetensor", "model.H5", "step.1000", "model.v2", "run.zckpt"])

@@ -82,9 +82,9 @@ def run_conversion(src: Path, dst: Path, *, progress: Callable[[int, int], None]
 
 def locate_source(path: Path, storage_options: StorageOptions = None) -> Storage:
     """The storage of a source in any format."""
-    from zckpt.convert import request
+    from zckpt.convert.files import sources
 
-    return request.locate_source(path, storage_options)
+    return sources.locate_source(path, storage_options)
 
 
 def open_source(storage: Storage, *, trust_pickle: bool = False) -> SavedState:

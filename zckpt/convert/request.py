@@ -7,10 +7,11 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
+from zckpt.convert.files.sources import locate_source
+from zckpt.convert.files.sources.links import keep_last_link
 from zckpt.engine.derive.tree import Derive
 from zckpt.errors import UsageError
 from zckpt.format.dtypes import ITEMSIZE, is_float
@@ -104,7 +105,7 @@ def parse(
             f"{destination.url} is a URL, where only zckpt is written. Write {to} to a disk, and upload it."
         )
     if overwrite:
-        destination = _keep_last_link(dst, destination)
+        destination = keep_last_link(dst, destination)
     return Request(
         source=source,
         destination=destination,
@@ -118,28 +119,6 @@ def parse(
         overwrite=bool(overwrite),
         derive=derive,
     )
-
-
-def locate_source(src: Path, storage_options: StorageOptions) -> Storage:
-    """The storage of a source in any format."""
-    source = locate(src, storage_options)
-    if os.fsdecode(src).endswith(INDEX_ENDING):
-        # In Hugging Face's cache an index is a link, and its shards lie beside the link, not beside its target.
-        return _keep_last_link(src, source)
-    return source
-
-
-def _keep_last_link(path: Path, located: Storage) -> Storage:
-    """`locate` follows every link. If the path itself names a symbolic link, this is the link and not its target."""
-    if located.remote:
-        return located
-    text = os.fsdecode(path).rstrip("/")
-    name = os.path.basename(text)
-    folder = locate(text.removesuffix(name) or ".")
-    link = folder.child(unquote(name) if text.startswith("file://") else name)
-    if os.path.islink(link.url) and os.path.realpath(link.url) == located.url:
-        return link
-    return located
 
 
 def _format_by_name(dst: Path) -> str:
