@@ -5,9 +5,11 @@ takes its place by a rename. So a link that lies there is replaced, and what it 
 """
 
 import contextlib
+import filecmp
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -17,7 +19,8 @@ from zckpt.storage.base import lost_race_error
 from zckpt.storage.descriptors import Descriptor
 from zckpt.storage.local import attempts, syscalls
 from zckpt.storage.local.commit import holds_checkpoint
-from zckpt.storage.local.folders import carry_over, delete, keep_mode, make_durable, make_folders
+from zckpt.storage.local.folders import carry_over, delete, keep_mode, make_durable, make_folders, names_in
+from zckpt.storage.local.storage import LocalStorage
 
 
 @dataclass(frozen=True)
@@ -86,23 +89,67 @@ def new_file(path: str, overwrite: bool) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def new_folder(path: str, kind: FolderKind, overwrite: bool) -> Iterator[str]:
     """A folder to fill with durable files, which appear at `path` when the block ends without an error."""
-    parent, name = os.path.split(path)
-    if os.path.isdir(path) and not check_destination(path, kind, overwrite):
+    with contextlib.closing(FolderDraft(path, kind, overwrite)) as draft:
+        yield draft.path
+        draft.commit()
+
+
+class FolderDraft:
+    """A hidden folder to fill with durable files, which `commit` puts at `final`. It must be closed in any case.
+
+    An earlier checkpoint is replaced by swapping the two folders. With `prefers_in_place` the folder stays, and its
+    files are replaced, in two cases: if a single rename does it, and if the folder is busy. A mount point cannot be
+    swapped, and a process that works in a folder would be left in a deleted one.
+    """
+
+    def __init__(self, final: str, kind: FolderKind, overwrite: bool, prefers_in_place: bool = False) -> None:
+        self._final, self._kind, self._overwrite = final, kind, overwrite
+        parent, name = os.path.split(final)
+        is_taken = check_destination(final, kind, overwrite)
+        self._prefers_in_place = is_taken and prefers_in_place
+        self._is_busy = self._prefers_in_place and _is_busy(final)
         # A folder that has just a configuration, say, is not exchanged: it may be a mount point, or someone's home.
-        with _drafting(path, name) as draft:
-            os.mkdir(draft)
-            yield draft
-            _move_files_in(draft, path, kind)
-        return
-    with _drafting(parent, name) as draft:
-        os.mkdir(draft)
-        yield draft
-        if check_destination(path, kind, overwrite):
-            _replace_folder(draft, path, kind.own)
+        self._adds_files = os.path.isdir(final) and not is_taken
+        if self._is_busy or self._adds_files:
+            parent = final
+        elif is_taken:
+            attempts.sweep(final, only=name)  # or a dead draft in there would be carried over as the user's
+        with contextlib.ExitStack() as on_failure:
+            #: Where the files go until the commit.
+            self.path = on_failure.enter_context(_drafting(parent, name))
+            os.mkdir(self.path)
+            self._cleanup = on_failure.pop_all()
+
+    def commit(self) -> None:
+        """Make the files appear, durably."""
+        if self._is_busy or (self._prefers_in_place and len(_changed(self.path, self._final, self._kind)) == 1):
+            _replace_files(self.path, self._final, self._kind)
+        elif self._adds_files:
+            _move_files_in(self.path, self._final, self._kind)
+        elif check_destination(self._final, self._kind, self._overwrite):
+            _replace_folder(self.path, self._final, self._kind.own)
         else:
-            make_durable(draft)
-            os.rename(draft, path)
-            make_durable(parent)
+            make_durable(self.path)
+            os.rename(self.path, self._final)
+            make_durable(os.path.dirname(self._final))
+
+    def close(self) -> None:
+        """Remove what was not committed, and what was replaced."""
+        self._cleanup.close()
+
+
+def wait_for_draft(draft: str) -> None:
+    """Return once this machine sees a draft that another has made. Raises FileNotFoundError if it never does."""
+    hidden, name = os.path.split(draft)
+    # A save's ranks find their attempt in the same way, by its path from the folder that holds it.
+    LocalStorage(hidden).join(f"{os.path.basename(hidden)}/{name}").close()
+
+
+def sync_files(folder: str) -> None:
+    """Sync the files that other code has written into a draft."""
+    for name in names_in(folder):
+        with Descriptor.open(f"{folder}/{name}", os.O_RDONLY) as file:
+            syscalls.sync_file(file.fd)
 
 
 @contextlib.contextmanager
@@ -168,16 +215,75 @@ def _place_new(draft: str, path: str) -> None:
 
 
 def _move_files_in(draft: str, path: str, kind: FolderKind) -> None:
-    """One by one, with the entry points last, so that a reader finds all of them or none."""
+    """One by one, with the entry points last, so that a reader finds all of them or none.
+
+    A file that only accompanies the checkpoint, such as a configuration, replaces one of its name.
+    """
     placed = []
+    replaced = []
+    aside = os.path.dirname(draft)
     try:
-        for name in sorted(os.listdir(draft), key=lambda name: name in kind.entry_points):
+        for name in _entry_points_last(draft, kind):
             if name in kind.entry_points:
                 make_durable(path)
-            _place_new(f"{draft}/{name}", f"{path}/{name}")
-            placed.append(f"{path}/{name}")
+            if not kind.own.fullmatch(name) and os.path.isfile(f"{path}/{name}"):
+                shutil.copy2(f"{path}/{name}", f"{aside}/old-{name}", follow_symlinks=False)
+                os.replace(f"{draft}/{name}", f"{path}/{name}")
+                replaced.append(name)
+            else:
+                _place_new(f"{draft}/{name}", f"{path}/{name}")
+                placed.append(name)
     except BaseException:
-        for file in reversed(placed):
-            os.unlink(file)
+        for name in reversed(placed):
+            os.unlink(f"{path}/{name}")
+        for name in replaced:
+            os.replace(f"{aside}/old-{name}", f"{path}/{name}")
         raise
     make_durable(path)
+
+
+def _entry_points_last(draft: str, kind: FolderKind) -> list[str]:
+    return sorted(names_in(draft), key=lambda name: name in kind.entry_points)
+
+
+def _is_busy(folder: str) -> bool:
+    """Whether a folder cannot be swapped for another, or this process works inside it."""
+    if os.path.ismount(folder) or not os.access(os.path.dirname(folder), os.W_OK):
+        return True
+    return f"{os.getcwd()}/".startswith(f"{folder}/")
+
+
+def _replace_files(draft: str, path: str, kind: FolderKind) -> None:
+    """Replace a checkpoint inside its folder. A reader finds the old one, the new one or, for a moment, none.
+
+    If only one file changes, as with new weights of the same model, a single rename does it.
+    """
+    names = _entry_points_last(draft, kind)
+    changed = _changed(draft, path, kind)
+    if len(changed) > 1:
+        for name in set(kind.entry_points) & set(names_in(path)):
+            os.unlink(f"{path}/{name}")
+        make_durable(path)
+    for name in changed:
+        if name in kind.entry_points:
+            make_durable(path)
+        os.replace(f"{draft}/{name}", f"{path}/{name}")
+    make_durable(path)
+    for name in names_in(path):
+        if kind.own.fullmatch(name) and name not in names:
+            os.unlink(f"{path}/{name}")
+    make_durable(path)
+
+
+def _changed(draft: str, path: str, kind: FolderKind) -> list[str]:
+    """The draft's files, but for the small ones that the folder has just so."""
+    changed = []
+    for name in _entry_points_last(draft, kind):
+        old = f"{path}/{name}"
+        if (
+            kind.own.fullmatch(name)
+            or not os.path.isfile(old)
+            or not filecmp.cmp(f"{draft}/{name}", old, shallow=False)
+        ):
+            changed.append(name)
+    return changed

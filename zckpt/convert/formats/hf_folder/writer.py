@@ -1,14 +1,18 @@
 """Write a Hugging Face folder: one safetensors file, or shards and their index."""
 
 import json
+from collections.abc import Mapping
+from typing import TypeVar
 
 from zckpt.convert.files.outputs import durable_file, new_folder
 from zckpt.convert.formats.hf_folder.names import INDEX, KIND, SINGLE
 from zckpt.convert.formats.safetensors_file import writer as safetensors_writer
 from zckpt.convert.request import Request
 from zckpt.convert.state import envelope
-from zckpt.convert.state.contents import Stored, log, some
+from zckpt.convert.state.contents import log, some
 from zckpt.convert.state.inventory import Inventory
+
+T = TypeVar("T", bound=safetensors_writer.Described)
 
 
 def write(inventory: Inventory, request: Request) -> None:
@@ -21,19 +25,21 @@ def write(inventory: Inventory, request: Request) -> None:
             "Pass the model's key as subtree (--subtree).",
             some(nested),
         )
-    shards = _split(inventory.tensors, request.max_shard_size)
+    shards = split(inventory.tensors, request.max_shard_size)
+    summary = {}
+    if len(shards) > 1 and envelope.KEY in metadata:
+        # The envelope is about all shards, so it goes into the index.
+        summary[envelope.KEY] = metadata.pop(envelope.KEY)
     with new_folder(request.destination.url, KIND, request.overwrite) as folder:
-        if len(shards) > 1:
-            # The envelope is about all shards, so it goes into the index.
-            _write_index(f"{folder}/{INDEX}", shards, metadata.pop(envelope.KEY, None))
+        write_index(folder, shards, summary)
         for name, tensors in shards.items():
             with durable_file(f"{folder}/{name}") as file:
                 safetensors_writer.write_tensors(file, tensors, metadata)
 
 
-def _split(tensors: dict[str, Stored], limit: int) -> dict[str, dict[str, Stored]]:
+def split(tensors: Mapping[str, T], limit: int) -> dict[str, dict[str, T]]:
     """The tensors of each file, by its name. They stay in order, and one over the limit gets a shard of its own."""
-    shards: list[dict[str, Stored]] = [{}]
+    shards: list[dict[str, T]] = [{}]
     size = 0
     for name, tensor in tensors.items():
         if shards[-1] and size + tensor.nbytes > limit:
@@ -46,11 +52,12 @@ def _split(tensors: dict[str, Stored], limit: int) -> dict[str, dict[str, Stored
     return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
 
 
-def _write_index(path: str, shards: dict[str, dict[str, Stored]], envelope_text: str | None) -> None:
+def write_index(folder: str, shards: Mapping[str, Mapping[str, T]], summary: Mapping[str, object]) -> None:
+    """List the tensors of each shard, if there are several. `summary` is what to say beside their total size."""
+    if len(shards) == 1:
+        return
     total_size = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors.values())
-    summary: dict[str, object] = {"total_size": total_size}
-    if envelope_text is not None:
-        summary[envelope.KEY] = envelope_text
     weight_map = {name: shard for shard, tensors in shards.items() for name in tensors}
-    with durable_file(path) as file:
-        file.write(json.dumps({"metadata": summary, "weight_map": weight_map}, indent=2).encode() + b"\n")
+    index = {"metadata": {"total_size": total_size, **summary}, "weight_map": weight_map}
+    with durable_file(f"{folder}/{INDEX}") as file:
+        file.write(json.dumps(index, indent=2).encode() + b"\n")

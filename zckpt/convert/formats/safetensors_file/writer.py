@@ -1,6 +1,7 @@
 """Write a safetensors file from tensors that are read a slab at a time."""
 
-from typing import BinaryIO
+from collections.abc import Mapping
+from typing import BinaryIO, Protocol
 
 import msgspec
 
@@ -20,6 +21,18 @@ from zckpt.convert.state.inventory import Inventory
 from zckpt.errors import UnsupportedValueError
 from zckpt.format.dtypes import ITEMSIZE
 from zckpt.format.values import entries
+from zckpt.plan.boxes import Index
+
+
+class Described(Protocol):
+    """What a header says of a tensor."""
+
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> Index: ...
+    @property
+    def nbytes(self) -> int: ...
 
 
 def write(inventory: Inventory, request: Request) -> None:
@@ -32,11 +45,7 @@ def write(inventory: Inventory, request: Request) -> None:
 def header_metadata(inventory: Inventory) -> dict[str, str]:
     """The metadata that is text, and an envelope if there is more. Refuses what safetensors cannot hold."""
     for name, tensor in inventory.tensors.items():
-        if tensor.dtype not in CODES or name == METADATA:
-            raise UnsupportedValueError(
-                f"safetensors cannot hold a {tensor.dtype} tensor named {name!r}. Convert to another format, or "
-                "choose a subtree without it (--subtree)."
-            )
+        _require_storable(name, tensor)
     given = entries(inventory.metadata) or {}
     text = {key: one for key, one in given.items() if isinstance(key, str) and isinstance(one, str)}
     # Text of the user's own that would be taken for an envelope must go inside a real one.
@@ -49,16 +58,27 @@ def header_metadata(inventory: Inventory) -> dict[str, str]:
 
 
 def write_tensors(file: BinaryIO, tensors: dict[str, Stored], metadata: dict[str, str]) -> None:
-    """The header lists the tensors as they are given. Their bytes lie widest dtype first, so that all are aligned."""
-    widest_first = sorted(tensors, key=lambda name: -ITEMSIZE[tensors[name].dtype])
+    """Write a header, and then the tensors' bytes."""
+    header, offsets = make_header(tensors, metadata)
+    file.write(header)
+    for name in offsets:
+        file.writelines(tensors[name].stream())
+
+
+def make_header(tensors: Mapping[str, Described], metadata: dict[str, str]) -> tuple[bytes, dict[str, int]]:
+    """The start of a file, and how far behind it each tensor begins, in the order of their bytes.
+
+    The header lists the tensors as they are given. Their bytes lie widest dtype first, so that all are aligned.
+    """
     offsets = {}
     end = 0
-    for name in widest_first:
-        offsets[name] = (end, end + tensors[name].nbytes)
+    for name in sorted(tensors, key=lambda name: -ITEMSIZE[tensors[name].dtype]):
+        offsets[name] = end
         end += tensors[name].nbytes
     header: dict[str, object] = {METADATA: metadata} if metadata else {}
     for name, tensor in tensors.items():
-        header[name] = Entry(CODES[tensor.dtype], tensor.shape, offsets[name])
+        _require_storable(name, tensor)
+        header[name] = Entry(CODES[tensor.dtype], tensor.shape, (offsets[name], offsets[name] + tensor.nbytes))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
@@ -66,6 +86,12 @@ def write_tensors(file: BinaryIO, tensors: dict[str, Stored], metadata: dict[str
             f"The names and plain values take {len(text):,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}. "
             "Choose a subtree (--subtree), or another format."
         )
-    file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-    for name in widest_first:
-        file.writelines(tensors[name].stream())
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text, offsets
+
+
+def _require_storable(name: str, tensor: Described) -> None:
+    if tensor.dtype not in CODES or name == METADATA:
+        raise UnsupportedValueError(
+            f"safetensors cannot hold a {tensor.dtype} tensor named {name!r}. Convert to another format, or "
+            "choose a subtree without it (--subtree)."
+        )

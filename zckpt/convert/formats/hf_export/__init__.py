@@ -1,0 +1,1 @@
+"""Several ranks write one Hugging Face folder from the pieces that they hold. Start at `protocol.py`."""
