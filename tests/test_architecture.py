@@ -14,7 +14,7 @@ LAYERS += ["format", "threads", "errors moved version"]
 # The same inside a layer.
 ROOMS = {
     "cli": ["__init__", "process", "commands", "checks runs writes", "info", "names sources terminal values"],
-    "convert": ["__init__", "pipeline", "saved", "formats", "request state", "files"],
+    "convert": ["__init__", "pipeline sources", "saved", "formats", "request state", "files"],
     "torch": ["__init__", "adapters", "runtime", "state", "tensors", "ranks", "internals"],
     "engine": ["__init__", "run", "tools", "save", "load", "derive reader", "chunks", "saved", "state"],
     "storage": ["__init__", "local remote", "base descriptors"],

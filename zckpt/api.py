@@ -1,11 +1,10 @@
 """The public functions: the engine, joined with torch in a process that has imported it."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from zckpt.convert import locate_source, open_source
+from zckpt.convert.sources import AnySource, open_source
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.derive.tree import Derive
 from zckpt.engine.load.protocol import Load, LoadRequest
@@ -196,8 +195,7 @@ def load(
         device=device,
         dry_run=dry_run,
         storage_options=storage_options,
-        locate=locate_source,
-        open_foreign=functools.partial(open_source, trust_pickle=trust_pickle),
+        foreign=AnySource(trust_pickle=trust_pickle),
     )
     background.wait_until_idle()
     team = Team(runtime.communicator(group, timeout))
@@ -218,7 +216,7 @@ def open(path: Path, *, storage_options: StorageOptions = None, trust_pickle: bo
         >>> zckpt.open("run/step_100")["model/head.weight"][:2]
     """
     current_runtime()  # registers torch's value types, where torch is in use
-    return Checkpoint(open_source(locate_source(path, storage_options), trust_pickle=trust_pickle))
+    return Checkpoint(open_source(path, storage_options, trust_pickle=trust_pickle))
 
 
 def verify(path: Path, *, quick: bool = False, storage_options: StorageOptions = None) -> VerifyReport:

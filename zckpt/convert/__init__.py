@@ -1,16 +1,13 @@
 """Convert between zckpt, safetensors, DCP, torch.save and npz.
 
-`import zckpt` imports this module, so it imports the rest only when that is needed.
+`import zckpt` imports this module, so it imports the rest only when a conversion runs.
 """
 
 from collections.abc import Callable
 from typing import Any, Literal
 
-from zckpt.engine.chunks.source import Source, find_manifest
 from zckpt.engine.derive.tree import Derive
-from zckpt.engine.saved.state import SavedState
 from zckpt.storage import Path, StorageOptions
-from zckpt.storage.base import Storage
 
 
 def convert(
@@ -78,23 +75,3 @@ def run_conversion(src: Path, dst: Path, *, progress: Callable[[int, int], None]
     from zckpt.convert import pipeline, request
 
     pipeline.run(request.parse(src, dst, **options), progress)
-
-
-def locate_source(path: Path, storage_options: StorageOptions = None) -> Storage:
-    """The storage of a source in any format."""
-    from zckpt.convert.files import sources
-
-    return sources.locate_source(path, storage_options)
-
-
-def open_source(storage: Storage, *, trust_pickle: bool = False) -> SavedState:
-    """Whatever lies there, told by its content. Only its structure is read now."""
-    from zckpt.convert import request
-
-    request.check_flags(trust_pickle=trust_pickle)
-    found = find_manifest(storage)
-    if found is not None:
-        return Source(*found)
-    from zckpt.convert.saved import open_saved
-
-    return open_saved(storage, trust_pickle=trust_pickle)

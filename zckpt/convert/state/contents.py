@@ -68,6 +68,12 @@ class Stored:
         """The bytes in C order, a slab at a time."""
         return (bytes_of(self.read(box)) for box in self.slabs())
 
+    def equals(self, other: "Stored") -> bool:
+        """Whether the two have the same bits. Reads both."""
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        return all(one.tobytes() == two.tobytes() for one, two in zip(self.stream(), other.stream(), strict=True))
+
 
 @dataclass(frozen=True)
 class RankValues:
@@ -112,6 +118,9 @@ class Contents:
     format: str = "foreign"
     #: For a zckpt target. In 1.0, that a tensor has no `order` or `placements` says nothing about it.
     format_version: str = FORMAT_VERSION
+    #: Tensors that were one when zckpt wrote the source, each with the first of them. A conversion ties them again
+    #: if they are still equal. A load does not, since it would have to read them whole to know.
+    claimed_ties: Mapping[Stored, Stored] = field(default_factory=dict)
     #: Recognises the tensors that an unpickled state holds in memory.
     describe: Callable[[Any, str], Tensor | None] = describe_array
 

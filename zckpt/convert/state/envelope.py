@@ -87,15 +87,17 @@ def apply(text: str | bytes, found: Contents, held: Mapping[str, object], path: 
     expected = {node["name"] for node in references(envelope.state)}
     if not expected == tensors.keys() == held.keys():
         log.warning(
-            "Tensors were added to or removed from %s after zckpt wrote it. It is converted as its own format shows "
+            "Tensors were added to or removed from %s after zckpt wrote it. It is read as its own format shows "
             "it, without the nesting and the plain values that zckpt recorded.",
             path,
         )
         return found
-    state = ContentsDecoder(_restore_tensors(envelope, tensors)).decode(envelope.state)
+    restored = _restore_tensors(envelope, tensors)
+    state = ContentsDecoder(restored).decode(envelope.state)
     if not isinstance(state, dict):
         raise ValueError("the state that zckpt recorded in it is not a mapping")
-    return dataclasses.replace(found, state=state)
+    ties = {restored[name]: restored[first] for name, first in envelope.ties.items()}
+    return dataclasses.replace(found, state=state, claimed_ties=ties)
 
 
 def _restore_tensors(envelope: Envelope, tensors: dict[str, Stored]) -> dict[str, Stored]:
@@ -106,13 +108,4 @@ def _restore_tensors(envelope: Envelope, tensors: dict[str, Stored]) -> dict[str
         if name in envelope.orders and sorted(envelope.orders[name]) == list(range(len(tensor.shape))):
             tensor = dataclasses.replace(tensor, order=envelope.orders[name])
         restored[name] = dataclasses.replace(tensor, library=envelope.libraries.get(name, tensor.library))
-    for name, first in envelope.ties.items():
-        if _are_equal(restored[name], restored[first]):
-            restored[name] = restored[first]
     return restored
-
-
-def _are_equal(first: Stored, second: Stored) -> bool:
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    return all(one.tobytes() == other.tobytes() for one, other in zip(first.stream(), second.stream(), strict=True))

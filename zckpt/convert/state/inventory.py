@@ -97,6 +97,7 @@ class _Walk:
         self.made_lists: list[str] = []
         self.lost_copies: list[str] = []
         self.lost_classes: list[str] = []
+        self._claimed_ties = contents.claimed_ties
         self._describe = contents.describe
         self._keeps_ranks = keeps_ranks
         self._defers_errors = defers_errors
@@ -131,6 +132,9 @@ class _Walk:
                 tensor.require_backing()
             if tensor.check:
                 tensor.check([whole(tensor.shape)])
+            first = self._claimed_ties.get(tensor)
+            if first is not None and tensor.equals(first):
+                tensor = first
         return self._table.add_tensor(tensor, keys)
 
     def _tensor_with_copies(self, value: VariesByRank, keys: Keys) -> Node:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
-import msgspec
 from msgspec import Struct
 
 from zckpt.engine.chunks.source import Source, find_manifest, read_manifest
@@ -17,8 +16,9 @@ from zckpt.engine.load.match.matcher import Match, match_state
 from zckpt.engine.load.renaming import Rename
 from zckpt.engine.load.report import Outlook, gather_outlook, make_report, resolve_doubts
 from zckpt.engine.load.selection import Globs, Selection
+from zckpt.engine.load.sources import ForeignSources, open_on_each_rank
 from zckpt.engine.load.trials import StateBackup
-from zckpt.engine.ranks.failures import as_checkpoint_error, rank_names, require_same, sendable
+from zckpt.engine.ranks.failures import as_checkpoint_error, require_same, sendable
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.reader.lazy_values import metadata_of
 from zckpt.engine.results import LoadReport, log_load, warn
@@ -26,7 +26,6 @@ from zckpt.engine.saved.state import Reading, SavedState, Verify
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.capture import check_state
 from zckpt.errors import CheckpointError, PartialLoadError, StateMismatchError, UsageError, WorldSizeMismatchError
-from zckpt.format.digests import sha256
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
 
@@ -49,9 +48,8 @@ class LoadRequest:
     device: Any = None
     dry_run: bool = False
     storage_options: StorageOptions = None
-    locate: Callable[[Path, StorageOptions], Storage] = locate
-    #: Opens a place that holds no zckpt checkpoint. Without it, such a place is an error.
-    open_foreign: Callable[[Storage], SavedState] | None = None
+    #: Without it, only a zckpt checkpoint is loaded.
+    foreign: ForeignSources | None = None
 
 
 class _Intent(Struct, frozen=True):
@@ -118,40 +116,46 @@ class Load:
     def _agree(self) -> _Agreed:
         """Check the arguments, and that all ranks have the same. Rank 0 reads the manifest for all."""
         request, phase = self._request, "agree to load"
-        storage, selection = self._team.prepare(phase, self._parse_request)
+        selection = self._team.prepare(phase, self._parse_request)
+        storage, name = self._team.prepare(phase, self._locate)
         options = bool(request.reshard), request.verify, bool(request.strict), bool(request.dry_run)
-        intent = _Intent(sendable(storage.url), *options)
+        intent = _Intent(sendable(name), *options)
 
         def read(intents: list[_Intent]) -> bytes:
             require_same("the path", [one.url for one in intents])
             options = [[one.reshard, one.verify, one.strict, one.dry_run] for one in intents]
             require_same("reshard, verify, strict or dry_run", options)
-            found = find_manifest(storage) if request.open_foreign else read_manifest(storage)
+            found = find_manifest(storage) if request.foreign else read_manifest(storage)
             return found[1] if found else b""
 
         manifest = self._team.vote(phase, lambda: intent, read, ballot=_Intent, decision=bytes)
         return _Agreed(storage, selection, manifest)
 
-    def _parse_request(self) -> tuple[Storage, Selection]:
+    def _parse_request(self) -> Selection:
         request = self._request
         check_state(request.state)
         if request.verify not in ("full", "fast"):
             raise UsageError(f"verify is {request.verify!r}. Use 'full' or 'fast'; every load is verified.")
-        storage = request.path
-        if not isinstance(storage, Storage):
-            storage = request.locate(storage, request.storage_options)
-        selection = Selection(
+        return Selection(
             request.include, request.exclude, request.rename, request.cast, request.pad, strict=bool(request.strict)
         )
-        return storage, selection
+
+    def _locate(self) -> tuple[Storage, str]:
+        """The storage, and the name of it that all ranks must have."""
+        path, foreign = self._request.path, self._request.foreign
+        if isinstance(path, Storage):
+            return path, path.url
+        if foreign is None:
+            storage = locate(path, self._request.storage_options)
+            return storage, storage.url
+        storage = foreign.locate(path, self._request.storage_options)
+        return storage, foreign.common_name(path, storage)
 
     def _open(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> SavedState:
         """A checkpoint from the manifest that rank 0 has sent. Any other source each rank opens for itself."""
-        open_foreign, storage = self._request.open_foreign, agreed.storage
-        if open_foreign and not agreed.manifest:
-            source = self._team.prepare("open the source", lambda: open_foreign(storage))
-            self._team.vote("open the source", lambda: _outline_of(source), _require_same_source, ballot=str)
-            return source
+        foreign, storage = self._request.foreign, agreed.storage
+        if foreign and not agreed.manifest:
+            return open_on_each_rank(self._team, foreign, storage)
 
         def open_checkpoint() -> Source:
             place = storage.committed()
@@ -275,20 +279,6 @@ class Load:
         except StateMismatchError as mismatch:
             raise mismatch from matched.match.refusals.first
         return findings
-
-
-def _outline_of(source: SavedState) -> str:
-    manifest = source.manifest
-    return sha256(msgspec.json.encode([manifest.state, manifest.tensors, manifest.parts]))
-
-
-def _require_same_source(outlines: list[str]) -> None:
-    others = [rank for rank, outline in enumerate(outlines) if outline != outlines[0]]
-    if others:
-        raise CheckpointError(
-            f"The source has other contents on {rank_names(others)} than on rank 0. Give all ranks the same files, "
-            "and do not change them during the load."
-        )
 
 
 @contextlib.contextmanager
