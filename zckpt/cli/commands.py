@@ -172,6 +172,10 @@ def convert(
     dtype: Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Cast floats, such as to bfloat16.")] = None,
     compression: Annotated[Compression | None, Option(metavar="CODEC", help="To zckpt: zstd, lz4 or none.")] = None,
     max_shard_size: Annotated[str | None, Option(metavar="SIZE", help="To hf: the largest file, such as 5GB.")] = None,
+    config_from: Annotated[
+        str | None, Option(metavar="FOLDER", help="To hf: copy this model's config and tokenizer.")
+    ] = None,
+    drop_ties: Annotated[bool, Option("--drop-ties", help="To hf: store tied weights once.")] = False,
     trust_pickle: TrustPickle = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -188,6 +192,8 @@ def convert(
         dtype=dtype,
         compression=compression.value if compression else None,
         max_shard_size=max_shard_size,
+        config_from=config_from,
+        drop_ties=drop_ties,
         trust_pickle=trust_pickle,
         overwrite=overwrite,
     )

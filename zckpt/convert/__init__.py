@@ -20,6 +20,8 @@ def convert(
     dtype: Any = None,
     compression: Literal["zstd", "lz4", "none"] | None = None,
     max_shard_size: int | str | None = None,
+    config_from: Path | None = None,
+    drop_ties: bool = False,
     trust_pickle: bool = False,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
@@ -42,6 +44,8 @@ def convert(
         dtype: Cast the floating-point tensors to this type, such as "bfloat16".
         compression: For a zckpt target. By default as in the source.
         max_shard_size: For "hf": the most tensor bytes in one file, as a number or as text such as "5GB".
+        config_from: For "hf": a model's folder, whose configuration and tokenizer are copied to `dst`.
+        drop_ties: For "hf": store a tied tensor under its first name alone, as transformers does.
         trust_pickle: Read the source's pickles without restriction, which runs any code that they name.
         overwrite: Replace what is at `dst`, atomically. A link is replaced itself, and its target stays as it is.
         storage_options: As for `save`.
@@ -63,6 +67,8 @@ def convert(
         dtype=dtype,
         compression=compression,
         max_shard_size=max_shard_size,
+        config_from=config_from,
+        drop_ties=drop_ties,
         trust_pickle=trust_pickle,
         overwrite=overwrite,
         storage_options=storage_options,

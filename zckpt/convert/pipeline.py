@@ -95,7 +95,8 @@ def _write(contents: Contents, request: Request, encoding: Encoding, progress: P
     if request.dtype:
         inventory = cast(inventory, request.dtype, overflowed)
 
-    written = inventory.first_names() if request.to in _STORE_TIES_ONCE else inventory.tensors.values()
+    stores_ties_once = request.to in _STORE_TIES_ONCE or request.drop_ties
+    written = inventory.first_names() if stores_ties_once else inventory.tensors.values()
     total = sum(tensor.nbytes for tensor in written)
     if request.to != "zckpt" or not encoding.compression:
         request.destination.require_space(total)

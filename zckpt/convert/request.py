@@ -32,6 +32,13 @@ _FORMAT_BY_ENDING = {
     ".dcp": "dcp",
     **dict.fromkeys(TORCH_ENDINGS, "torch"),
 }
+_FORMAT_BY_OPTION = {
+    "packed": "zckpt",
+    "compression": "zckpt",
+    "max_shard_size": "hf",
+    "config_from": "hf",
+    "drop_ties": "hf",
+}
 # An ending that reads as a file type, unlike those of "step.1000" and "model.v2".
 _FILE_TYPE = re.compile(r"\.([a-z]{2,}|h5|hdf5|pt2)")
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -62,6 +69,8 @@ class Request:
     dtype: str | None
     compression: str | None
     max_shard_size: int
+    config_from: Storage | None
+    drop_ties: bool
     trust_pickle: bool
     overwrite: bool
     derive: Derive | None
@@ -82,6 +91,8 @@ def parse(
     dtype: object = None,
     compression: str | None = None,
     max_shard_size: int | str | None = None,
+    config_from: Path | None = None,
+    drop_ties: bool = False,
     trust_pickle: bool = False,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
@@ -95,7 +106,8 @@ def parse(
     if to not in FORMATS:
         raise UsageError(f"to is {to!r:.80}. Use one of {', '.join(FORMATS)}.")
     _check_options_apply(to, destination, packed=packed, compression=compression, max_shard_size=max_shard_size)
-    check_flags(packed=packed, trust_pickle=trust_pickle, overwrite=overwrite)
+    _check_options_apply(to, destination, config_from=config_from, drop_ties=drop_ties or None)
+    check_flags(packed=packed, drop_ties=drop_ties, trust_pickle=trust_pickle, overwrite=overwrite)
     if compression not in (None, "none", "zstd", "lz4"):
         raise UsageError(f"compression is {compression!r:.80}. Use 'zstd', 'lz4' or 'none'.")
     if subtree is not None and not (isinstance(subtree, str) and subtree.strip("/")):
@@ -115,6 +127,8 @@ def parse(
         dtype=None if dtype is None else dtype_name(dtype),
         compression=compression,
         max_shard_size=parse_size("5GB" if max_shard_size is None else max_shard_size),
+        config_from=None if config_from is None else locate_source(config_from, storage_options),
+        drop_ties=bool(drop_ties),
         trust_pickle=bool(trust_pickle),
         overwrite=bool(overwrite),
         derive=derive,
@@ -139,8 +153,9 @@ def _format_by_name(dst: Path) -> str:
 
 
 def _check_options_apply(to: str, destination: Storage, **given: object) -> None:
-    for option, owner in {"packed": "zckpt", "compression": "zckpt", "max_shard_size": "hf"}.items():
-        if given[option] is not None and to != owner:
+    for option, value in given.items():
+        owner = _FORMAT_BY_OPTION[option]
+        if value is not None and to != owner:
             raise UsageError(
                 f"{option} applies to the format {owner}, and {destination.url} would be written as {to}. "
                 f"Leave it out, or pass to={owner!r} (--to {owner})."

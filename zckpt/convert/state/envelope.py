@@ -84,8 +84,11 @@ def apply(text: str | bytes, found: Contents, held: Mapping[str, object], path: 
     if envelope.state is None:
         return found
     tensors = {name: value for name, value in held.items() if isinstance(value, Stored)}
+    has_all_its_own = tensors.keys() == held.keys()
+    # A conversion with `drop_ties` stores a tied tensor under its first name alone.
+    tensors = {name: tensors[first] for name, first in envelope.ties.items() if first in tensors} | tensors
     expected = {node["name"] for node in references(envelope.state)}
-    if not expected == tensors.keys() == held.keys():
+    if not has_all_its_own or expected != tensors.keys():
         log.warning(
             "Tensors were added to or removed from %s after zckpt wrote it. It is read as its own format shows "
             "it, without the nesting and the plain values that zckpt recorded.",
@@ -108,4 +111,7 @@ def _restore_tensors(envelope: Envelope, tensors: dict[str, Stored]) -> dict[str
         if name in envelope.orders and sorted(envelope.orders[name]) == list(range(len(tensor.shape))):
             tensor = dataclasses.replace(tensor, order=envelope.orders[name])
         restored[name] = dataclasses.replace(tensor, library=envelope.libraries.get(name, tensor.library))
+    for name, first in envelope.ties.items():
+        if tensors[name] is tensors[first]:
+            restored[name] = restored[first]
     return restored

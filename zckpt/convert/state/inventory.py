@@ -133,7 +133,7 @@ class _Walk:
             if tensor.check:
                 tensor.check([whole(tensor.shape)])
             first = self._claimed_ties.get(tensor)
-            if first is not None and tensor.equals(first):
+            if first is not None and first is not tensor and tensor.equals(first):
                 tensor = first
         return self._table.add_tensor(tensor, keys)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from zckpt.convert.files.outputs import durable_file, new_folder
+from zckpt.convert.formats.hf_folder import companions
 from zckpt.convert.formats.hf_folder.names import INDEX, KIND, SINGLE
 from zckpt.convert.formats.safetensors_file import writer as safetensors_writer
 from zckpt.convert.request import Request
@@ -25,12 +26,20 @@ def write(inventory: Inventory, request: Request) -> None:
             "Pass the model's key as subtree (--subtree).",
             some(nested),
         )
-    shards = split(inventory.tensors, request.max_shard_size)
+    small_files = companions.read(request)
+    stored = inventory.tensors
+    if request.drop_ties:
+        # In a `state_dict`, the first name is that of the embedding, to which transformers ties the others.
+        stored = {name: tensor for tensor, name in inventory.first_names().items()}
+    shards = split(stored, request.max_shard_size)
     summary = {}
     if len(shards) > 1 and envelope.KEY in metadata:
         # The envelope is about all shards, so it goes into the index.
         summary[envelope.KEY] = metadata.pop(envelope.KEY)
     with new_folder(request.destination.url, KIND, request.overwrite) as folder:
+        for name, data in small_files.items():
+            with durable_file(f"{folder}/{name}") as file:
+                file.write(data)
         write_index(folder, shards, summary)
         for name, tensors in shards.items():
             with durable_file(f"{folder}/{name}") as file:

@@ -1,0 +1,61 @@
+"""The small files that make a folder of weights a model: its configuration, its tokenizer, and any code of its own."""
+
+import json
+import os
+from typing import Any
+
+from zckpt.convert.files.inputs import Folder, interpreting
+from zckpt.convert.request import Request
+from zckpt.errors import CheckpointExistsError, UsageError
+from zckpt.format.names import MANIFEST, ZARR_JSON
+
+_CONFIG = "config.json"
+_ENDINGS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".jinja", ".py")
+# Files with such an ending that describe other weights than the new ones.
+_OF_OTHER_WEIGHTS = (".index.json", "adapter_config.json", "trainer_state.json", MANIFEST, ZARR_JSON)
+
+
+def read(request: Request) -> dict[str, bytes]:
+    """The files to write beside the weights, by name. Raises if they do not go with the rest of the request."""
+    if request.config_from is None:
+        return {}
+    folder = Folder(request.config_from)
+    if _CONFIG not in folder.files:
+        raise UsageError(f"{folder.path} has no {_CONFIG}. Pass a model's folder as config_from (--config-from).")
+    names = [name for name in folder.files if name.endswith(_ENDINGS) and not name.endswith(_OF_OTHER_WEIGHTS)]
+    files = {name: bytes(folder.open(name).whole().readall()) for name in names if not name.startswith(".")}
+    with interpreting(f"{folder.path}/{_CONFIG}", "a model's configuration"):
+        config = dict(json.loads(files[_CONFIG]))
+    if request.drop_ties and config.get("tie_word_embeddings") is False:
+        raise UsageError(
+            f"The configuration in {folder.path} ties no weights, so from_pretrained would give random values to the "
+            "names that are left out. Leave out drop_ties (--drop-ties)."
+        )
+    adapted = _adapted(config, request.dtype)
+    if adapted != config:
+        files[_CONFIG] = json.dumps(adapted, indent=2).encode() + b"\n"
+    if not request.overwrite:
+        _require_no_other_contents(request.destination.url, files)
+    return files
+
+
+def _adapted(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:
+    """Without the name of the old weights' file, and with the new dtype, to which `from_pretrained` casts."""
+    adapted: dict[str, Any] = {}
+    for key, value in config.items():
+        if key in ("dtype", "torch_dtype") and dtype is not None:
+            adapted[key] = dtype
+        elif isinstance(value, dict) and "model_type" in value:
+            adapted[key] = _adapted(value, dtype)
+        elif key != "transformers_weights":
+            adapted[key] = value
+    return adapted
+
+
+def _require_no_other_contents(destination: str, files: dict[str, bytes]) -> None:
+    for name, data in files.items():
+        path = f"{destination}/{name}"
+        if os.path.isfile(path) and Folder(destination).open(name).whole().readall() != data:
+            raise CheckpointExistsError(
+                f"{path} is taken. Choose another path, or pass overwrite=True (--overwrite) to replace it."
+            )
