@@ -7,7 +7,7 @@ import json
 import pathlib
 import struct
 import types
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque
 
 import msgspec
 import numpy as np
@@ -139,8 +139,8 @@ LOOP.append(LOOP)
 UNSUPPORTED = {
     "object": object(),
     "function": len,
-    "subclass of int": Colour.RED,
-    "subclass of tuple": namedtuple("Pair", "a b")(1, 2),
+    "subclass of int": type("Count", (int,), {})(1),
+    "subclass of tuple": type("Pair", (tuple,), {})((1, 2)),
     "factory": defaultdict(lambda: 0),
     "key": {object(): 1},
     "dtype": np.dtype(">f4"),

@@ -14,6 +14,7 @@ import numpy as np
 
 from zckpt.errors import CheckpointError, UnsupportedValueError, UsageError
 from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+from zckpt.format.labels import parse_label
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class Registration:
 
 @dataclass(frozen=True)
 class Opaque:
-    """A saved object whose type is not registered in this process. Saving it writes the same object again."""
+    """A saved object for which this process has no class. Saving it writes the same object again."""
 
     type: str
     value: Any
@@ -40,6 +41,11 @@ class Opaque:
             return hash((self.type, self.value))
         except TypeError:
             return hash(self.type)
+
+    def __str__(self) -> str:
+        """A dataclass, an Enum's member or the like is shown as it was written, also in the names of tensors."""
+        label = parse_label(self.type)
+        return repr(self) if label is None else label.text(self.value)
 
 
 BY_TYPE: dict[type, Registration] = {}

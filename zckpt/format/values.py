@@ -12,7 +12,9 @@ import msgspec
 import numpy as np
 
 from zckpt.errors import CheckpointError, UnsupportedValueError
+from zckpt.format import classes
 from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+from zckpt.format.labels import OMEGACONF, parse_label
 from zckpt.format.limits import MAX_DEPTH, MAX_INTEGER
 from zckpt.format.names import Keys, name_of
 from zckpt.format.registry import BY_NAME, Opaque, is_built_in, registration_of
@@ -55,11 +57,25 @@ def refuse(value: object, keys: Keys) -> Node:
     cls = type(value)
     raise UnsupportedValueError(
         f"Cannot save {name_of(keys)!r}: {cls.__module__}.{cls.__qualname__} is not a supported type here. "
-        "Convert it to a plain value, or teach it to zckpt with zckpt.register_type."
+        "Convert it to a plain value, or teach it to zckpt with zckpt.register_type; "
+        "for a piece of a sharded tensor, with zckpt.register_shard."
     )
 
 
-def encode(value: Any, keys: Keys = (), other: Callable[[Any, Keys], Node] = refuse, depth: int = 0) -> Node:
+def by_label(value: object, keys: Keys, other: Callable[[Any, Keys], Node] | None = None) -> Node:
+    """The node of a dataclass, Enum or other value that needs no registration. Refuses all others.
+
+    `other` is as for `encode`. Without it, the value can hold no tensors.
+    """
+    labelled = classes.labelled(value)
+    if labelled is None:
+        return refuse(value, keys)
+    if other is None or classes.kind_of(type(value)) == OMEGACONF:
+        other = by_label
+    return encode(labelled, keys, other)
+
+
+def encode(value: Any, keys: Keys = (), other: Callable[[Any, Keys], Node] = by_label, depth: int = 0) -> Node:
     """The node of a value. `other` gets whatever is not a plain value, with the keys that lead to it."""
     cls = type(value)
     if max(depth, len(keys)) >= MAX_DEPTH:
@@ -81,7 +97,7 @@ def encode(value: Any, keys: Keys = (), other: Callable[[Any, Keys], Node] = ref
         return items if cls is list else {TAG: "tuple", "value": items}
     if cls is set or cls is frozenset:
         # Sorted, because ranks compare nodes and each process orders a set of strings its own way.
-        items = sorted((encode(item, keys, refuse, depth) for item in value), key=msgspec.json.encode)
+        items = sorted((encode(item, keys, by_label, depth) for item in value), key=msgspec.json.encode)
         return {TAG: cls.__name__, "value": items}
     if cls in (bytes, bytearray, str):
         data = value.encode(errors="surrogatepass") if cls is str else value
@@ -151,6 +167,11 @@ def entries(node: Node) -> dict[Hashable, Node] | None:
     if node[TAG] not in MAPPINGS:
         return None
     return {key if type(key) is str else _KEY_DECODER.decode(key): item for key, item in node["value"]}
+
+
+def has_fields(node: Node) -> bool:
+    """Whether a node is a dataclass, a config or the like: an object with a label, whose value is a mapping."""
+    return tag_of(node) == "object" and parse_label(node["type"]) is not None and entries(node["value"]) is not None
 
 
 def elements(node: Node) -> list[Node] | None:

@@ -68,7 +68,9 @@ class _Walk:
         if (tensor := self._adapter.tensor(value, name_of(keys))) is not None:
             return self._tensor(tensor, keys)
         holder = self._adapter.holder(value)
-        if holder is None or id(value) in self._open_holders:
+        if holder is None:
+            return values.by_label(value, keys, self.encode)
+        if id(value) in self._open_holders:
             return values.refuse(value, keys)
         if holder.is_per_rank and not self._in_per_rank:
             return self._per_rank(value, keys)

@@ -3,10 +3,20 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Protocol
 
+from zckpt.format import classes
+from zckpt.format.registry import registration_of
+
 
 def has_state_dict(value: object) -> bool:
     """Whether the value is an object with `state_dict` and `load_state_dict`."""
     return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def record_fields(value: object) -> dict[str, Any] | None:
+    """The fields of a dataclass or other record, unless it has `state_dict` or a registration."""
+    if classes.kind_of(type(value)) is None or has_state_dict(value) or registration_of(value) is not None:
+        return None
+    return classes.fields_of(value)
 
 
 class Backup(Protocol):

@@ -3,12 +3,14 @@
 from collections.abc import Hashable
 from typing import Any
 
+from zckpt.engine.load.match.classes.keys import saved_entries
+from zckpt.engine.load.match.classes.supply import Supply
 from zckpt.engine.load.match.finish import Finish, Unchanged, all_unchanged, filling
 from zckpt.engine.load.match.kinds import is_irreplaceable, loads_in_place, unknown_type_in
 from zckpt.engine.load.match.matching import Matching, Place, Rule
 from zckpt.engine.load.match.saved import ABSENT, has_tensors
 from zckpt.engine.state.wrappers import PerRank
-from zckpt.format.values import Node, empty_mapping, entries, references, tag_of
+from zckpt.format.values import Node, empty_mapping, references, tag_of
 
 Mapping = dict[Hashable, Any]
 Finishes = dict[Hashable, Finish]
@@ -17,9 +19,9 @@ Finishes = dict[Hashable, Finish]
 def match_top_level(matcher: Matching, state: Mapping, node: Node) -> Finish:
     """Each entry must be saved. Leaving out the optimizer is a choice; one of several tensors, a mismatch."""
     place = Place()
+    saved = saved_entries(matcher, state, node, place)
     if not state:
-        return _match_by_saved(matcher, state, node, place.under(Rule.SAVED_DECIDES))
-    saved = entries(node) or {}
+        return _match_by_saved(matcher, state, saved, node, place.under(Rule.SAVED_DECIDES))
     finishes = _match_own_entries(matcher, state, saved, place)
     lists_tensors = any(map(matcher.adapter.is_tensor, state.values()))
     for key in _only_saved(saved, state):
@@ -32,9 +34,11 @@ def match_top_level(matcher: Matching, state: Mapping, node: Node) -> Finish:
 
 def match_dict(matcher: Matching, target: Mapping, node: Node, place: Place) -> Finish:
     """Pair a dict with a mapping node."""
-    if place.rule is Rule.STATE_DECIDES and not _is_placeholder(matcher, target, node):
-        return _match_by_state(matcher, target, node, place)
-    return _match_by_saved(matcher, target, node, place.under(Rule.SAVED_DECIDES))
+    saved = saved_entries(matcher, target, node, place)
+    place = place._replace(supply=Supply(target, outer=place.supply))
+    if place.rule is Rule.STATE_DECIDES and not _is_placeholder(matcher, target, saved, node):
+        return _match_by_state(matcher, target, saved, node, place)
+    return _match_by_saved(matcher, target, saved, node, place.under(Rule.SAVED_DECIDES))
 
 
 def match_sequence(matcher: Matching, target: list[Any] | tuple[Any, ...], items: list[Node], place: Place) -> Finish:
@@ -51,18 +55,16 @@ def match_sequence(matcher: Matching, target: list[Any] | tuple[Any, ...], items
     return lambda: type(target)(values())
 
 
-def _is_placeholder(matcher: Matching, target: Mapping, node: Node) -> bool:
+def _is_placeholder(matcher: Matching, target: Mapping, saved: Mapping, node: Node) -> bool:
     """Whether a dict has only plain values. Unknown objects are not such, if they stand for the saved tensors."""
     if loads_in_place(matcher.adapter, target):
         return False
-    saved = entries(node) or {}
     unknown = [key for key, item in target.items() if unknown_type_in(matcher.adapter, item)]
     return not any(has_tensors(saved.get(key, node)) for key in unknown)
 
 
-def _match_by_state(matcher: Matching, target: Mapping, node: Node, place: Place) -> Finish:
+def _match_by_state(matcher: Matching, target: Mapping, saved: Mapping, node: Node, place: Place) -> Finish:
     """All of the dict's entries must be saved, and no other tensors. It gains the other saved plain values."""
-    saved = entries(node) or {}
     finishes = _match_own_entries(matcher, target, saved, place)
     finishes |= _match_gained_entries(matcher, target, saved, place, may_gain_tensors=False)
     updated, blank = _updating(target, finishes), empty_mapping(node)
@@ -71,9 +73,9 @@ def _match_by_state(matcher: Matching, target: Mapping, node: Node, place: Place
     return filling(target, lambda _: _take_versions(target, blank), updated)
 
 
-def _match_by_saved(matcher: Matching, target: Mapping, node: Node, place: Place) -> Finish:
+def _match_by_saved(matcher: Matching, target: Mapping, saved: Mapping, node: Node, place: Place) -> Finish:
     """The dict gets the saved entries, in their order, and loses its others."""
-    adapter, selection, saved = matcher.adapter, matcher.selection, entries(node) or {}
+    adapter, selection = matcher.adapter, matcher.selection
     staying = {
         key: item
         for key, item in target.items()

@@ -11,9 +11,11 @@ from typing import Any
 from zckpt.engine.load.match.findings import Doubt, Findings
 from zckpt.engine.load.match.matching import Matching, Place
 from zckpt.engine.load.match.saved import children
-from zckpt.engine.state.adapter import Adapter
+from zckpt.engine.state.adapter import SCALARS, Adapter
 from zckpt.engine.state.holders import Holder
-from zckpt.engine.state.wrappers import PerRank
+from zckpt.engine.state.wrappers import PerRank, located
+from zckpt.format import classes
+from zckpt.format.registry import registration_of
 from zckpt.format.values import Node
 from zckpt.plan.boxes import Index
 
@@ -57,7 +59,7 @@ class Doubts:
 
     def _own_shapes(self, value: Any, name: str) -> Iterator[tuple[str, Index]]:
         if self._adapter.is_tensor(value):
-            yield name, tuple(map(int, value.shape))
+            yield name, tuple(map(int, located(value, name).shape))
             return
         items = _items(value)
         if _OPTIMIZER_KEY not in items:
@@ -79,9 +81,18 @@ def _saved_shapes(matcher: Matching, own: Any, node: Node, name: str) -> Iterato
 
 
 def _items(value: Any) -> Mapping[Any, Any]:
+    """With the keys as a saved tree has them. A record has no items: its fields must match in any case."""
+    if type(value) in SCALARS or classes.kind_of(type(value)):
+        return {}
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    return value if isinstance(value, Mapping) else {}
+    if isinstance(value, Mapping):
+        return {classes.labelled(key) if _is_labelled(key) else key: item for key, item in value.items()}
+    return {}
+
+
+def _is_labelled(key: Any) -> bool:
+    return type(key) not in SCALARS and registration_of(key) is None and classes.kind_of(type(key)) is not None
 
 
 def resolve(findings: Findings, shapes: Shapes) -> None:

@@ -24,6 +24,11 @@ def all_unchanged(finishes: Iterable[Finish]) -> bool:
     return all(isinstance(finish, Unchanged) for finish in finishes)
 
 
+def any_unchanged(finishes: Iterable[Finish]) -> bool:
+    """Whether the load leaves one of these values alone. Of a new value, that means that it cannot be made."""
+    return any(isinstance(finish, Unchanged) for finish in finishes)
+
+
 def giving(value: Any) -> Finish:
     """The Finish of a value that is complete once its tensors are filled."""
     return lambda: value

@@ -56,6 +56,16 @@ class Fresh:
             builder()
 
 
+def require_registered(type_name: str, name: str) -> None:
+    """Refuse the saved entry `name` if this process cannot build an object of that type."""
+    if type_name not in BY_NAME:
+        remedy = "Import torch" if type_name.startswith("torch.") else "Register it with zckpt.register_type"
+        raise UnsupportedValueError(
+            f"{name!r} holds an object of the type {type_name!r}, which is unknown here. "
+            f"{remedy} before loading, or exclude that entry."
+        )
+
+
 class _Planner(Decoder):
     """Goes over a node to plan its references, and to find what cannot be built."""
 
@@ -77,12 +87,7 @@ class _Planner(Decoder):
     def object(self, name: str, value: Any) -> None:
         if name == UNREADABLE:
             raise UnsupportedValueError(f"{self._name!r} holds an entry that cannot be loaded. {value}")
-        if name not in BY_NAME:
-            remedy = "Import torch" if name.startswith("torch.") else "Register it with zckpt.register_type"
-            raise UnsupportedValueError(
-                f"{self._name!r} holds an object of the type {name!r}, which is unknown here. "
-                f"{remedy} before loading, or exclude that entry."
-            )
+        require_registered(name, self._name)
 
 
 class _Builder(Decoder):

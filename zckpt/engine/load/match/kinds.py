@@ -9,6 +9,7 @@ import numpy as np
 
 from zckpt.engine.reader.lazy import LazyArray
 from zckpt.engine.state.adapter import SCALARS, Adapter, registered_contents
+from zckpt.engine.state.holders import record_fields
 from zckpt.engine.state.wrappers import PerRank, RngState
 from zckpt.format.registry import Opaque, registration_of
 
@@ -43,7 +44,7 @@ def _is_stateful(adapter: Adapter, value: Any) -> bool:
 
 
 def _leaves(adapter: Adapter, value: Any) -> Iterator[Any]:
-    """All but the scalars in a value, found by going through containers and objects of registered types."""
+    """All but the scalars in a value, found by going through containers, records and objects of registered types."""
     if type(value) in SCALARS:
         return
     if adapter.is_tensor(value) or _is_stateful(adapter, value):
@@ -54,4 +55,5 @@ def _leaves(adapter: Adapter, value: Any) -> Iterator[Any]:
     elif registration_of(value) is not None:
         yield from _leaves(adapter, registered_contents(value))
     else:
-        yield value
+        yield value  # a record too, since saved tensors that are no record's cannot fill it
+        yield from _leaves(adapter, record_fields(value))

@@ -12,6 +12,7 @@ order of the table in docs/state.md:
 | A dict with tensors or objects | All of its entries, and no other tensors | `containers.match_dict` |
 | A list with tensors or objects | The same length | `containers.match_sequence` |
 | A per-rank value | One for this rank | `per_rank.match_per_rank` |
+| A dataclass, Enum or config | The same class and fields | `classes.rules` |
 | A plain value, or a container of them | Anything | `Matcher._replace` |
 | An object of an unknown type | Anything but tensors | `Matcher._replace` |
 
@@ -24,6 +25,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from zckpt.engine.load.match import containers, per_rank
+from zckpt.engine.load.match.classes import rules
+from zckpt.engine.load.match.classes.changes import Changes
+from zckpt.engine.load.match.classes.nodes import has_labels, label_of
+from zckpt.engine.load.match.classes.supply import Supply
 from zckpt.engine.load.match.doubts import Doubts
 from zckpt.engine.load.match.findings import Findings
 from zckpt.engine.load.match.finish import Finish, Unchanged, filling, giving, original
@@ -40,7 +45,9 @@ from zckpt.engine.state.adapter import Adapter, registered_contents
 from zckpt.engine.state.holders import Holder
 from zckpt.engine.state.tensors import Tensor
 from zckpt.engine.state.wrappers import PerRank, RngState
+from zckpt.format.classes import kind_of
 from zckpt.format.registry import registration_of
+from zckpt.format.subclass_nodes import has_subclass, header_of
 from zckpt.format.values import Node, elements, empty_mapping, entries, tag_of
 
 
@@ -78,6 +85,7 @@ class Matcher(Matching):
         self.saved, self.adapter, self.selection, self.findings = saved, adapter, selection, findings
         self.fresh = Fresh(saved, adapter)
         self.targets = Targets(saved, adapter, selection, findings, self.fresh)
+        self.changes = Changes()
         self.claimed = set()
         self._trials: list[Trial] = []
         self._refusals = Refusals(findings.refused)
@@ -103,8 +111,11 @@ class Matcher(Matching):
 
         def plan_backup() -> StateBackup | None:
             tensors = [target.tensor for target in self.targets.in_place]
-            objects = [state, *(one for holder in self._holders for one in holder.objects())]
-            return StateBackup.plan(self.adapter, tensors, objects, self._witnesses)
+            objects = [state, *self.changes.entries, *(one for holder in self._holders for one in holder.objects())]
+            backup = StateBackup.plan(self.adapter, tensors, objects, self._witnesses)
+            if backup is not None:
+                backup.undos = self.changes.undos
+            return backup
 
         return Match(
             source=self.saved.source,
@@ -153,7 +164,11 @@ class Matcher(Matching):
         """None unless the target is loaded member by member."""
         holder = self.adapter.holder(target)
         if holder is not None:
-            return self._match_holder(target, holder, node, place._replace(in_object=True))
+            inside = place._replace(in_object=True, supply=Supply.of_object(holder.owner))
+            return self._match_holder(target, holder, node, inside)
+        finish = rules.match_own_class(self, target, node, place)
+        if finish is not None:
+            return finish
         if tag_of(node) == "object":
             return self._match_registered(target, node, place)
         saved_entries, saved_items = entries(node), elements(node)
@@ -234,20 +249,43 @@ class Matcher(Matching):
 
     def _replace(self, target: Any, node: Node, place: Place) -> Finish:
         """The saved value takes the target's place, unless something in the target was waiting to be filled."""
+        if self.adapter.is_tensor(target) and header_of(node) is not None:
+            remedy = "quantize it as it was when it was saved, or exclude it"
+            difference = f"the state has a plain tensor, the checkpoint {saved_kind(node)}; {remedy}"
+            return self.mismatch(target, place.name, difference)
         must_stay = loads_in_place if place.rule is Rule.STATE_DECIDES else is_irreplaceable
         if must_stay(self.adapter, target):
-            difference = f"the state has {_kind(target)}, the checkpoint {saved_kind(node)}"
+            difference = f"the state has {_kind(target)}, the checkpoint {_saved_kind(node)}"
             return self.mismatch(target, place.name, difference)
         unknown = unknown_type_in(self.adapter, target)
-        if unknown is not None and has_tensors(node):
+        is_labelled = has_labels(node)
+        if unknown is not None and has_tensors(node) and not (is_labelled and kind_of(unknown)):
             what = f"a {unknown.__module__}.{unknown.__qualname__}, which zckpt cannot fill"
             if not place.in_object:
-                remedy = "pass its memory as an array, a tensor or a zckpt.Shard, or None to get a new tensor"
+                remedy = (
+                    "pass its memory as an array, a tensor or a zckpt.Shard, or None to get a new tensor; "
+                    "or say where its pieces lie with zckpt.register_shard"
+                )
                 return self.mismatch(target, place.name, f"tensors were saved, and the state has {what}; {remedy}")
             self.findings.warnings.append(f"{place.name!r} holds {what}. Its object gets new, whole tensors instead.")
-        return self.new_value(node, place)
+        if is_labelled:
+            return rules.replace_labelled(self, target, node, place)
+        rules.warn_of_lost_class(self, target, node, place)
+        finish = self._new_plain_value(node, place)
+        return Unchanged(target) if isinstance(finish, Unchanged) else finish
 
     def new_value(self, node: Node, place: Place) -> Finish:
+        if has_labels(node):
+            return rules.replace_labelled(self, None, node, place)
+        return self._new_plain_value(node, place)
+
+    def _new_plain_value(self, node: Node, place: Place) -> Finish:
+        if has_subclass(node):  # only the state can supply its class
+            lack = "has a tensor subclass in the checkpoint, and the state has none there to fill"
+            if place.in_object:
+                return self.mismatch(None, place.name, f"it {lack}; pass the module or optimizer itself, or exclude it")
+            self.findings.warnings.append(f"{place.name!r} {lack}. It gets a dict of the inner tensors instead.")
+
         def plan_reference(inner: Node) -> Finish:
             if tag_of(inner) == "tensor":
                 return giving(self.fresh.allocate(inner))
@@ -275,6 +313,11 @@ class Matcher(Matching):
             self.findings.unexpected.append(place.name)
         else:
             self.findings.unclaimed.append(place.name)  # it may be another pipeline stage's
+
+
+def _saved_kind(node: Node) -> str:
+    label = label_of(node)
+    return saved_kind(node) if label is None else f"a {label.class_name}"
 
 
 def _kind(value: Any) -> str:

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
 
+from zckpt.engine.load.match.classes.changes import Changes
+from zckpt.engine.load.match.classes.supply import Supply
 from zckpt.engine.load.match.findings import Findings
 from zckpt.engine.load.match.finish import Finish
 from zckpt.engine.load.match.fresh import Fresh
@@ -37,11 +39,15 @@ class Place(NamedTuple):
     in_object: bool = False
     #: Inside a per-rank value, of which no other rank can have a part.
     in_per_rank: bool = False
+    #: The classes that the state has around here, for saved dataclasses, Enums and the like.
+    supply: Supply = Supply()
+    #: Inside a mapping's key or a set's member, where a value must be hashable.
+    is_key: bool = False
 
     def child(self, key: Hashable) -> "Place":
         """The place of an entry of the value that lies here."""
         name = f"{self.name}/{key!s}" if self.keys else str(key)
-        return Place((*self.keys, key), name, self.rule, self.in_object, self.in_per_rank)
+        return Place((*self.keys, key), name, self.rule, self.in_object, self.in_per_rank, self.supply, self.is_key)
 
     def under(self, rule: Rule) -> "Place":
         """The same place, with another rule from here down."""
@@ -57,6 +63,7 @@ class Matching(Protocol):
     findings: Findings
     targets: Targets
     fresh: Fresh
+    changes: Changes
     #: The names that this rank's state has.
     claimed: set[str]
 
@@ -67,7 +74,7 @@ class Matching(Protocol):
         """Pair what an object has handed out with a saved node, by the place's rule. The result restores the object."""
 
     def new_value(self, node: Node, place: Place) -> Finish:
-        """A node's value in new memory."""
+        """A node's value in new memory. Unchanged if it does not fit the classes that the place supplies."""
 
     def as_trial(self, trial: Trial, finish: Finish) -> Finish:
         """The Finish of an object whose own code may refuse the load. `trials` says what happens then."""

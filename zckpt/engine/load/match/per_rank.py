@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from zckpt.engine.load.match.classes.supply import Supply
 from zckpt.engine.load.match.finish import Finish, Unchanged, filling
 from zckpt.engine.load.match.kinds import is_irreplaceable
 from zckpt.engine.load.match.matching import Matching, Place, Rule
@@ -41,7 +42,10 @@ def _match_merged(matcher: Matching, value: Any, node: Node, place: Place, merge
             f"The result of a merge function cannot be put into {place.name!r}, which is or holds an optimizer, a "
             "shard or several objects. Give each object a PerRank of its own, or use on_reshard='keep'."
         )
-    saved = matcher.new_value(matcher.saved.all_values(node, place.name), place)
+    supply = Supply(value, outer=place.supply) if holder is None else Supply.of_object(holder.owner)
+    saved = matcher.new_value(matcher.saved.all_values(node, place.name), place._replace(supply=supply))
+    if isinstance(saved, Unchanged):
+        return Unchanged(value)
     merged = matcher.fresh.later(lambda: merge(saved()))
     return merged if holder is None else filling(value, holder.restore, merged)
 
