@@ -1,19 +1,14 @@
 """The code in the docs runs, and their links lead somewhere."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.support.pages import ROOT, code_of, run_page
+
+# Those of docs/integrations/ are run in tests/integrations.
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(<!-- not run: [^\n]*-->\n+)?```python\n(.*?)```", re.DOTALL)
-
-
-def code_of(page):
-    return "\n".join(code for skipped, code in BLOCK.findall(page.read_text()) if not skipped)
+ALL_PAGES = [*PAGES, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*/*.md")), *sorted(ROOT.glob("spec/**/*.md"))]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
@@ -22,12 +17,10 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path):
     for library in ("torch", "safetensors", "lightning", "accelerate"):
         if re.search(rf"^(import|from) {library}\b", code, re.MULTILINE):
             pytest.importorskip(library)
-    (tmp_path / "page.py").write_text(f"import sys; sys.path.append({str(ROOT / 'spec')!r})\n{code}")
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_page(page, tmp_path)
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted((ROOT / "spec").rglob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

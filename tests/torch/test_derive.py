@@ -9,29 +9,16 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import zckpt
+from tests.support.pages import recipes
 from tests.support.ranks import on_ranks
 
 WIDTH, EXPERTS = 6, 4
-
-
-def split_qkv(saved):
-    for name in [name for name in saved if ".qkv." in name]:
-        for letter, part in zip("qkv", saved.pop(name).chunk(3), strict=True):
-            saved[name.replace(".qkv.", f".{letter}.")] = part
-
-
-def stack_experts(saved):
-    for name in [name for name in saved if name.endswith("experts.0.w1.weight")]:
-        prefix = name.removesuffix("0.w1.weight")
-        count = sum(other.startswith(prefix) and other.endswith(".w1.weight") for other in saved)
-        w1, w2, w3 = (torch.stack([saved.pop(f"{prefix}{at}.w{n}.weight") for at in range(count)]) for n in (1, 2, 3))
-        saved[f"{prefix}gate_up_proj"] = torch.cat([w1, w3], dim=1)
-        saved[f"{prefix}down_proj"] = w2
+RECIPES = recipes("deriving.md")
 
 
 def both(saved):
-    split_qkv(saved)
-    stack_experts(saved)
+    RECIPES["split_qkv"](saved)
+    RECIPES["stack_experts"](saved)
     for name in [name for name in saved if name.endswith("out.weight")]:
         saved[name] = saved[name].T
 

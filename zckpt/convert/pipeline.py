@@ -53,7 +53,9 @@ def _claim_destination(request: Request) -> Iterator[Request]:
 
 
 def _convert(request: Request, progress: Progress | None) -> None:
-    options = ReadOptions(trust_pickle=request.trust_pickle, spool_near=request.spool_near)
+    options = ReadOptions(
+        trust_pickle=request.trust_pickle, spool_near=request.spool_near, carries_config=request.config_from is not None
+    )
     contents = detect.read_foreign(request.source, options)
     if contents is not None:
         if request.derive is not None:

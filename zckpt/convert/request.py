@@ -54,6 +54,8 @@ class ReadOptions:
     spool_near: str | None
     #: False for a load, which leaves nothing behind that would need a warning.
     converting: bool = True
+    #: Whether the conversion copies a configuration and a tokenizer, so that it needs no warning about those.
+    carries_config: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
