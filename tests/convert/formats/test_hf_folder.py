@@ -160,14 +160,7 @@ def test_shards_that_are_left_out_are_counted(sharded, tmp_path, caplog):
     assert "only 2 of a model's 3 shards" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "advice"),
-    [
-        ("config.json", {"model_type": "gpt2"}, "name the folder"),
-        ("pytorch_model.bin.index.json", {"weight_map": {"a": "pytorch_model-00001-of-00002.bin"}}, "save_pretrained"),
-    ],
-)
-def test_a_models_other_json_files_are_not_called_damaged(tmp_path, name, content, advice):
-    (tmp_path / name).write_text(json.dumps(content))
-    with pytest.raises(zckpt.CheckpointError, match=advice):
-        zckpt.convert(tmp_path / name, tmp_path / "out")
+def test_a_models_config_is_not_called_damaged(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    with pytest.raises(zckpt.CheckpointError, match="name the folder"):
+        zckpt.convert(tmp_path / "config.json", tmp_path / "out")

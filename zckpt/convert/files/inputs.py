@@ -12,7 +12,7 @@ from zckpt.format.sealing import lfs_remedy
 from zckpt.storage.base import Listing, Storage
 from zckpt.storage.local.storage import LocalStorage
 
-_HEAD_BYTES = 64
+_HEAD_BYTES = 128
 
 
 @contextlib.contextmanager

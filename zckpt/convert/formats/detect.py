@@ -1,20 +1,20 @@
-"""Tell a source's format by its content, and find the reader and the writer of each foreign format."""
+"""Find out what lies at a source, and find the reader and the writer of each foreign format."""
 
+import dataclasses
 import importlib
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 
-from zckpt.convert.files import archives
-from zckpt.convert.files.inputs import InputFile, interpreting
+from zckpt.convert.files.inputs import Folder, InputFile
 from zckpt.convert.files.outputs import FolderKind
-from zckpt.convert.formats import hf_folder
+from zckpt.convert.files.sources import model_files
+from zckpt.convert.formats import hf_folder, signatures
 from zckpt.convert.request import TORCH_ENDINGS, ReadOptions, Request
-from zckpt.convert.state import envelope
 from zckpt.convert.state.contents import Contents, some
 from zckpt.convert.state.inventory import Inventory
-from zckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
+from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from zckpt.storage.base import Storage
 
 _MODULES = {
@@ -24,9 +24,9 @@ _MODULES = {
     "torch": "torch_file",
     "npz": "npz",
 }
-# What torch.save began with before it wrote zips: this number, pickled. Protocols 0 and 1 write it as text.
-_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
-_BINARY_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_NEED_TORCH = ("torch", "dcp")
+_DCP_METADATA = ".metadata"
+_STEP = re.compile(r"step_\d+")
 
 
 @dataclass(frozen=True)
@@ -40,38 +40,78 @@ class Format:
 
 
 def format_named(name: str) -> Format:
-    """Imports the format's module only now, since two of them import torch."""
-    if name in ("torch", "dcp"):
-        try:
-            importlib.import_module("torch")
-        except ImportError as error:
-            raise UsageError(f"The format {name} needs torch. Install zckpt with its `torch` extra.") from error
-    module = importlib.import_module(f"zckpt.convert.formats.{_MODULES[name]}")
+    """The format that `convert` knows by this name."""
+    module = _module_of(name)
     return Format(module.read, module.write, getattr(module, "KIND", None))
+
+
+def _module_of(name: str) -> ModuleType:
+    """A format's module is imported only now, since some of them import torch."""
+    if name in _NEED_TORCH:
+        signatures.require_torch(name)
+    return importlib.import_module(f"zckpt.convert.formats.{_MODULES[name]}")
 
 
 def read_foreign(source: Storage, options: ReadOptions) -> Contents | None:
     """The contents of a source in a foreign format. None leaves it to zckpt's own reader and its errors."""
-    path = source.url
-    if source.remote:
-        if path.endswith((".safetensors", ".npz", *TORCH_ENDINGS)) and not source.holds_checkpoint():
-            raise UsageError(f"{path} is a URL, where only zckpt is read. Download it first.")
+    folder = Folder(source)
+    if _has_entries(folder):
+        return _read_folder(folder, options)
+    try:
+        file = InputFile(source)
+    except CheckpointError as error:
+        # Without the right to list a bucket, S3 answers "forbidden" for an object that does not exist.
+        is_forbidden = source.remote and isinstance(error.__cause__, PermissionError)
+        if is_forbidden or isinstance(error.__cause__, FileNotFoundError):
+            return None
+        raise
+    if source.remote and not file.size and "." not in file.name:  # some tools mark a folder so
         return None
-    if not os.path.exists(path) or source.holds_checkpoint():
-        return None
-    if os.path.exists(f"{path}/.metadata"):
-        return format_named("dcp").read(InputFile(f"{path}/.metadata"), options)
-    file = hf_folder.entry_point(path) if os.path.isdir(path) else InputFile(path)
-    if file is None:
-        _explain_folder(path)
-        return None
-    hf_folder.warn_of_missing_shards(file.path, {os.path.basename(file.path)})
-    return format_named(_format_of(file)).read(file, options)
+    name = signatures.format_of(file)
+    if options.converting:
+        hf_folder.warn_of_missing_shards(file.path, {file.name})
+    return _labelled(_module_of(name).read(file, options), name)
 
 
-def _explain_folder(path: str) -> None:
+def _has_entries(folder: Folder) -> bool:
+    """False for a file and for nothing. Files can be read by name, zckpt's too, without the right to list them."""
+    try:
+        return bool(folder.files or folder.folders)
+    except CheckpointError as error:
+        if folder.remote and isinstance(error.__cause__, PermissionError):
+            return False
+        raise
+
+
+def _read_folder(folder: Folder, options: ReadOptions) -> Contents | None:
+    if signatures.is_zckpt(folder):
+        return None
+    if _DCP_METADATA in folder.files:
+        return _labelled(_module_of("dcp").read(folder.open(_DCP_METADATA), options), "dcp")
+    if not options.converting and _is_a_run(folder):
+        return None
+    # Trainer puts the weights beside DeepSpeed's folder, which is read only if they are not there.
+    file = hf_folder.entry_point(folder, options)
+    if file is not None:
+        contents = _module_of(signatures.format_of(file)).read(file, options)
+        return _labelled(contents, "hf")
+    _explain_folder(folder)
+    return None
+
+
+def _labelled(contents: Contents, name: str) -> Contents:
+    return dataclasses.replace(contents, format=name)
+
+
+def _is_a_run(folder: Folder) -> bool:
+    """A job that means to resume from a run's directory must not get the weights that were exported into it."""
+    steps = list(filter(_STEP.fullmatch, folder.folders))
+    return any(signatures.is_zckpt(folder.child(name)) for name in steps)
+
+
+def _explain_folder(folder: Folder) -> None:
     """Raise for a folder that has no entry point, if its files say what it is."""
-    names = sorted(os.listdir(path))
+    names, path = folder.files, folder.path
     if any(name.endswith(".distcp") for name in names):
         raise CorruptCheckpointError(
             f"{path} has DCP's data files, but no .metadata: the save did not finish, it used use_collectives=False, "
@@ -82,31 +122,7 @@ def _explain_folder(path: str) -> None:
             f"{path} is a DeepSpeed ZeRO checkpoint, which zckpt does not read. Run the zero_to_fp32.py that DeepSpeed "
             "wrote with it, and convert the result."
         )
-    if files := [name for name in names if name.endswith((".npz", *TORCH_ENDINGS))]:
+    files = [name for name in names if name.endswith((".npz", *TORCH_ENDINGS))]
+    if files:
         raise CheckpointNotFoundError(f"The folder {path} is not a checkpoint. Name a file in it: {some(files)}.")
-
-
-def _format_of(file: InputFile) -> str:
-    head = file.head
-    # A header's length may begin with any two bytes, but no other format has zeros and a brace after them.
-    if head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{"):
-        return "safetensors"
-    if head.startswith(archives.MAGIC):
-        with interpreting(file.path, "a whole zip file, as npz and torch.save write"):
-            names = [member.filename for member in archives.Archive(file.whole()).members]
-        if any(name.partition("/")[2] == "data.pkl" for name in names):
-            return "torch"
-        if not names or any(name.endswith((".npy", envelope.FILE)) for name in names):
-            return "npz"
-    if head.startswith(b"L%d" % _OLD_TORCH_MAGIC):
-        return "torch"
-    if _BINARY_PICKLE.match(head) and _OLD_TORCH_MAGIC.to_bytes(10, "little") in head:
-        return "torch"
-    if _BINARY_PICKLE.match(head) and b"torch.distributed.checkpoint" in head:
-        return "dcp"
-    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
-        return "hf"
-    raise CorruptCheckpointError(
-        f"{file.path} is damaged, or in none of the formats that zckpt converts: safetensors, DCP, torch.save, npz. "
-        "Check the path, or get another copy."
-    )
+    model_files.explain_lack(names, path)

@@ -52,7 +52,8 @@ def read(file: InputFile, options: ReadOptions) -> Contents:
                 state[name] = arrays.read(name, member)
             elif member.file_size or not member.is_dir():
                 state[name] = archive.read(member)
-        if plain := [name for name, value in state.items() if not isinstance(value, Stored | Refused)]:
+        plain = [name for name, value in state.items() if not isinstance(value, Stored | Refused)]
+        if plain and options.converting:
             log.warning("These hold no numbers, and become plain values: %s.", some(plain))
         if envelope_text is None:
             return Contents(state)
@@ -64,7 +65,7 @@ def _envelope_in_comment(archive: Archive, path: str) -> bytes | None:
         return archive.comment.removeprefix(_COMMENT_MARK)
     if archive.comment or archive.has_trailing_bytes():
         log.warning(
-            "%s has a comment or other bytes after its arrays, which are not converted. If zckpt wrote the file, they "
+            "%s has a comment or other bytes after its arrays, which are left out. If zckpt wrote the file, they "
             "held its nesting and its plain values, and are damaged.",
             path,
         )

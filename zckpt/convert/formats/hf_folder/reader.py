@@ -1,27 +1,28 @@
 """Read a Hugging Face folder: find its weights, and join the shards that an index names."""
 
+import dataclasses
 import json
-import os
 import re
 from typing import Any
 
 import msgspec
 
-from zckpt.convert.files.inputs import InputFile, file_inside, interpreting
-from zckpt.convert.formats.hf_folder.names import KIND
+from zckpt.convert.files.inputs import Folder, InputFile, interpreting
+from zckpt.convert.files.sources import model_files
+from zckpt.convert.formats import signatures
 from zckpt.convert.formats.safetensors_file import reader as safetensors_reader
-from zckpt.convert.request import INDEX_ENDING, ReadOptions
+from zckpt.convert.request import ReadOptions
 from zckpt.convert.state import envelope
-from zckpt.convert.state.contents import Contents, Refused, Stored, log, some, warn_of_other_files
-from zckpt.errors import CorruptCheckpointError, UsageError
+from zckpt.convert.state.contents import Contents, log, some, warn_of_other_files
+from zckpt.errors import CorruptCheckpointError
+from zckpt.threads import run_all, thread_count
 
-_TORCH_INDEX = ".bin.index.json"
-_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
-_NUMBERED = re.compile(r".*-\d+-of-(?P<total>\d{1,9})\.\w+")
-_INDEX_KIND = "an index of safetensors"
+_NUMBERED = re.compile(r".*-\d+-of-(?P<total>\d{1,9})(\.[\w-]+)+")
+_INDEX_KIND = "an index of a model's shards"
 _MAX_INDEX_BYTES = 256 << 20
 # What an index says of the tensors, and so need not be kept.
 _DERIVED = ("total_size", "total_parameters")
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class _Index(msgspec.Struct):
@@ -29,45 +30,55 @@ class _Index(msgspec.Struct):
     metadata: dict[str, Any] | None = None
 
 
-def entry_point(folder: str) -> InputFile | None:
-    """The file that holds or lists a folder's weights; None if it has no safetensors. Warns of the other files."""
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    weights = [name for name in names if name.endswith((".safetensors", INDEX_ENDING))]
-    if not weights:
+def entry_point(folder: Folder, options: ReadOptions) -> InputFile | None:
+    """The file that holds or lists a folder's weights; None if there is none. Warns of what is left out."""
+    name = None
+    if options.converting:  # it has always taken a folder's only safetensors, even beside pytorch_model.bin
+        name = model_files.only_safetensors(folder.files)
+    name = name or model_files.choose(folder.files, folder.path)
+    if name is None:
         return None
-    name = _choose(folder, weights)
-    file = InputFile(os.path.join(folder, name))
-    used = {name}
-    if name.endswith(INDEX_ENDING):
-        used |= {shard.partition("/")[0] for shard in _read_index(file).weight_map.values()}
-    warn_of_other_files(folder, set(names) - used, "weights")
+    file = folder.open(name)
+    if options.converting:
+        _warn_of_other_files(folder, file)
+    elif name not in _ADAPTERS and any(adapter in folder.files for adapter in _ADAPTERS):
+        log.warning("%s is read, and the adapter beside it is not applied. Name its file to load it.", file.path)
     return file
 
 
-def _choose(folder: str, weights: list[str]) -> str:
-    for name in KIND.entry_points:  # in the order in which transformers looks
-        if name in weights:
-            return name
-    candidates = [name for name in weights if not _SHARD.fullmatch(name)]
-    if not candidates:
-        raise CorruptCheckpointError(f"{folder} has shards of safetensors, but not their index. Copy it again.")
-    if len(candidates) > 1:
-        raise UsageError(f"{folder} holds several checkpoints: {some(candidates)}. Name one of these files.")
-    return candidates[0]
+def _warn_of_other_files(folder: Folder, file: InputFile) -> None:
+    used = {file.name}
+    if model_files.is_index(file.name):
+        used |= {shard.partition("/")[0] for shard in _read_index(file).weight_map.values()}
+    else:
+        warn_of_missing_shards(file.path, used)
+    warn_of_other_files(folder.path, {*folder.files, *folder.folders} - used, "weights")
 
 
 def read(file: InputFile, options: ReadOptions) -> Contents:
-    """The contents of the shards that an index names. Only their headers are read now."""
+    """The contents of the shards that an index names. Only their headers, or their pickles, are read now."""
     index = _read_index(file)
-    warn_of_missing_shards(file.path, set(index.weight_map.values()))
+    names = list(dict.fromkeys(index.weight_map.values()))
+
+    def read_one(name: str) -> Contents:
+        return _read_shard(file.folder.open_listed(name, file.path), options)
+
+    threads = thread_count(remote=True) if file.folder.remote else 1
+    shards = dict(zip(names, run_all(read_one, names, threads), strict=True))
+    summary = index.metadata or {}
+    if options.converting:
+        warn_of_missing_shards(file.path, set(names))
+        _warn_of_lost_metadata(file.path, summary, list(shards.values()))
     with interpreting(file.path, _INDEX_KIND):
-        tensors, metadata = _read_shards(index.weight_map, file.path)
-        summary = index.metadata or {}
+        tensors = _joined(index.weight_map, shards)
+        metadata = _first_metadata(list(shards.values()))
         if envelope.KEY in summary:
             metadata[envelope.KEY] = summary[envelope.KEY]
-        if others := [key for key in summary if key not in (envelope.KEY, *_DERIVED)]:
-            log.warning("The metadata %s in %s are not converted.", some(others), file.path)
-        return safetensors_reader.assemble(tensors, metadata, file.path)
+        contents = safetensors_reader.assemble(tensors, metadata, file.path)
+    pickled = [shard for shard in shards.values() if shard.format == "torch"]
+    if pickled:  # they may hold tensors in memory, which torch must recognise
+        return dataclasses.replace(contents, describe=pickled[0].describe)
+    return contents
 
 
 def warn_of_missing_shards(path: str, names: set[str]) -> None:
@@ -93,29 +104,48 @@ def _read_index(file: InputFile) -> _Index:
             f"{file.path} has no weight_map, so it is not {_INDEX_KIND}. If it is a model's configuration, name the "
             "folder that holds it."
         )
-    if file.path.endswith(_TORCH_INDEX):
-        raise CorruptCheckpointError(
-            f"{file.path} is an index of torch.save files, which zckpt does not read. Load the model with "
-            "transformers, write it as safetensors with save_pretrained, and convert that."
-        )
     return index
 
 
-def _read_shards(weight_map: dict[str, str], index_path: str) -> tuple[dict[str, Stored | Refused], dict[str, str]]:
-    """All tensors of the shards, those that the index lists first and in its order, and the shards' metadata."""
+def _read_shard(file: InputFile, options: ReadOptions) -> Contents:
+    """A shard's envelope stays among its metadata, since it would be about all shards."""
+    if signatures.format_of(file) != "torch":
+        tensors, metadata = safetensors_reader.read_header(file)
+        return Contents(tensors, metadata=metadata)
+    signatures.require_torch("torch")
+    from zckpt.convert.formats import torch_file
+
+    return dataclasses.replace(torch_file.read(file, options), format="torch")
+
+
+def _joined(weight_map: dict[str, str], shards: dict[str, Contents]) -> dict[str, Any]:
+    """All tensors of the shards, those that the index lists first and in its order."""
     shard_of = dict(weight_map)
-    tensors: dict[str, Stored | Refused] = {}
-    metadata: dict[str, str] = {}
-    for shard in dict.fromkeys(weight_map.values()):
-        file = file_inside(os.path.dirname(index_path), shard, index_path)
-        own_tensors, own_metadata = safetensors_reader.read_header(file)
-        if clashes := [key for key, text in own_metadata.items() if metadata.get(key, text) != text]:
-            log.warning("The shards' metadata differ in %s. The first shard's values are kept.", some(clashes))
-        metadata = own_metadata | metadata
-        for name in own_tensors:
+    tensors: dict[str, Any] = {}
+    for shard, contents in shards.items():
+        for name in contents.state:
             if shard_of.setdefault(name, shard) != shard:
                 raise ValueError(f"{name!r} is in {shard!r}, and belongs in {shard_of[name]!r}")
-        tensors |= own_tensors
-    if missing := [name for name in shard_of if name not in tensors]:
+        tensors |= contents.state
+    missing = [name for name in shard_of if name not in tensors]
+    if missing:
         raise ValueError(f"it lists {some(missing)}, which the shards do not hold")
-    return {name: tensors[name] for name in shard_of}, metadata
+    return {name: tensors[name] for name in shard_of}
+
+
+def _first_metadata(shards: list[Contents]) -> dict[str, Any]:
+    """Each key of the shards' metadata, with its value in the first shard that has it."""
+    metadata: dict[str, Any] = {}
+    for shard in shards:
+        metadata = shard.metadata | metadata
+    return metadata
+
+
+def _warn_of_lost_metadata(path: str, summary: dict[str, Any], shards: list[Contents]) -> None:
+    kept = _first_metadata(shards)
+    clashes = {key for shard in shards for key, value in shard.metadata.items() if kept[key] != value}
+    if clashes:
+        log.warning("The shards' metadata differ in %s. The first shard's values are kept.", some(sorted(clashes)))
+    others = [key for key in summary if key not in (envelope.KEY, *_DERIVED)]
+    if others:
+        log.warning("The metadata %s in %s are not converted.", some(others), path)

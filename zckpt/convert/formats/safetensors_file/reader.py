@@ -80,8 +80,8 @@ def _tensor(name: str, entry: Entry, data: Window, library: str) -> Stored | Ref
     if dtype is None:
         return Refused(
             UnsupportedValueError(
-                f"{name!r} has the dtype {entry.dtype[:40]!r}, which zckpt lacks. Store it as U8, or choose a subtree "
-                "without it (--subtree)."
+                f"{name!r} has the dtype {entry.dtype[:40]!r}, which zckpt lacks. Store it as U8, or leave it out: "
+                "with exclude in a load, or by choosing a subtree without it (--subtree) in a conversion."
             )
         )
     start, stop = entry.data_offsets
