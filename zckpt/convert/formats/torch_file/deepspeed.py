@@ -13,7 +13,7 @@ from typing import Any
 from zckpt.convert.state.contents import Refused, Stored, log
 from zckpt.errors import UnsupportedValueError
 
-_REMEDY = "Run the zero_to_fp32.py that DeepSpeed wrote with it, and convert the result"
+_REMEDY = "Name the folder that it lies in, which zckpt reads as a whole, as zero_to_fp32.py does"
 # A placeholder is empty. In older versions it has one element, which means nothing.
 _PLACEHOLDER_SHAPES = ((0,), (1,))
 
@@ -30,13 +30,14 @@ def without_placeholders(state: dict[Any, Any], path: str) -> dict[Any, Any]:
         return state
     if state.get("mp_world_size") not in (None, 1):
         log.warning("%s holds only one model-parallel rank's part of a DeepSpeed model.", path)
-    placeholders = _placeholders(state)
+    placeholders = placeholder_names(state)
     if not placeholders:
         if state.get("param_shapes"):
             log.warning(
                 "%s is the model file of a DeepSpeed ZeRO checkpoint. The float32 master weights and the optimizer's "
-                "state lie in *_optim_states.pt, and are not converted; zero_to_fp32.py gives the masters.",
+                "state lie in *_optim_states.pt, and are not read. %s.",
                 path,
+                _REMEDY,
             )
         return state
     result = copy.copy(state)
@@ -47,7 +48,7 @@ def without_placeholders(state: dict[Any, Any], path: str) -> dict[Any, Any]:
     return result
 
 
-def _placeholders(state: dict[Any, Any]) -> list[str]:
+def placeholder_names(state: dict[Any, Any]) -> list[str]:
     """The names of the module's tensors that do not hold their parameter's values."""
     shapes = {name: tuple(value.shape) for name, value in state["module"].items() if isinstance(value, Stored)}
     true_shapes = _true_shapes(state)

@@ -19,6 +19,7 @@ from typing import Any
 from zckpt.engine.load.match.finish import Finish, Unchanged, all_unchanged
 from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
 from zckpt.engine.load.match.saved import ABSENT
+from zckpt.engine.load.placing import WholeJob
 from zckpt.engine.results import warn
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.holders import Accessors, Holder
@@ -50,7 +51,7 @@ def engine_or_module(module: ModuleHolder, adapter: Adapter, in_state: Container
     return EngineHolder(module, adapter)
 
 
-class EngineHolder(MatchingHolder):
+class EngineHolder(MatchingHolder, WholeJob):
     """An engine. `as_module` is the holder that takes it for a module whose one child is called `module`."""
 
     def __init__(self, as_module: ModuleHolder, adapter: Adapter) -> None:
@@ -70,8 +71,8 @@ class EngineHolder(MatchingHolder):
             self.class_name = ENGINE_CLASS
             return parts.by_name()
         warn(
-            f"Of a DeepSpeed engine with {parts.unsupported}, zckpt saves only the model's own weights, without masters "
-            f"or optimizer. {_OWN_CHECKPOINTS} to resume it."
+            f"Of a DeepSpeed engine with {parts.unsupported}, zckpt saves only the model's own weights, without "
+            f"masters or optimizer. {_OWN_CHECKPOINTS} to resume it."
         )
         return self._as_module.contents()
 
@@ -88,6 +89,11 @@ class EngineHolder(MatchingHolder):
         internals.require_refresh(self.owner)
         if is_whole:
             return self._match_parts(matcher, parts.by_name(), saved, place.under(Rule.STATE_DECIDES))
+        if place.keys == ("model",) and matcher.saved.at(("global_steps",)) is not None and self.owner.optimizer:
+            matcher.findings.warnings.append(
+                "The DeepSpeed engine is called 'model', and so gets only the saved 'model', without the optimizer or "
+                "the counters beside it. To resume, give it another key, as in {'engine': engine}."
+            )
         matcher.findings.skipped += [place.child(key).name for key in parts.by_name() if key != "model"]
         return matcher.match(parts.model, node, place)
 
