@@ -1,0 +1,149 @@
+"""What a step's checkpoint holds, and how that is loaded again.
+
+| Entry | |
+|---|---|
+| `model` | All of it; under PEFT, only what the base model cannot supply |
+| `optim`, `scheduler`, `scaler`, `rng` | Unless `save_only_model`. `scaler` only if there is one |
+| `trainer_state` | The bytes of trainer_state.json, which has the step, the log and the callbacks' states |
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import zckpt
+from zckpt.engine.results import warn
+from zckpt.format.names import name_of
+from zckpt.integrations.transformers.trainer import folders
+from zckpt.integrations.transformers.trainer.position import Batching
+from zckpt.torch.tensors.describe import is_dtensor
+
+STATE_COPY = "trainer_state"
+_RUNNING_STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
+
+
+def state_to_save(trainer: transformers.Trainer, folder: Path, *, with_embeddings: bool) -> dict[str, Any]:
+    """This rank's state, once Trainer has written trainer_state.json. `with_embeddings` matters only under PEFT."""
+    state = {"model": _model_to_save(trainer, with_embeddings)}
+    if not trainer.args.save_only_model:
+        state |= _training_objects(trainer)
+        state["rng"] = zckpt.RngState()
+    if trainer.args.should_save:
+        state[STATE_COPY] = np.fromfile(folder / folders.TRAINER_STATE, np.uint8)
+    return state
+
+
+def metadata_to_save(state: dict[str, Any], batching: Batching | None) -> dict[str, Any]:
+    """What a resume must know before it loads."""
+    metadata: dict[str, Any] = {"entries": list(state)}
+    if batching is not None:
+        metadata["batching"] = dataclasses.asdict(batching)
+    return metadata
+
+
+def saved_batching(folder: Path) -> Batching | None:
+    """How the run that saved a step cut its data."""
+    fields = zckpt.open(folders.checkpoint_in(folder)).metadata.get("batching")
+    if fields is None:
+        return None
+    return Batching(**fields)
+
+
+def load_training(trainer: transformers.Trainer, folder: Path) -> None:
+    """Load the model, the optimizer, the scheduler and the scaler: all of them, or after an error none."""
+    checkpoint = zckpt.open(folders.checkpoint_in(folder))
+    objects = _training_objects(trainer)
+    saved = {name: value for name, value in objects.items() if name in checkpoint.metadata["entries"]}
+    _load(folder, {"model": _model_to_load(trainer, checkpoint), **saved})
+    if "optim" not in saved:
+        warn(f"{folder} was saved with save_only_model, so the optimizer and the learning rate schedule start anew.")
+    elif "scaler" in objects and "scaler" not in saved:
+        warn(f"{folder} was saved without a gradient scaler, so that starts anew.")
+
+
+def load_model(trainer: transformers.Trainer, folder: Path) -> None:
+    """Load the weights alone."""
+    checkpoint = zckpt.open(folders.checkpoint_in(folder))
+    _load(folder, {"model": _model_to_load(trainer, checkpoint)})
+
+
+def load_rng(folder: Path) -> None:
+    """Give each rank its random numbers back. On another number of ranks they stay as they were seeded."""
+    if "rng" in zckpt.open(folders.checkpoint_in(folder)).metadata["entries"]:
+        _load(folder, {"rng": zckpt.RngState()})
+
+
+def _load(folder: Path, state: dict[str, Any]) -> None:
+    report = zckpt.load(folders.checkpoint_in(folder), state, reshard=True, cast=True)
+    if report.cast:
+        warn(f"{len(report.cast)} tensors of {folder}, such as {report.cast[0]}, were cast to this model's dtype.")
+
+
+def _training_objects(trainer: transformers.Trainer) -> dict[str, Any]:
+    objects = {"optim": trainer.optimizer, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
+    return {name: value for name, value in objects.items() if value is not None}
+
+
+def has_adapters(model: Any) -> bool:
+    """True for a PeftModel, and for a model on which `add_adapter` was called."""
+    return bool(getattr(model, "peft_config", None))
+
+
+def _model_to_save(trainer: transformers.Trainer, with_embeddings: bool) -> Any:
+    model: Any = trainer.model
+    if not has_adapters(model):
+        return trainer.model_wrapped  # through DDP, zckpt knows which ranks are replicas
+    embeddings = set()
+    if with_embeddings:
+        layers = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+        embeddings = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    entries = {}
+    for name, tensor in _tensors(model).items():
+        is_wanted = _is_tuned(model, name, tensor) or id(tensor) in embeddings
+        # Buffers may differ by rank, and DDP goes on with rank 0's.
+        is_own = trainer.args.should_save or isinstance(tensor, torch.nn.Parameter) or is_dtensor(tensor)
+        if is_wanted and is_own:
+            entries[name] = tensor
+    return entries
+
+
+def _model_to_load(trainer: transformers.Trainer, checkpoint: zckpt.Checkpoint) -> Any:
+    model = trainer.model
+    if not has_adapters(model):
+        return trainer.model_wrapped
+    return {
+        name: tensor
+        for name, tensor in _tensors(model).items()
+        if _is_tuned(model, name, tensor) or name_of(("model", name)) in checkpoint
+    }
+
+
+def _tensors(model: Any) -> dict[str, torch.Tensor]:
+    """The model's own tensors, not copies, by names that are the same with and without torch.compile."""
+    entries = model.state_dict(keep_vars=True)
+    return {name.replace("_orig_mod.", ""): value for name, value in entries.items() if torch.is_tensor(value)}
+
+
+def _is_tuned(model: Any, name: str, tensor: torch.Tensor) -> bool:
+    """Whether training changes a tensor, or it belongs to an adapter. PEFT puts the adapter's name into its names."""
+    parts = name.split(".")
+    return tensor.requires_grad or parts[-1] in _RUNNING_STATISTICS or any(one in parts for one in model.peft_config)
+
+
+def may_have_new_tokens(model: Any) -> bool:
+    """Whether a PEFT model's frozen embeddings must be saved too, because the base model lacks some of their rows."""
+    if not has_adapters(model) or not isinstance(getattr(model, "config", None), transformers.PreTrainedConfig):
+        return False
+    config = model.config
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None)
+    if vocabulary is None or not config.name_or_path:
+        return False
+    try:
+        base = type(config).from_pretrained(config.name_or_path, local_files_only=True)
+    except (OSError, ValueError):
+        return True
+    return bool(base.get_text_config().vocab_size != vocabulary)

@@ -1,0 +1,220 @@
+"""The methods that replace Trainer's. Only this file touches Trainer's private names; `hooks.py` lists them.
+
+A save runs Trainer's own `_save_checkpoint`, since subclasses add files around it, and it keeps the books of the best
+model and the callbacks. Its heavy parts are switched off meanwhile, and zckpt's save follows.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_utils import TrainOutput, has_length
+
+from zckpt.engine.results import warn
+from zckpt.integrations.transformers.trainer import contents, exporting, folders, hooks, position, resuming, setups
+from zckpt.integrations.transformers.trainer.position import Batching, Course, Extent
+from zckpt.integrations.transformers.trainer.saving import Saver, all_ranks
+
+
+class CheckpointMixin(transformers.Trainer):
+    """Gives a subclass of transformers' `Trainer` zckpt's checkpoints. It takes no arguments of its own.
+
+    Attributes:
+        background_saves: Whether training goes on while a checkpoint is written. With None it does, unless a callback
+            has an `on_save`, which may want to read the checkpoint.
+        export_checkpoints: Also write what `save_model` writes into each checkpoint-N, so that `from_pretrained`
+            opens it. Training waits for that.
+
+    Example:
+        >>> class Trainer(CheckpointMixin, trl.SFTTrainer): ...
+    """
+
+    background_saves: bool | None = None
+    export_checkpoints: bool = False
+
+    #: The zckpt step that `train` resumes from.
+    __resumed: Path | None = None
+    __course: Course | None = None
+    #: Whether Trainer's `_save_checkpoint` is running with its heavy parts switched off.
+    __is_keeping_books = False
+    __has_warned_of_callbacks = False
+
+    @functools.cached_property
+    def _zckpt_saver(self) -> Saver:
+        return Saver()
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """As Trainer's. `resume_from_checkpoint=True` takes the last step that is finished and intact."""
+        hooks.require_hooks()
+        setup = setups.unsupported_setup(self)
+        if setup is not None:
+            warn(f"zckpt does not save a Trainer with {setup}, so this run has Trainer's own checkpoints.")
+            resuming.refuse_our_step(resume_from_checkpoint, self.__run, setup)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        hooks.warn_of_hidden_overrides(type(self), CheckpointMixin)
+        self._zckpt_saver.wait()
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = str(resuming.newest_good_step(all_ranks(), self.__run))
+        if resume_from_checkpoint and resuming.open_step(all_ranks(), Path(resume_from_checkpoint)):
+            self.__resumed = Path(resume_from_checkpoint)
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self.__resumed = None
+
+    @property
+    def __run(self) -> Path:
+        return Path(self.args.output_dir or "")
+
+    # Saving
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        if setups.unsupported_setup(self):
+            super()._save_checkpoint(model, trial)
+            return
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        pushes = setups.pushes_checkpoints(self.args)
+        self._zckpt_saver.prepare(folder)
+        if pushes or self.export_checkpoints:
+            self.save_model(str(folder), _internal_call=True)
+        else:
+            exporting.save_configs(self, folder)
+        with self.__keeping_books():
+            super()._save_checkpoint(model, trial)
+        self._zckpt_saver.start(self, folder, self.__course.batching if self.__course else None)
+        # A save after SIGTERM also sets `should_training_stop`, and counts as done when this returns.
+        if pushes or self.control.should_training_stop or not self.__may_go_on():
+            self._zckpt_saver.wait()
+        if pushes:
+            self._push_from_checkpoint(str(folder))
+
+    @contextlib.contextmanager
+    def __keeping_books(self) -> Iterator[None]:
+        """Rotation and the upload must wait for the commit. Trainer has no method for the first to replace."""
+        args = self.args
+        before = args.save_total_limit, args.push_to_hub
+        args.save_total_limit, args.push_to_hub = None, False
+        self.__is_keeping_books = True
+        try:
+            yield
+        finally:
+            self.__is_keeping_books = False
+            args.save_total_limit, args.push_to_hub = before
+
+    def __may_go_on(self) -> bool:
+        if self.background_saves is not None:
+            return self.background_saves
+        readers = setups.callbacks_that_may_read(self)
+        if readers and not self.__has_warned_of_callbacks:
+            self.__has_warned_of_callbacks = True
+            warn(
+                f"Training waits for each checkpoint, because on_save of {', '.join(readers)} may read it. If it does "
+                "not, set trainer.background_saves = True. If it does, False avoids this warning."
+            )
+        return not readers
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self.__is_keeping_books:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        if not self.__is_keeping_books:
+            super()._save_scaler(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if not self.__is_keeping_books:
+            super()._save_rng_state(output_dir)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As Trainer's: write a folder for `from_pretrained`. Under FSDP2 no rank gathers the whole model for it."""
+        if self.__is_keeping_books:
+            return
+        if setups.unsupported_setup(self) or not exporting.is_sharded(self):
+            super().save_model(output_dir, _internal_call=_internal_call)
+            return
+        exporting.save_sharded(self, Path(output_dir or self.__run))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._zckpt_saver.finish()
+        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    # Loading
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
+        folder = Path(resume_from_checkpoint)
+        if folder == self.__resumed:
+            return  # the model is loaded together with the optimizer, which does not exist yet
+        if self.__is_ours(folder):
+            contents.load_model(self, folder)
+        else:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        # Trainer finds none of its files in a step of ours. A subclass may find its own.
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if self.__resumed is not None:
+            contents.load_training(self, self.__resumed)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self.__resumed is None:
+            super()._load_rng_state(checkpoint)
+        else:
+            contents.load_rng(self.__resumed)
+
+    def _load_best_model(self) -> None:
+        folder = Path(self.state.best_model_checkpoint or "")
+        if self.__is_ours(folder):
+            contents.load_model(self, folder)
+        else:
+            super()._load_best_model()
+
+    def __is_ours(self, folder: Path) -> bool:
+        return not setups.unsupported_setup(self) and resuming.is_ours(all_ranks(), folder)
+
+    # The position in the data
+
+    def set_initial_training_values(self, args: transformers.TrainingArguments, dataloader: Any) -> Any:
+        """As Trainer's, but a run that resumes with another global batch keeps its epochs, or its max_steps."""
+        extent = Extent._make(super().set_initial_training_values(args, dataloader))
+        self.__course = Course(extent, self.__batching(extent, dataloader))
+        saved = self.__resumed and contents.saved_batching(self.__resumed)
+        if self.__resumed and saved and not args.ignore_data_skip:
+            state = transformers.TrainerState.load_from_json(os.path.join(self.__resumed, folders.TRAINER_STATE))
+            self.__course = position.resumed(
+                self.__course, saved, step=state.global_step, epochs=state.epoch, counts_epochs=args.max_steps < 0
+            )
+        return self.__course.extent
+
+    def __batching(self, extent: Extent, dataloader: Any) -> Batching:
+        batches_per_step = self.args.gradient_accumulation_steps
+        examples_per_batch = extent.global_batch // batches_per_step
+        if self.accelerator.split_batches:  # which Trainer's global batch does not allow for
+            examples_per_batch = self._train_batch_size
+        return Batching(
+            examples=extent.examples if has_length(dataloader) else None,
+            examples_per_batch=examples_per_batch,
+            batches_per_step=batches_per_step,
+            batches_per_epoch=extent.batches_per_epoch,
+        )
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        start = super()._init_training_state(*args, **kwargs)
+        if self.__course is None or self.__course.start is None:
+            return start
+        return self.__course.start
+
+
+class Trainer(CheckpointMixin):
+    """transformers' `Trainer`, with zckpt's checkpoints. `CheckpointMixin` describes its two settings.
+
+    Example:
+        >>> from zckpt.integrations.transformers import Trainer
+        >>> Trainer(model=model, args=args, train_dataset=data).train(resume_from_checkpoint=True)
+    """
