@@ -87,6 +87,6 @@ def test_an_opened_file_slices_and_pickles_but_is_no_zarr_group(tmp_path):
     save_file(net(0).state_dict(), tmp_path / "w.safetensors")
     ckpt = pickle.loads(pickle.dumps(zckpt.open(tmp_path / "w.safetensors")))
     assert ckpt["0.weight"][[7, 1], ::-2].tolist() == net(0)[0].weight.detach().numpy()[[7, 1], ::-2].tolist()
-    assert ckpt.read_rank(1, world_size=2)["0.bias"].shape == (12,)
+    assert ckpt.read_rank(1, world_size=2)["0.bias"].tolist() == net(0)[0].bias[6:].tolist()
     with pytest.raises(zckpt.CheckpointError, match="Convert it first"):
         ckpt.zarr()

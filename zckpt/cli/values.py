@@ -2,10 +2,13 @@
 
 import json
 import math
+from typing import Any
 
 from zckpt.cli.text import Page, count, number, typed
 from zckpt.engine.reader.display import key_text
+from zckpt.format.labels import parse_label
 from zckpt.format.manifest import Manifest
+from zckpt.format.registry import Opaque
 from zckpt.format.values import Decoder, Node, encode, entries, references, tag_of
 
 
@@ -39,7 +42,13 @@ class _Placeholders(Decoder):
 
     def object(self, name: str, value: object) -> _Unquoted:
         """Its type's name around its saved value."""
-        return _Unquoted(f"{name}({value!r})")
+        label = parse_label(name)
+        return _Unquoted(f"{name}({value!r})" if label is None else label.text(value))
+
+    def key(self, node: Node, depth: int) -> Any:
+        """An Enum's member, say, is shown as it is among values."""
+        key = super().key(node, depth)
+        return _Unquoted(key) if isinstance(key, Opaque) else key
 
 
 def full_text(node: Node, manifest: Manifest) -> str:

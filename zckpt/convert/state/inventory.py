@@ -12,6 +12,7 @@ from zckpt.engine.state.entry_table import EntryTable
 from zckpt.engine.state.tensors import Tensor
 from zckpt.errors import CheckpointError, UnsupportedValueError
 from zckpt.format import values
+from zckpt.format.classes import kind_of
 from zckpt.format.names import Keys, name_of
 from zckpt.format.rank_copies import PREFIX, Held, RankCopies
 from zckpt.format.ranks import RankList
@@ -169,6 +170,8 @@ class _Walk:
             if described.identity is not None:
                 tensor = self._by_identity.setdefault(described.identity, tensor)
             return self._tensor(tensor, keys)
+        if kind_of(type(value)) and not isinstance(value, Mapping | tuple) and not hasattr(value, "state_dict"):
+            return values.by_label(value, keys, self.encode)
         self.lost_classes.append(name)
         return values.encode(_plain_contents(value, name), keys, self.encode)
 

@@ -48,6 +48,8 @@ class _Survey:
     def _walk(self, node: Node, keys: Keys) -> None:
         if keys and (moments.is_optimizer(node) or header_of(node) is not None):
             return
+        if tag_of(node) == "object":
+            self._walk(node["value"], keys)
         for position, item in enumerate(elements(node) or ()):
             self._walk(item, (*keys, position))
         inside = entries(node)
@@ -108,6 +110,8 @@ class _Builder:
     def build(self, node: Node, keys: Keys) -> Node:
         if keys and moments.is_optimizer(node):
             return self._follower.follow(node, keys)
+        if tag_of(node) == "object":
+            return node | {"value": self.build(node["value"], keys)}
         items = elements(node)
         if items is not None:
             built = [self.build(item, (*keys, position)) for position, item in enumerate(items)]

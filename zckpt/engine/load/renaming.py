@@ -14,7 +14,7 @@ from zckpt.engine.state.adapter import Adapter
 from zckpt.errors import StateMismatchError, UsageError
 from zckpt.format.names import Keys, name_of
 from zckpt.format.subclass_nodes import header_of
-from zckpt.format.values import Node, elements, entries, references, tag_of, with_entries
+from zckpt.format.values import Node, elements, entries, has_fields, references, tag_of, with_entries
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 #: Between the components of a name.
@@ -69,7 +69,7 @@ def rename_for_state(
     """The saved tree under its new names, and warnings about a renaming that may not do what was meant."""
     own_keys = {_components(keys): keys for keys in _known_keys(state, (), adapter)}
     moves = _without_displaced(_moves(tree, rename, own_keys))
-    warnings = _warnings(tree, moves, state)
+    warnings = _warnings(tree, moves, state, {keys[-1] for keys in own_keys.values()})
     if isinstance(rename, _Replacer):
         if rename.unused:
             warnings.append(f"rename has the keys {list(rename.unused)[:10]}, which match no saved name.")
@@ -105,7 +105,8 @@ def _without_displaced(moves: list[_Move]) -> list[_Move]:
     return [move for move in moves if move.new != move.old or move.old not in landed_on]
 
 
-def _warnings(tree: Node, moves: list[_Move], state: dict[Any, Any]) -> list[str]:
+def _warnings(tree: Node, moves: list[_Move], state: dict[Any, Any], last_keys: set[Hashable]) -> list[str]:
+    """`last_keys` are those of the state's entries. A top-level tensor under one of them may yet go into a module."""
     arrived = {move.new[0]: move for move in moves if move.new[0] != move.old[0]}
     stayed: defaultdict[Hashable, list[str]] = defaultdict(list)
     for move in moves:
@@ -120,6 +121,7 @@ def _warnings(tree: Node, moves: list[_Move], state: dict[Any, Any]) -> list[str
         if top in displaced_from and stayed[top]
     ]
     strays = [move for top, move in arrived.items() if state and top not in state and move.old[0] not in state]
+    strays = [move for move in strays if len(move.new) > 1 or move.new[0] not in last_keys]
     if strays:
         old, new = name_of(strays[0].old), name_of(strays[0].new)
         warnings.append(f"rename moves {old!r} to {new!r}, which the state does not have. Check the new name.")
@@ -212,26 +214,28 @@ def _keys_for(name: str, old: Keys) -> Keys:
 
 
 def _with_renamed_items(node: Node, keys: Keys, rename: Callable[[str], str]) -> Node:
-    """A list stays one, with the names inside its modules changed."""
+    """A list stays one, with the names inside its modules changed. So does a dataclass, with its fields' names."""
+    if has_fields(node):
+        return node | {"value": renamed(node["value"], functools.partial(_rename_below, keys, rename))}
     items = elements(node)
     if items is None or not any(references(node)):
         return node
-    new_name = rename(name_of(keys))
-
-    def rename_inside(at: int, name: str) -> str:
-        old, prefix = name_of((*keys, at, name)), f"{new_name}/{at}/"
-        new = rename(old)
-        if not new.startswith(prefix):
-            raise StateMismatchError(f"rename moves {old!r} out of its list, to {new!r}. Keep it in its place.")
-        return new.removeprefix(prefix)
-
     changed = []
     for at, item in enumerate(items):
         if entries(item):
-            changed.append(renamed(item, functools.partial(rename_inside, at)))
+            changed.append(renamed(item, functools.partial(_rename_below, (*keys, at), rename)))
         else:
             changed.append(_with_renamed_items(item, (*keys, at), rename))
     return changed if type(node) is list else node | {"value": changed}
+
+
+def _rename_below(keys: Keys, rename: Callable[[str], str], name: str) -> str:
+    """The new name of an entry of the list's item or the dataclass at `keys`, in which it must stay."""
+    old, new_place = name_of((*keys, name)), rename(name_of(keys))
+    new = rename(old)
+    if not new.startswith(f"{new_place}/"):
+        raise StateMismatchError(f"rename moves {old!r} out of its list or object, to {new!r}. Keep it in its place.")
+    return new.removeprefix(f"{new_place}/")
 
 
 def _with_renamed_params(groups: Node, keys: Keys, rename: Callable[[str], str]) -> Node:

@@ -50,6 +50,8 @@ class StateBackup:
 
     def __init__(self, adapter: Adapter, tensors: Sequence[Tensor], objects: Backup, witnesses: list[Witness]) -> None:
         self._adapter, self._tensors, self._objects, self._witnesses = adapter, tensors, objects, witnesses
+        #: Each puts back an object that needs no copy, such as a dataclass.
+        self.undos: list[Callable[[], None]] = []
 
     @staticmethod
     def plan(
@@ -70,6 +72,8 @@ class StateBackup:
         undo_objects = self._objects.take()
 
         def undo() -> None:
+            for undo_one in self.undos:
+                undo_one()
             undo_objects()
             for tensor, before in zip(self._tensors, arrays, strict=True):
                 # Described anew, since a trial may have moved its memory.

@@ -5,6 +5,7 @@
 | An optimizer's lists of groups | The groups of all ranks, with each parameter in one of them |
 | Mappings | The keys of all ranks, with their values merged in turn |
 | Lists or tuples of one length | Their items, merged in turn |
+| Dataclasses or configs of one class | Their contents, merged in turn |
 | Anything else | The lowest rank's, which must equal the others unless `lowest` is set |
 """
 
@@ -18,7 +19,7 @@ from zckpt.engine.save.catalog import group_by_top_key
 from zckpt.engine.state.capture import Captured
 from zckpt.errors import ReplicaMismatchError
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import TAG, Node, canonical, elements, entries, with_entries
+from zckpt.format.values import TAG, Node, canonical, elements, entries, has_fields, with_entries
 
 REMEDY = (
     "Wrap a value that each rank has its own of in zckpt.PerRank, and a piece of a larger tensor in zckpt.Shard; "
@@ -76,6 +77,8 @@ class _Merger:
         sequences = [items for items in (elements(node) for _, node in versions) if items is not None]
         if len(sequences) == len(versions) and len(set(map(len, sequences))) == 1:
             return self._sequences(versions, sequences, keys)
+        if all(has_fields(node) and node["type"] == first.node["type"] for _, node in versions):
+            return first.node | {"value": self.merge([_Version(rank, node["value"]) for rank, node in versions], keys)}
         for other in versions[1:]:
             self._require_equal(name_of(keys), first, other)
         return first.node

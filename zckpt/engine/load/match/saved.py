@@ -10,7 +10,7 @@ from zckpt.format.layouts import FlatLayout
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import Keys
 from zckpt.format.subclass_nodes import subclass_kind
-from zckpt.format.values import Node, elements, entries, references, tag_of
+from zckpt.format.values import Node, elements, entries, has_fields, references, tag_of
 from zckpt.plan.ownership import is_replicated
 
 #: Stands for the node of an entry that the checkpoint lacks. None is the node of a saved None.
@@ -32,7 +32,8 @@ class SavedTree:
         if not keys:
             return self.root
         if keys[:-1] not in self._children:
-            self._children[keys[:-1]] = children(self.at(keys[:-1]))
+            parent = self.at(keys[:-1])
+            self._children[keys[:-1]] = children(parent["value"] if has_fields(parent) else parent)
         return self._children[keys[:-1]].get(keys[-1])
 
     def info(self, node: Node) -> TensorInfo | None:
