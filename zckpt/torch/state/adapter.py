@@ -12,7 +12,7 @@ from torch import nn
 
 from zckpt.engine.load.match.matching import Matching
 from zckpt.engine.state.adapter import SCALARS, Adapter, registered_contents
-from zckpt.engine.state.holders import Accessors, Backup, Holder, has_state_dict
+from zckpt.engine.state.holders import Accessors, Backup, Holder, has_state_dict, record_fields
 from zckpt.engine.state.tensors import Tensor
 from zckpt.engine.state.wrappers import FlatShard, PerRank, Shard, located, locator_of
 from zckpt.errors import UnsupportedValueError
@@ -71,6 +71,8 @@ class TorchAdapter(Adapter):
             self._names_with_masters.append(name_of(keys))
         elif isinstance(value, torch.optim.Optimizer):
             self._optimizer_keys[id(value)] = keys
+        elif (fields := record_fields(value)) is not None:
+            self.scan(fields, keys)
         elif isinstance(value, dict | list | tuple):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self.scan(item, (*keys, key))
