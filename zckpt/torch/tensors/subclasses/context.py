@@ -73,7 +73,7 @@ def _fields(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     classes = type(value).__mro__[:-1]
-    has_hidden_state = type(value).__new__ is not object.__new__ or any(vars(cls).get("__slots__") for cls in classes)
+    has_hidden_state = any("__new__" in vars(cls) or vars(cls).get("__slots__") for cls in classes)  # as C types have
     if has_hidden_state or not hasattr(value, "__dict__"):
         raise TypeError(f"holds a {type(value).__name__}")
     return dict(vars(value))
