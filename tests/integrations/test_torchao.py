@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.placement_types import _StridedShard
 from torchao import optim as low_bit
 from torchao import quantization
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training, precompute_float8_dynamic_scale_for_fsdp
@@ -223,6 +224,30 @@ def test_float8_training_drops_the_scale_of_the_old_weights_and_loads_into_a_pla
         assert torch.equal(used(torch.ones(BATCH)), fresh(torch.ones(BATCH)))
 
     on_ranks(1, job)
+
+
+def test_moments_move_between_meshes_of_two_dimensions(tmp_path):
+    def on_mesh(seed, placements):
+        def wrap(model):
+            mesh = init_device_mesh("cpu", (2, 2))
+            model.w[0] = nn.Parameter(distribute_tensor(model.w[0].detach(), mesh, placements))
+            return model
+
+        return optimized("4bit", seed, [(64, 512)], wrap)
+
+    def job(rank):
+        layouts = [[Replicate(), Shard(0)], [Shard(0), Shard(1)], [_StridedShard(0, split_factor=4), Shard(1)]]
+        zckpt.save(tmp_path / "0", decay(on_mesh(0, layouts[-1])))
+        for step, placements in enumerate(layouts):
+            zckpt.load(tmp_path / str(step), state := on_mesh(1, placements))
+            zckpt.save(tmp_path / str(step + 1), decay(state))
+
+    on_eager_ranks(4, job)
+    unbroken = optimized("4bit", 0, [(64, 512)])
+    for _ in range(4):
+        decay(unbroken)
+    zckpt.load(tmp_path / "3", resumed := optimized("4bit", 1, [(64, 512)]), reshard=True)
+    assert values(resumed) == values(unbroken)
 
 
 def by_columns(model):

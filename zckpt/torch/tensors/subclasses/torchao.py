@@ -3,6 +3,7 @@
 Any other subclass is saved and loaded too. It only does not reshard.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -105,6 +106,13 @@ def scheme_of(tensor: torch.Tensor) -> Scheme | None:
         return describe(tensor) if describe else None
     except AttributeError as error:
         raise _changed(tensor, error) from error
+
+
+def context_on(device: torch.device, tensor: torch.Tensor, context: Any) -> Any:
+    """A tensor's context, for one like it on another device. NF4 takes its device from there, not from its data."""
+    if _torchao_name(tensor) != "NF4Tensor":
+        return context
+    return context | {"tensor_meta": dataclasses.replace(context["tensor_meta"], device=device)}
 
 
 def _is_float8_training_weight(value: Any) -> bool:
