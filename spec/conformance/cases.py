@@ -151,6 +151,11 @@ def dtypes():
     return state
 
 
+def float4():
+    every_pair = np.arange(256, dtype="uint8").reshape(16, 16).view([("float4_e2m1fn_x2", "u1")])
+    return {"pairs": rows(every_pair, 9, 16), "scale": ramp(16, dtype="uint8")}
+
+
 def values():
     import torch
 
@@ -293,4 +298,5 @@ CASES = {
     "placements": Case(4, placements, {"packed": True}, live=placed_tensors, version="1.1"),
     "class": Case(1, training, {"packed": True}, live=training_objects, version="1.1"),
     "rank-copies": Case(4, rank_copies, live=module_with_rank_copies, version="1.1"),
+    "float4": Case(2, float4, version="1.1"),
 }

@@ -16,7 +16,7 @@ import numpy as np
 import zckpt
 from spec.conformance.cases import CASES, Custom, Differing, Each, GlobalGenerators, Split, seed_generators
 from spec.conformance.neutral import owned_form, tensor_form, value_form
-from spec.conformance.run import GOLDEN, reseal
+from spec.conformance.run import GOLDEN, OPTIONAL, reseal
 from tests.support.ranks import on_ranks
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.format.sealing import FORMAT_VERSION
@@ -62,6 +62,7 @@ def expectations(case):
         "state": value_form(state, describe),
     }
     features = ["compression"] if case.options.get("compression") else []
+    features += sorted(OPTIONAL.intersection(tensor["dtype"] for tensor in tensors.values()))
     expected = {"features": features, "tensors": tensors, "owners": owners, "values": values}
     return expected | {"held": held} if held else expected
 

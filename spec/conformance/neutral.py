@@ -40,7 +40,8 @@ _TORCH_OBJECTS = {
 
 
 def tensor_form(array):
-    return {"dtype": array.dtype.name, "shape": list(array.shape), "data": array.tobytes().hex()}
+    (dtype,) = array.dtype.names or [array.dtype.name]  # a packed type is a record, whose one field has its name
+    return {"dtype": dtype, "shape": list(array.shape), "data": array.tobytes().hex()}
 
 
 def owned_form(owned):

@@ -56,7 +56,7 @@ def read(checkpoint, name):
 
 def answer(op, path=None, name=None):
     if op == "features":
-        return {"unsupported": [], "version": "1.1"}
+        return {"unsupported": [], "version": "1.1", "required_features": ["float4_e2m1fn_x2"]}
     if op == "verify":
         report = zckpt.verify(path)
         return {"ok": True} if report.ok else {"error": "corrupt", "message": report.problems[0]}

@@ -19,6 +19,8 @@ GOLDEN = HERE / "golden"
 FEATURES = {"compression", "values", "owners", "verify"}
 #: Checks that need this are only for an implementation that says it knows the members of version 1.1.
 NEWER = "1.1"
+#: The same for each of these, which an implementation must list among the `required_features` that it knows.
+OPTIONAL = {"float4_e2m1fn_x2"}
 
 
 @dataclass
@@ -157,6 +159,7 @@ def main(arguments=None):
         parser.error(f'the answer to "features" must list some of {sorted(FEATURES)} as "unsupported", and is {hello}')
     if hello.get("version", "1.0") == "1.0":
         unsupported.append(NEWER)
+    unsupported += OPTIONAL.difference(hello.get("required_features", ()))
     with tempfile.TemporaryDirectory() as scratch:
         chosen = [one for one in all_checks((options.keep or Path(scratch)).resolve()) if options.only in one.label]
         checks = [one for one in chosen if one.features.isdisjoint(unsupported)]

@@ -7,7 +7,7 @@ import pytest
 import zckpt
 from tests.cli.files import flip
 from zckpt.engine.tools import diff, scan
-from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+from zckpt.format.dtypes import UNPACKED, numpy_dtype
 
 
 def test_verify_lists_every_problem_and_quick_finds_all_but_changed_bytes(cli, small):
@@ -39,8 +39,8 @@ def test_stats_count_nan_and_inf_and_leave_them_out_of_the_range(cli):
 
 
 def test_stats_know_every_dtype(cli):
-    state = {name: np.array([4, 1, 2], np.float32).astype(numpy_dtype(name)) for name in ITEMSIZE}
-    state |= {f"{name} nan": np.array([np.nan, 2]).astype(numpy_dtype(name)) for name in ITEMSIZE if "float" in name}
+    state = {name: np.array([4, 1, 2], np.float32).astype(numpy_dtype(name)) for name in UNPACKED}
+    state |= {f"{name} nan": np.array([np.nan, 2]).astype(numpy_dtype(name)) for name in UNPACKED if "float" in name}
     zckpt.save("all", state, packed=True)
     for name, found in cli("stats", "all", "--json").json["tensors"].items():
         expected = (2, 2, 1) if name.endswith("nan") else (1, 1 if name == "bool" else 4, 0)

@@ -17,7 +17,7 @@ import zckpt
 from tests.cli.files import flip
 from zckpt.engine.tools import diff, scan
 from zckpt.engine.tools.distance import distance
-from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+from zckpt.format.dtypes import UNPACKED, numpy_dtype
 from zckpt.format.manifest import decode_manifest, encode_manifest
 
 INF = {"$": "float", "value": "inf"}
@@ -130,7 +130,7 @@ def exact_gap(a, b):
     return abs(Fraction(a) - Fraction(b)) if math.isfinite(a) and math.isfinite(b) else math.inf
 
 
-REAL = sorted(name for name in ITEMSIZE if "complex" not in name)
+REAL = sorted(name for name in UNPACKED if "complex" not in name)
 EDGES = [0, 1, -1, 255, 2**32, -(2**32), 2**53, 2**53 + 1, 2**63 - 1, -(2**63), 2**63]
 
 

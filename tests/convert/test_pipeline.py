@@ -15,7 +15,7 @@ from zckpt.convert import run_conversion
 from zckpt.convert.state import contents
 from zckpt.engine.state.tensors import describe_array
 from zckpt.errors import UnsupportedValueError, UsageError
-from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+from zckpt.format.dtypes import UNPACKED, numpy_dtype
 from zckpt.format.sealing import seal
 from zckpt.plan.ownership import whole_layout
 
@@ -39,7 +39,7 @@ def test_a_round_trip_keeps_values_types_ties_step_and_metadata(source, tmp_path
 @pytest.mark.parametrize("to", FOREIGN)
 def test_every_dtype_and_shape_comes_back_bit_for_bit_through_small_slabs(tmp_path, monkeypatch, to):
     monkeypatch.setattr(contents, "_SLAB_ELEMENTS", 7)
-    dtypes = [dtype for dtype in ITEMSIZE if dtype != "complex128" or to not in ("safetensors", "hf")]
+    dtypes = [dtype for dtype in UNPACKED if dtype != "complex128" or to not in ("safetensors", "hf")]
     state = {dtype: random_array(dtype, (3, 5)) for dtype in dtypes}
     state |= {str(shape): random_array("int16", shape) for shape in [(), (0,), (2, 0, 3), (1, 1), (2, 3, 11)]}
     zckpt.save(tmp_path / "source", state, packed=True)

@@ -14,7 +14,7 @@ from hypothesis.extra.numpy import array_shapes
 import zckpt
 from tests.engine.readers import READERS
 from tests.engine.samples import ENCODINGS, assert_same_bits, save_on_threads
-from zckpt.format.dtypes import CORE, ITEMSIZE, carrier, numpy_dtype
+from zckpt.format.dtypes import CORE, ITEMSIZE, UNPACKED, carrier, numpy_dtype
 
 AWKWARD = [
     *("", ".", "..", "...", "a.", "/", "a/b", "../up", "/abs", "a\\b", "__x", "zarr.json", "Zarr.JSON", "c", "c.0"),
@@ -45,7 +45,7 @@ def assert_all_read(path, name, expected, options, index=(...,)):
 @st.composite
 def in_any_memory(draw):
     """An array, and the same values with other strides or in the other byte order."""
-    dtype = draw(st.sampled_from(list(ITEMSIZE)))
+    dtype = draw(st.sampled_from(list(UNPACKED)))
     shape = draw(array_shapes(min_dims=0, max_dims=4, min_side=draw(st.sampled_from([1, 2, 3, 0])), max_side=7))
     steps = [draw(st.sampled_from([1, -1, 2, 1, -3, 0])) for _ in shape]
     order = draw(st.permutations(range(len(shape))))
@@ -80,7 +80,7 @@ def test_readers_agree_on_any_dtype_shape_grid_and_slice(arrays, options, data):
 @pytest.mark.parametrize("encoding", ["plain", "compressed"])
 def test_readers_keep_the_bits_of_every_dtype_across_padded_chunks(tmp_path, encoding):
     state = {}
-    for dtype, size in ITEMSIZE.items():
+    for dtype, size in UNPACKED.items():
         array = state[dtype] = random_bits(dtype, (7, 37))
         if size == 1 and dtype != "bool":
             array.view("uint8").flat[:256] = range(256)

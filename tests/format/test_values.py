@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import zckpt
 from zckpt.format import registry, values
-from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+from zckpt.format.dtypes import UNPACKED, numpy_dtype
 
 
 def fingerprint(value):
@@ -43,7 +43,7 @@ def fingerprint(value):
 
 
 def numpy_scalars(name):
-    size = ITEMSIZE[name]
+    size = UNPACKED[name]
     bits = st.sampled_from([b"\0", b"\1"]) if name == "bool" else st.binary(min_size=size, max_size=size)
     return bits.map(lambda data: np.frombuffer(data, numpy_dtype(name))[0])
 
@@ -58,7 +58,7 @@ hashable = st.recursive(
         st.complex_numbers(),
         texts,
         st.binary(max_size=5),
-        st.sampled_from(list(ITEMSIZE)).flatmap(numpy_scalars),
+        st.sampled_from(list(UNPACKED)).flatmap(numpy_scalars),
         st.dates() | st.timedeltas() | st.datetimes().map(lambda moment: moment.replace(fold=0)),
         st.decimals(allow_nan=False),
         st.builds(range, st.integers(), st.integers()),

@@ -111,7 +111,8 @@ def test_the_limits_leave_the_stated_room_above_a_large_job():
 def test_the_dtypes_are_the_same_everywhere():
     assert {name: int(size) for name, size, _ in table("table: dtypes")} == ITEMSIZE
     assert set(definition("common#/$defs/dtype/enum")) == set(ITEMSIZE)
-    assert set(json.loads((GOLDEN / "dtypes.json").read_bytes())["tensors"]) == set(ITEMSIZE)
+    goldens = [json.loads((GOLDEN / f"{name}.json").read_bytes()) for name in ("dtypes", "float4")]
+    assert {tensor["dtype"] for golden in goldens for tensor in golden["tensors"].values()} == set(ITEMSIZE)
 
 
 def test_the_goldens_hold_every_tag():

@@ -96,7 +96,7 @@ def test_a_lone_copy_reads_the_goldens_with_nothing_but_numpy(tmp_path):
     wanted = {
         (str(file.with_suffix("")), name): tensor
         for file in GOLDEN.glob("*.json")
-        if "compression" not in read_json(file)["features"]
+        if not read_json(file)["features"]
         for name, tensor in read_json(file)["tensors"].items()
     }
     command = [sys.executable, "-IS", "-Werror", "-c", ALONE, folder, packages]

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from zckpt.errors import UnsupportedValueError
 from zckpt.format import limits
-from zckpt.format.dtypes import ITEMSIZE
+from zckpt.format.dtypes import ITEMSIZE, features_of
 from zckpt.format.layouts import Layout, check_layout, count_owners
 from zckpt.format.limits import Positive, Shape, Size
 from zckpt.format.names import ARRAYS, is_safe_key
@@ -238,6 +238,8 @@ def _tensor_problem(info: TensorInfo, manifest: Manifest, writers: list[RankList
     axes = range(len(info.shape))
     if info.dtype not in ITEMSIZE:
         return f"has the unknown dtype {info.dtype[:40]!r}"
+    if not set(features_of([info.dtype])) <= set(manifest.required_features):
+        return f"has the dtype {info.dtype}, which required_features does not name"
     if len(info.chunks) != len(axes):
         return "has chunks with another number of axes than its shape"
     if any(edge > max(size, 1) for edge, size in zip(info.chunks, info.shape, strict=True)):

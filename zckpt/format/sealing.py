@@ -13,9 +13,10 @@ from msgspec import Meta, Struct
 
 from zckpt.errors import CheckpointError, CorruptCheckpointError, UnreadableVersionError, UnsupportedVersionError
 from zckpt.format.digests import sha256
+from zckpt.format.dtypes import FLOAT4_PAIRS
 
 FORMAT_VERSION = "1.1"
-KNOWN_FEATURES: frozenset[str] = frozenset()
+KNOWN_FEATURES: frozenset[str] = frozenset({FLOAT4_PAIRS})
 
 SEAL = b'{"manifest_sha256":"'
 #: A manifest's first bytes, up to the end of its digest, tell it from any other.

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from zckpt.format.compression import zarr_codec
-from zckpt.format.dtypes import fill_value
+from zckpt.format.dtypes import FLOAT4_PAIRS, fill_value
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import ARRAYS, ZARR_JSON, parents
 
@@ -18,17 +18,20 @@ def array_document(info: TensorInfo, compression: str | None) -> bytes:
     codecs: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
     if compression:
         codecs.append(zarr_codec(compression, info.itemsize))
+    data_type, attributes = info.dtype, {}
+    if info.dtype == FLOAT4_PAIRS:  # Zarr has no such type, and every reader can give its bytes
+        data_type, attributes = "uint8", {"zckpt_dtype": info.dtype}
     return msgspec.json.encode(
         {
             "zarr_format": 3,
             "node_type": "array",
             "shape": info.shape,
-            "data_type": info.dtype,
+            "data_type": data_type,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": info.chunks}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "fill_value": fill_value(info.dtype),
             "codecs": codecs,
-            "attributes": {},
+            "attributes": attributes,
         }
     )
 

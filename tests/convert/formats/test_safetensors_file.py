@@ -5,7 +5,7 @@ import pytest
 
 import zckpt
 from tests.convert.samples import plain, random_array, saved
-from zckpt.format.dtypes import ITEMSIZE
+from zckpt.format.dtypes import UNPACKED
 
 
 def write_raw(path, header, data):
@@ -30,7 +30,7 @@ def test_a_file_from_the_library_comes_back_byte_for_byte(tmp_path, metadata):
 
 def test_the_library_reads_every_dtype_of_a_nested_state(tmp_path):
     torch, library = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
-    arrays = {dtype: random_array(dtype, (3, 5)) for dtype in ITEMSIZE if dtype != "complex128"}
+    arrays = {dtype: random_array(dtype, (3, 5)) for dtype in UNPACKED if dtype != "complex128"}
     zckpt.save(tmp_path / "ckpt", {"model": arrays, "lr": 0.1}, packed=True)
     zckpt.convert(tmp_path / "ckpt", tmp_path / "out.safetensors")
     loaded = library.load_file(tmp_path / "out.safetensors")

@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 import zckpt  # noqa: E402
 from tests.convert.samples import hide_last_member, plain, random_array, saved  # noqa: E402
 from tests.convert.training import MakesFolder, assert_runs_only_when_trusted, new_job, state_dicts, train  # noqa: E402
-from zckpt.format.dtypes import ITEMSIZE  # noqa: E402
+from zckpt.format.dtypes import UNPACKED  # noqa: E402
 
 
 def save_without_checksums(state, path):
@@ -43,7 +43,7 @@ def test_views_and_every_kind_of_file_are_read(tmp_path, save):
 
 @pytest.mark.parametrize("mmap", [False, True])
 def test_torch_reads_every_dtype_with_weights_only(tmp_path, mmap):
-    arrays = {dtype: random_array(dtype, (3, 5)) for dtype in ITEMSIZE}
+    arrays = {dtype: random_array(dtype, (3, 5)) for dtype in UNPACKED}
     zckpt.save(tmp_path / "ckpt", arrays | {"tied": arrays["int8"]}, step=1, packed=True)
     zckpt.convert(tmp_path / "ckpt", tmp_path / "out.pth")
     loaded = torch.load(tmp_path / "out.pth", weights_only=True, mmap=mmap)

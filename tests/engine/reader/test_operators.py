@@ -10,7 +10,7 @@ import pytest
 
 import zckpt
 from tests.engine.samples import assert_same_bits, flip, save_on_threads
-from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+from zckpt.format.dtypes import UNPACKED, numpy_dtype
 from zckpt.storage.local.storage import LocalStorage
 
 ARITHMETIC = [
@@ -31,7 +31,7 @@ ARITHMETIC = [
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 BINARY = [getattr(operator, f"__{name}__") for name in ARITHMETIC + COMPARISONS] + [divmod, np.maximum]
 UNARY = [operator.neg, operator.pos, abs, operator.invert, np.isnan, np.sum, bool, int, float, complex, operator.index]
-ARRAYS = {name: np.array([[1, 2], [4, 0]], "float32").astype(numpy_dtype(name)) for name in ITEMSIZE}
+ARRAYS = {name: np.array([[1, 2], [4, 0]], "float32").astype(numpy_dtype(name)) for name in UNPACKED}
 ARRAYS |= {f"scalar {name}": ARRAYS[name][1, 0, ...].copy() for name in ("bool", "int64", "bfloat16", "complex64")}
 ARRAYS |= {"row": np.array([2, 1]), "one": np.array([2]), "empty": np.zeros((0, 2)), "nan": np.array([np.nan, 2])}
 

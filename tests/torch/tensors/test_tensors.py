@@ -103,7 +103,6 @@ class Tagged(torch.Tensor):
         (lambda: torch.ones(2).as_subclass(Tagged), "subclass Tagged"),
         (lambda: torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8), "qint8"),
         (lambda: torch.empty(2, dtype=torch.complex32), "complex32"),
-        (lambda: torch.empty(2, dtype=torch.float4_e2m1fn_x2), "float4_e2m1fn_x2, which"),
         (nn.UninitializedParameter, "lazy module"),
     ],
 )

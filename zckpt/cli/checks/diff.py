@@ -16,6 +16,7 @@ from zckpt.engine.saved.state import SavedState
 from zckpt.engine.tools.diff import Comparison, diff
 from zckpt.engine.tools.distance import Distance
 from zckpt.engine.tools.tree_diff import Difference
+from zckpt.format.dtypes import FLOAT4_PAIRS
 from zckpt.format.manifest import Manifest
 from zckpt.format.values import Node, tag_of
 
@@ -145,7 +146,7 @@ class _Report:
     def _tensor_detail(self, difference: Difference) -> str:
         a = self._a.manifest.tensors[difference.a["name"]]
         b = self._b.manifest.tensors[difference.b["name"]]
-        if difference.kind == "shape":
+        if difference.kind == "shape" or (difference.kind == "dtype" and FLOAT4_PAIRS in (a.dtype, b.dtype)):
             return f"{typed(a.dtype, a.shape)} vs {typed(b.dtype, b.shape)}"
         values = "the values are equal"
         if difference.distance:
@@ -165,7 +166,8 @@ class _Report:
         return " vs ".join(cut(text, _ROOM_FOR_EACH, page) for text in texts)
 
     def _count_elements(self, difference: Difference) -> int:
-        return math.prod(self._a.manifest.tensors[difference.a["name"]].shape)
+        info = self._a.manifest.tensors[difference.a["name"]]
+        return math.prod(info.shape) * (2 if info.dtype == FLOAT4_PAIRS else 1)
 
 
 def _in_order(differences: list[Difference]) -> list[Difference]:

@@ -15,6 +15,7 @@ from zckpt.engine.state.buffers import COMPRESSION_MEMORY, WINDOW, Buffer, Piece
 from zckpt.errors import UsageError
 from zckpt.format import compression
 from zckpt.format.digests import BlockDigests, sha256
+from zckpt.format.dtypes import features_of
 from zckpt.format.index import Entry, encode_part
 from zckpt.format.manifest import Manifest, PartInfo, TensorInfo
 from zckpt.format.names import chunk_key, pack_key, part_key
@@ -89,7 +90,7 @@ def new_manifest(tables: Tables, encoding: Encoding, **fields: Any) -> Manifest:
     """A manifest that is written now, by this version. `fields` are the members that the other arguments leave."""
     return Manifest(
         format_version=FORMAT_VERSION,
-        required_features=(),
+        required_features=features_of(info.dtype for info in tables.tensors.values()),
         created=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         software=f"zckpt {__version__}",
         packed=encoding.packed,

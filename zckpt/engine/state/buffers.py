@@ -10,7 +10,8 @@ import numpy as np
 import xxhash
 
 from zckpt.engine.state.footprints import Footprint
-from zckpt.format.dtypes import ITEMSIZE, Array, carrier, numpy_dtype
+from zckpt.errors import UnsupportedValueError
+from zckpt.format.dtypes import FLOAT4_PAIRS, ITEMSIZE, Array, carrier, dtype_name, numpy_dtype
 from zckpt.plan.boxes import Box, Index, as_span, shape_of, shifted, slabs, slices
 
 # The most bytes that one thread moves at once, unless a block is larger.
@@ -98,6 +99,11 @@ class CastBuffer(Buffer):
     """Shows a buffer of the dtype `inner_dtype` as one of `dtype`."""
 
     def __init__(self, inner: Buffer, inner_dtype: str, dtype: str) -> None:
+        if FLOAT4_PAIRS in (inner_dtype, dtype):
+            raise UnsupportedValueError(
+                f"There is no cast between {inner_dtype} and {dtype}: an element of {FLOAT4_PAIRS} is two numbers. "
+                "Leave that tensor in its dtype."
+            )
         self._inner, self._inner_dtype, self._dtype = inner, inner_dtype, dtype
 
     def read(self, box: Box, out: Array) -> None:
@@ -120,7 +126,7 @@ def _cast(values: Array, source: str, target: str) -> Array:
 def array_buffer(array: Array) -> Buffer:
     """The buffer of a numpy array of either byte order."""
     if array.dtype.isnative:
-        return HostBuffer(array.view(carrier(array.dtype.name)))
+        return HostBuffer(array.view(carrier(dtype_name(array.dtype))))
     return SwappedBuffer(array)
 
 

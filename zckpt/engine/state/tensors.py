@@ -12,7 +12,7 @@ from zckpt.engine.state.buffers import Buffer, Piece, array_buffer
 from zckpt.engine.state.memory_order import order_of
 from zckpt.engine.state.wrappers import FlatShard, Shard
 from zckpt.errors import StateMismatchError, UnsupportedValueError
-from zckpt.format.dtypes import ITEMSIZE
+from zckpt.format.dtypes import ITEMSIZE, dtype_name
 from zckpt.format.limits import MAX_AXES, MAX_INTEGER
 from zckpt.plan.boxes import Index, Span, box_at, shape_of, span_boxes, volume, whole
 
@@ -73,7 +73,7 @@ def describe_array(array: Any, name: str) -> Tensor | None:
         return None
     if type(array) not in (np.ndarray, np.memmap):
         raise unsupported(name, f"a {type(array).__name__}", "Use plain numpy arrays")
-    dtype = array.dtype.name
+    dtype = dtype_name(array.dtype)
     if dtype not in ITEMSIZE:
         raise unsupported(name, f"an array of {array.dtype}", f"Use a list, or one of {', '.join(ITEMSIZE)}")
     require_few_axes(name, array.ndim)

@@ -15,6 +15,7 @@ from zckpt.engine.saved.state import SavedState, check_whole
 from zckpt.engine.tools.distance import Distance, combine, distance
 from zckpt.engine.tools.scan import WINDOW_BYTES, chunk_windows, chunks_of, read_flat
 from zckpt.engine.tools.tree_diff import Difference, Kind, TensorPair, diff_trees, tensor_node
+from zckpt.format.dtypes import FLOAT4_PAIRS
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.boxes import Box, slabs, volume
 from zckpt.threads import run_all
@@ -62,10 +63,10 @@ def _with_ties_merged(a: SavedState, b: SavedState, pairs: dict[str, TensorPair]
 
 
 def _windows_to_read(a: SavedState, b: SavedState, pair: TensorPair) -> Iterator[Box]:
-    """All of two tensors that their digests do not show to be equal. Nothing, if their shapes differ."""
+    """All of two tensors that their digests do not show to be equal. Nothing, if their numbers do not pair up."""
     info_a = a.manifest.tensors[pair.a]
     info_b = b.manifest.tensors[pair.b]
-    if info_a.shape != info_b.shape:
+    if info_a.shape != info_b.shape or (info_a.dtype == FLOAT4_PAIRS) != (info_b.dtype == FLOAT4_PAIRS):
         return
     indices = chunks_of(a, pair.a)  # in any case, for its check
     wider = max(info_a, info_b, key=lambda info: info.itemsize)

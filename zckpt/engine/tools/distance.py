@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from zckpt.engine.tools.scan import STEP
-from zckpt.format.dtypes import Array
+from zckpt.format.dtypes import Array, unpacked
 from zckpt.plan.boxes import Box, Index, index_at, shape_of
 
 Number: TypeAlias = int | float | complex
@@ -34,7 +34,12 @@ def combine(first: Distance | None, second: Distance | None) -> Distance | None:
 
 @np.errstate(all="ignore")
 def distance(a: Array, b: Array, box: Box) -> Distance | None:
-    """Between two flat arrays that hold `box`; None if they agree. One dtype is compared by bits, two by value."""
+    """Between two flat arrays that hold `box`; None if they agree. One dtype is compared by bits, two by value.
+
+    Of float4 pairs each number counts, and the index has one more axis, for the first or second of a pair.
+    """
+    if a.dtype.names and b.dtype.names:
+        return distance(unpacked(a).reshape(-1), unpacked(b).reshape(-1), (*box, (0, 2)))
     found = None
     for start in range(0, a.size, STEP):
         step_a = a[start : start + STEP]

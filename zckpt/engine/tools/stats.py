@@ -8,7 +8,7 @@ import numpy as np
 from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.saved.state import SavedState, check_whole
 from zckpt.engine.tools.scan import STEP, chunk_windows, chunks_of, read_flat
-from zckpt.format.dtypes import Array
+from zckpt.format.dtypes import Array, unpacked
 from zckpt.plan.boxes import Box
 from zckpt.threads import run_all
 
@@ -43,7 +43,7 @@ def stats(source: SavedState, names: Sequence[str], progress: Progress | None = 
         values = read_flat(source, name, box)
         found = Stats()
         for start in range(0, values.size, STEP):
-            found += _stats_of(values[start : start + STEP])
+            found += _stats_of(unpacked(values[start : start + STEP]))
         meter.add(values.nbytes)
         return found
 

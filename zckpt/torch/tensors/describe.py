@@ -20,7 +20,7 @@ from zckpt.torch.tensors.device import BITS, DeviceBuffer
 from zckpt.torch.tensors.placements import LocalBox, local_boxes, local_shape, split_axes
 from zckpt.torch.tensors.subclasses import torchao
 
-DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE}
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 

@@ -10,6 +10,7 @@ from zckpt.engine.load.shared_memory import SharedMemory
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.buffers import CastBuffer, Piece
 from zckpt.engine.state.tensors import Tensor, unsupported
+from zckpt.format.dtypes import FLOAT4_PAIRS
 from zckpt.format.manifest import TensorInfo
 from zckpt.format.values import Node
 
@@ -75,6 +76,8 @@ class Targets:
     def _has_dtype(self, tensor: Tensor, info: TensorInfo, name: str, *, cast: bool) -> bool:
         if tensor.dtype is None or tensor.dtype == info.dtype:
             return True
+        if FLOAT4_PAIRS in (tensor.dtype, info.dtype):  # an element is two numbers
+            return False
         drops_imaginary = info.dtype.startswith("complex") and not tensor.dtype.startswith("complex")
         return (cast or name in self._selection.cast) and not drops_imaginary
 
