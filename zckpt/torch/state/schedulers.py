@@ -21,6 +21,8 @@ _RATE_KEYS = ("base_lrs", "min_lrs", "base_values")
 _PER_GROUP = ("_lrs", "_values", "_momentums", "lr_lambdas")
 #: Where a scheduler saves the attributes of the callables that it was given. A `functools.partial` has none.
 _CALLABLE_KEYS = ("lr_lambdas", "_scale_fn_custom")
+#: Where torch's schedulers and DeepSpeed's count their steps.
+_POSITION_KEYS = ("last_epoch", "last_batch_iteration")
 
 Origins = list[set[int]] | None
 
@@ -34,6 +36,8 @@ def difference(matcher: Matching, contents: Any, node: Node, origins: Callable[[
     for own, saved in _pairs(contents, node):
         if "_growth_tracker" in own and not saved:
             return "an enabled GradScaler in the state, a disabled one in the checkpoint; exclude it to start afresh"
+        if {_position_key(own), _position_key(saved)} == set(_POSITION_KEYS):
+            return "one scheduler is DeepSpeed's and the other torch's, which count differently; exclude it"
         rate_key = next((key for key in _RATE_KEYS if key in own and elements(saved.get(key)) is not None), None)
         if rate_key is None or not isinstance(own[rate_key], list | tuple):
             continue
@@ -46,6 +50,10 @@ def difference(matcher: Matching, contents: Any, node: Node, origins: Callable[[
                 "give the optimizer its groups as they were, in the same order"
             )
     return None
+
+
+def _position_key(state: Mapping[Any, Any]) -> str | None:
+    return next((key for key in _POSITION_KEYS if key in state), None)
 
 
 def _have_moved(
