@@ -37,6 +37,8 @@ class _Name:
     revision: str | None
     #: Of a file or a folder in the repository; empty for its top.
     path: str
+    #: Whether the configuration and the tokenizer are wanted in the place of the weights.
+    wants_companions: bool
 
 
 def is_name(text: str) -> bool:
@@ -44,9 +46,9 @@ def is_name(text: str) -> bool:
     return text.lower().startswith("hf:/")
 
 
-def download(text: str) -> Storage:
-    """The place in the cache, once the weights and their config are there. Raises CheckpointError."""
-    name = _parse(text)
+def download(text: str, *, companions: bool = False) -> Storage:
+    """The place in the cache, once the weights and their config are there, or else the `companions` of the weights."""
+    name = _parse(text, companions)
     try:
         import huggingface_hub  # noqa: F401
     except ImportError as error:
@@ -61,7 +63,7 @@ def download(text: str) -> Storage:
     return place.child(name.path) if name.path else place
 
 
-def _parse(text: str) -> _Name:
+def _parse(text: str, companions: bool) -> _Name:
     if "://" not in text:
         raise UsageError(f"{text} looks like a URL that went through pathlib and lost a slash. Pass it as a string.")
     match = _NAME.fullmatch(text)
@@ -71,7 +73,7 @@ def _parse(text: str) -> _Name:
     if {".", ".."} & set(parts):
         raise UsageError(f"{text} has '.' or '..' in its path. {_FORM}.")
     revision = unquote(match["revision"]) if match["revision"] else None
-    return _Name(text, match["repo"], revision, "/".join(parts))
+    return _Name(text, match["repo"], revision, "/".join(parts), companions)
 
 
 def _snapshot(name: _Name) -> str:
@@ -110,20 +112,25 @@ def _cached_snapshot(name: _Name) -> str | None:
 
 def _needed(name: _Name, files: set[str]) -> list[str]:
     """Which of a repository's files to download, the weights first. An index's shards are not among them."""
+    names = sorted(posixpath.basename(file) for file in files if posixpath.dirname(file) == name.path)
+    if name.wants_companions:
+        if model_files.CONFIG not in names:
+            raise CheckpointNotFoundError(f"{name.text} has no {model_files.CONFIG}. Name a model's folder.")
+        return [posixpath.join(name.path, one) for one in names if model_files.is_companion(one)]
     if name.path in files:
-        folder = posixpath.dirname(name.path)
-        weights = name.path
-    else:
-        folder = name.path
-        names = [posixpath.basename(file) for file in files if posixpath.dirname(file) == folder]
-        chosen = model_files.choose(names, name.text)
-        if chosen is None and any(map(_WHOLE_FOLDER.fullmatch, names)):
-            return sorted(file for file in files if file.startswith(posixpath.join(folder, "")))
-        if chosen is None:
-            model_files.explain_lack(names, name.text)
-            raise _no_weights(name, names)
-        weights = posixpath.join(folder, chosen)
-    return [weights, *({posixpath.join(folder, model_files.CONFIG)} & files)]
+        return _with_config(name.path, files)
+    chosen = model_files.choose(names, name.text)
+    if chosen is not None:
+        return _with_config(posixpath.join(name.path, chosen), files)
+    if any(map(_WHOLE_FOLDER.fullmatch, names)):
+        return sorted(file for file in files if file.startswith(posixpath.join(name.path, "")))
+    model_files.explain_lack(names, name.text)
+    raise _no_weights(name, names)
+
+
+def _with_config(weights: str, files: set[str]) -> list[str]:
+    config = posixpath.join(posixpath.dirname(weights), model_files.CONFIG)
+    return [weights, *({config} & files)]
 
 
 def _no_weights(name: _Name, names: list[str]) -> CheckpointError:

@@ -1,9 +1,10 @@
-"""Which of the files in a Hugging Face folder holds the weights, told by their names alone."""
+"""Which of the files in a Hugging Face folder holds the weights, and which go with them, told by their names."""
 
 import re
 from collections.abc import Collection
 
 from zckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
+from zckpt.format.names import MANIFEST, ZARR_JSON
 
 CONFIG = "config.json"
 #: In the order in which transformers looks for them, and then diffusers.
@@ -22,11 +23,21 @@ _SAFETENSORS = re.compile(r"[^.].*\.safetensors(\.index(\.[\w-]+)?\.json)?")
 _TORCH = re.compile(r"((diffusion_)?pytorch|adapter)_model([.-][\w.-]+)?\.bin(\.index(\.[\w-]+)?\.json)?")
 _SHARD = re.compile(r".*-\d+-of-\d+(\.[\w-]+)?\.(safetensors|bin)")
 _UNREAD_ENDINGS = (".onnx", ".h5", ".keras", ".msgpack", ".gguf", ".ot", ".tflite")
+_COMPANION_ENDINGS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".jinja", ".py")
+# Files with such an ending that describe the weights beside them, and no others.
+_OF_THESE_WEIGHTS = ("adapter_config.json", "trainer_state.json", MANIFEST, ZARR_JSON)
 
 
 def is_index(name: str) -> bool:
     """Whether a file's name is that of an index of shards."""
     return bool(_INDEX.fullmatch(name))
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file goes with any weights of its model, as the configuration, the tokenizer and its own code do."""
+    if name.startswith(".") or name.endswith((".index.json", *_OF_THESE_WEIGHTS)) or is_index(name):
+        return False
+    return name.endswith(_COMPANION_ENDINGS)
 
 
 def choose(names: Collection[str], folder: str) -> str | None:

@@ -40,18 +40,20 @@ def entry_point(folder: Folder, options: ReadOptions) -> InputFile | None:
         return None
     file = folder.open(name)
     if options.converting:
-        _warn_of_other_files(folder, file)
+        _warn_of_other_files(folder, file, options)
     elif name not in _ADAPTERS and any(adapter in folder.files for adapter in _ADAPTERS):
         log.warning("%s is read, and the adapter beside it is not applied. Name its file to load it.", file.path)
     return file
 
 
-def _warn_of_other_files(folder: Folder, file: InputFile) -> None:
+def _warn_of_other_files(folder: Folder, file: InputFile, options: ReadOptions) -> None:
     used = {file.name}
     if model_files.is_index(file.name):
         used |= {shard.partition("/")[0] for shard in _read_index(file).weight_map.values()}
     else:
         warn_of_missing_shards(file.path, used)
+    if options.carries_config:
+        used |= set(filter(model_files.is_companion, folder.files))
     warn_of_other_files(folder.path, {*folder.files, *folder.folders} - used, "weights")
 
 

@@ -13,8 +13,10 @@ from zckpt.convert.files.archives import Archive
 from zckpt.convert.state.contents import Contents, Stored, log, some
 from zckpt.convert.state.inventory import Inventory
 from zckpt.errors import CheckpointError
+from zckpt.format.classes import as_plain_data
+from zckpt.format.labels import ENUM, NAMED_TUPLE, parse_label
 from zckpt.format.registry import BY_NAME, is_built_in
-from zckpt.format.values import Decoder
+from zckpt.format.values import Decoder, tag_of
 from zckpt.runtime import current_runtime
 
 
@@ -86,11 +88,17 @@ class _Builder(Decoder):
     def tensor(self, name: str) -> Stored:
         return self._tensors[name]
 
+    def key(self, node: Any, depth: int) -> Any:
+        label = parse_label(node["type"]) if tag_of(node) == "object" else None
+        if label is not None and label.kind in (ENUM, NAMED_TUPLE):
+            return self.decode(node, depth)
+        return super().key(node, depth)
+
     def object(self, name: str, value: Any) -> Any:
         # A user's own `decode` could not work on tensors that are still on disk.
         if name not in BY_NAME or not is_built_in(name):
             self.unbuilt_types.add(name)
-            return value
+            return as_plain_data(name, value)
         try:
             return BY_NAME[name].decode(value)
         except Exception as error:
