@@ -11,6 +11,7 @@ from zckpt.convert.files.inputs import Folder, InputFile
 from zckpt.convert.files.outputs import FolderKind
 from zckpt.convert.files.sources import model_files
 from zckpt.convert.formats import hf_folder, signatures
+from zckpt.convert.formats.deepspeed_folder.names import is_deepspeed
 from zckpt.convert.request import TORCH_ENDINGS, ReadOptions, Request
 from zckpt.convert.state.contents import Contents, some
 from zckpt.convert.state.inventory import Inventory
@@ -95,8 +96,17 @@ def _read_folder(folder: Folder, options: ReadOptions) -> Contents | None:
     if file is not None:
         contents = _module_of(signatures.format_of(file)).read(file, options)
         return _labelled(contents, "hf")
+    if is_deepspeed(folder):
+        return _read_deepspeed(folder, options)
     _explain_folder(folder)
     return None
+
+
+def _read_deepspeed(folder: Folder, options: ReadOptions) -> Contents:
+    signatures.require_torch("deepspeed")
+    from zckpt.convert.formats.deepspeed_folder import reader
+
+    return reader.read(folder, options)
 
 
 def _labelled(contents: Contents, name: str) -> Contents:
@@ -116,11 +126,6 @@ def _explain_folder(folder: Folder) -> None:
         raise CorruptCheckpointError(
             f"{path} has DCP's data files, but no .metadata: the save did not finish, it used use_collectives=False, "
             "or a copy left out the hidden file. Copy it again, or use another checkpoint."
-        )
-    if "zero_to_fp32.py" in names or any(name.endswith("_optim_states.pt") for name in names):
-        raise CheckpointNotFoundError(
-            f"{path} is a DeepSpeed ZeRO checkpoint, which zckpt does not read. Run the zero_to_fp32.py that DeepSpeed "
-            "wrote with it, and convert the result."
         )
     files = [name for name in names if name.endswith((".npz", *TORCH_ENDINGS))]
     if files:
