@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from zckpt.convert.files.sources import locate_source
+from zckpt.convert.files.sources import locate_companions, locate_source
 from zckpt.convert.files.sources.links import keep_last_link
 from zckpt.engine.derive.tree import Derive
 from zckpt.errors import UsageError
@@ -129,7 +129,7 @@ def parse(
         dtype=None if dtype is None else dtype_name(dtype),
         compression=compression,
         max_shard_size=parse_size("5GB" if max_shard_size is None else max_shard_size),
-        config_from=None if config_from is None else locate_source(config_from, storage_options),
+        config_from=None if config_from is None else locate_companions(config_from, storage_options),
         drop_ties=bool(drop_ties),
         trust_pickle=bool(trust_pickle),
         overwrite=bool(overwrite),

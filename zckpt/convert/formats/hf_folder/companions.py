@@ -5,14 +5,9 @@ import os
 from typing import Any
 
 from zckpt.convert.files.inputs import Folder, interpreting
+from zckpt.convert.files.sources.model_files import CONFIG, is_companion
 from zckpt.convert.request import Request
 from zckpt.errors import CheckpointExistsError, UsageError
-from zckpt.format.names import MANIFEST, ZARR_JSON
-
-_CONFIG = "config.json"
-_ENDINGS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".jinja", ".py")
-# Files with such an ending that describe other weights than the new ones.
-_OF_OTHER_WEIGHTS = (".index.json", "adapter_config.json", "trainer_state.json", MANIFEST, ZARR_JSON)
 
 
 def read(request: Request) -> dict[str, bytes]:
@@ -20,12 +15,11 @@ def read(request: Request) -> dict[str, bytes]:
     if request.config_from is None:
         return {}
     folder = Folder(request.config_from)
-    if _CONFIG not in folder.files:
-        raise UsageError(f"{folder.path} has no {_CONFIG}. Pass a model's folder as config_from (--config-from).")
-    names = [name for name in folder.files if name.endswith(_ENDINGS) and not name.endswith(_OF_OTHER_WEIGHTS)]
-    files = {name: bytes(folder.open(name).whole().readall()) for name in names if not name.startswith(".")}
-    with interpreting(f"{folder.path}/{_CONFIG}", "a model's configuration"):
-        config = dict(json.loads(files[_CONFIG]))
+    if CONFIG not in folder.files:
+        raise UsageError(f"{folder.path} has no {CONFIG}. Pass a model's folder as config_from (--config-from).")
+    files = {name: folder.open(name).whole().readall() for name in folder.files if is_companion(name)}
+    with interpreting(f"{folder.path}/{CONFIG}", "a model's configuration"):
+        config = dict(json.loads(files[CONFIG]))
     if request.drop_ties and config.get("tie_word_embeddings") is False:
         raise UsageError(
             f"The configuration in {folder.path} ties no weights, so from_pretrained would give random values to the "
@@ -33,7 +27,7 @@ def read(request: Request) -> dict[str, bytes]:
         )
     adapted = _adapted(config, request.dtype)
     if adapted != config:
-        files[_CONFIG] = json.dumps(adapted, indent=2).encode() + b"\n"
+        files[CONFIG] = json.dumps(adapted, indent=2).encode() + b"\n"
     if not request.overwrite:
         _require_no_other_contents(request.destination.url, files)
     return files
