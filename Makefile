@@ -36,8 +36,9 @@ release-check:
 
 # Run this before any other target to get torch without its several GB of CUDA libraries.
 cpu-torch:
-	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q --no-deps --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
+	for venv in .venv .venv-integrations; do \
+		$(PYTHON) -m venv $$venv && \
+		$$venv/bin/pip install -q --no-deps --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' || exit; done
 
 .venv/.demo: $(PACKAGING)
 	$(PYTHON) -m venv .venv

@@ -19,7 +19,7 @@ from zckpt.engine.tools.distance import Distance
 from zckpt.format.manifest import Manifest
 from zckpt.format.names import parents
 from zckpt.format.ranks import RankList
-from zckpt.format.values import MAPPINGS, TAG, Decoder, Node, canonical, elements, entries, tag_of
+from zckpt.format.values import MAPPINGS, TAG, Decoder, Node, canonical, elements, entries, tag_of, with_entries
 
 Section = Literal["step", "metadata", "state"]
 Kind = Literal["only_in_a", "only_in_b", "value", "ranks", "shape", "dtype", "elements"]
@@ -62,11 +62,19 @@ def diff_trees(a: SavedState, b: SavedState) -> TreeDiff:
     """Compare the steps, the metadata and the states. No chunk is read."""
     found = TreeDiff()
     _Walk(a, b, "step", found).compare("step", a.manifest.step, b.manifest.step)
-    _Walk(a, b, "metadata", found).compare(None, a.manifest.metadata, b.manifest.metadata)
+    _Walk(a, b, "metadata", found).compare(None, _metadata(a, b), _metadata(b, a))
     state = _Walk(a, b, "state", found)
     state.compare(None, a.manifest.state, b.manifest.state)
     state.add_unreached_tensors()
     return found
+
+
+def _metadata(source: SavedState, other: SavedState) -> Node:
+    """Beside safetensors, without the key by which that format names the library that wrote it."""
+    metadata = source.manifest.metadata
+    if {source.format, other.format}.isdisjoint({"safetensors", "hf"}):
+        return metadata
+    return with_entries(metadata, [item for item in (entries(metadata) or {}).items() if item[0] != "format"])
 
 
 def tensor_node(name: str) -> Node:
