@@ -22,7 +22,7 @@ def test_info_stats_and_diff_read_other_formats(cli, small, name, kind):
     small["model"]["weight"][3, 4] += 2
     zckpt.save("changed", small, step=7, metadata={"loss": 0.5})
     found = cli("diff", name, "changed", "--json", status=1).json["differences"]
-    assert [(one["name"], one["index"]) for one in found] == [("model/tied", [3, 4]), ("model/weight", [3, 4])]
+    assert [(one["name"], one["index"]) for one in found] == [("model/weight", [3, 4]), ("model/tied", [3, 4])]
 
 
 def test_an_entry_that_cannot_be_read_is_named_and_never_called_equal(cli):
