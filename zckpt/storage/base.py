@@ -56,8 +56,8 @@ class File(ABC):
         """Fill a buffer from an offset."""
 
     @abstractmethod
-    def borrow(self, start: int, stop: int, wanted: int) -> contextlib.AbstractContextManager[memoryview]:
-        """A range of a few MiB, until the end of a `with` block. The caller looks at `wanted` of its bytes."""
+    def borrow(self, start: int, stop: int) -> contextlib.AbstractContextManager[memoryview]:
+        """A range of a few MiB, until the end of a `with` block. It suits a caller that picks some of its bytes."""
 
     def retained(self, start: int, stop: int) -> "File":
         """This file, made ready for reading a range of it twice, and nothing else."""

@@ -1,4 +1,6 @@
 import contextlib
+import errno
+import mmap
 import os
 
 import numpy as np
@@ -23,7 +25,7 @@ class InMemory(File):
     def read_into(self, offset, buffer):
         raise AssertionError("not a strided read")
 
-    def borrow(self, start, stop, wanted):
+    def borrow(self, start, stop):
         self.ranges.append((start, stop))
         return contextlib.nullcontext(self.data[start:stop])
 
@@ -49,13 +51,18 @@ def test_a_store_is_asked_across_narrow_gaps_but_not_across_wide_ones():
     assert file.ranges == [(layer << 20, (layer << 20) + 7 * 1024 + 16) for layer in range(4)]
 
 
-@pytest.mark.parametrize("columns", [2, 900], ids=["mapped", "copied"])
-def test_columns_are_read_from_a_disk(tmp_path, columns):
+@pytest.mark.parametrize("can_map", [True, False])
+def test_columns_are_read_from_a_disk_even_if_it_maps_nothing(tmp_path, monkeypatch, can_map):
+    def refuse(*args, **options):
+        raise OSError(errno.ENODEV, "No such device")
+
+    if not can_map:
+        monkeypatch.setattr(mmap, "mmap", refuse)
     values = np.arange(20_000, dtype="u4").reshape(20, 1000)
     (tmp_path / "file").write_bytes(bytes(5001) + values.tobytes())
-    out = np.empty((20, columns), "u4")
+    out = np.empty((20, 7), "u4")
     InputFile(str(tmp_path / "file")).whole().rest(5001).gather(12, (4000, 4), out)
-    np.testing.assert_array_equal(out, values[:, 3 : 3 + columns])
+    np.testing.assert_array_equal(out, values[:, 3:10])
 
 
 @on_both

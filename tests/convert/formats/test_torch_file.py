@@ -169,7 +169,7 @@ def test_the_model_file_of_zero_2_converts_and_says_what_it_lacks(tmp_path, capl
     assert zckpt.open(tmp_path / "out")["module/head.weight"].shape == (2, 3)
     assert "master weights and the optimizer's state" in caplog.text
     (tmp_path / "zero_pp_rank_0_mp_rank_00_optim_states.pt").touch()
-    with pytest.raises(zckpt.CheckpointError, match="DeepSpeed ZeRO checkpoint"):
+    with pytest.raises(zckpt.CheckpointError, match="not a file of a DeepSpeed checkpoint"):
         zckpt.convert(tmp_path, tmp_path / "whole")
 
 

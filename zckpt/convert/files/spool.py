@@ -31,17 +31,17 @@ class Spool(DiskFile):
     def append(self, pieces: Iterable[bytes | memoryview]) -> Window:
         """Write the pieces end to end, and return where they lie. Threads take turns."""
         with self._lock:
-            with self.writing() as file:
+            with self._writing() as file:
                 start = file.tell()
             length = 0
-            for piece in pieces:  # outside `writing`: an error in reading them is not the spool's
-                with self.writing():
+            for piece in pieces:  # outside `_writing`: an error in reading them is not the spool's
+                with self._writing():
                     length += file.write(piece)
             self.size = start + length
         return Window(self, start, length)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[IO[bytes]]:
+    def _writing(self) -> Iterator[IO[bytes]]:
         """The file, for one thread. A failure such as a full disk is not taken for damage to the source."""
         try:
             yield self._opened()
@@ -51,10 +51,6 @@ class Spool(DiskFile):
             raise CheckpointError(
                 f"Cannot write a temporary file in {folder}: {error}. Fix that and try again."
             ) from error
-
-    def path(self) -> str:
-        """A path by which this process can open the file."""
-        return f"/dev/fd/{self._opened().fileno()}"
 
     def descriptor(self) -> contextlib.AbstractContextManager[int]:
         """It stays open for as long as the spool lives."""

@@ -127,7 +127,7 @@ class Window(io.RawIOBase):
         try:
             for start, part in _runs(self._start + offset, strides, out, self.remote):
                 stop = start + extent(part.shape, strides, part.itemsize)
-                with self._file.borrow(start, stop, part.nbytes) as memory:
+                with self._file.borrow(start, stop) as memory:
                     part[...] = np.ndarray(part.shape, part.dtype, memory, 0, strides)
         except OSError as error:
             raise unreadable(self._file.url, error) from error

@@ -8,13 +8,8 @@ import stat
 from abc import abstractmethod
 from collections.abc import Iterator
 
-import numpy as np
-
 from zckpt.storage.base import File, FileChangedError, WrongSizeError
 from zckpt.storage.descriptors import Descriptor
-
-# A range is mapped if at most one in so many of its bytes is wanted. Otherwise copying all of it costs less.
-_SPARSE = 3
 
 
 class DiskFile(File):
@@ -31,17 +26,14 @@ class DiskFile(File):
             read_fully(fd, offset, buffer)
 
     @contextlib.contextmanager
-    def borrow(self, start: int, stop: int, wanted: int) -> Iterator[memoryview]:
+    def borrow(self, start: int, stop: int) -> Iterator[memoryview]:
+        """Mapped, which measured several times faster than a copy even where half of the bytes are picked."""
         with self.descriptor() as fd:
-            mapped = None
-            if wanted * _SPARSE <= stop - start:
-                mapped = _map(fd, start, stop)
-            if mapped is not None:
-                yield mapped
-                return
-            copy = np.empty(stop - start, np.uint8).data
-            read_fully(fd, start, copy)
-            yield copy
+            memory = _map(fd, start, stop)
+            if memory is None:
+                memory = memoryview(bytearray(stop - start))
+                read_fully(fd, start, memory)
+            yield memory
 
 
 class LocalFile(DiskFile):

@@ -30,7 +30,7 @@ class RemoteFile(File):
             part = buffer[done : done + _REQUEST_BYTES]
             part[:] = self._download(offset + done, offset + done + len(part))
 
-    def borrow(self, start: int, stop: int, wanted: int) -> contextlib.AbstractContextManager[memoryview]:
+    def borrow(self, start: int, stop: int) -> contextlib.AbstractContextManager[memoryview]:
         return contextlib.nullcontext(self._download(start, stop))
 
     def retained(self, start: int, stop: int) -> File:
@@ -67,7 +67,7 @@ class _Retained(File):
             offset += len(found)
             buffer = buffer[len(found) :]
 
-    def borrow(self, start: int, stop: int, wanted: int) -> contextlib.AbstractContextManager[memoryview]:
+    def borrow(self, start: int, stop: int) -> contextlib.AbstractContextManager[memoryview]:
         copy = memoryview(bytearray(stop - start))
         self.read_into(start, copy)
         return contextlib.nullcontext(copy)
