@@ -39,6 +39,24 @@ def test_the_library_reads_every_dtype_of_a_nested_state(tmp_path):
     }
 
 
+def test_float4_goes_to_and_from_the_library_in_pairs(tmp_path):
+    torch, library = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
+    pairs = torch.arange(15, dtype=torch.uint8).reshape(3, 5)
+    library.save_file({"w": pairs.view(torch.float4_e2m1fn_x2)}, tmp_path / "in.safetensors")
+    zckpt.convert(tmp_path / "in.safetensors", tmp_path / "ckpt")
+    assert zckpt.open(tmp_path / "ckpt")["w"][...].view("uint8").tolist() == pairs.tolist()
+    for to in ("safetensors", "torch", "dcp"):
+        zckpt.convert(tmp_path / "ckpt", tmp_path / to, to=to)
+        zckpt.load(tmp_path / to, state := {"w": torch.zeros_like(pairs).view(torch.float4_e2m1fn_x2)})
+        assert torch.equal(state["w"].view(torch.uint8), pairs)
+    assert (tmp_path / "safetensors").read_bytes() == (tmp_path / "in.safetensors").read_bytes()
+    with pytest.raises(zckpt.CheckpointError, match="npz cannot hold 'w'"):
+        zckpt.convert(tmp_path / "ckpt", tmp_path / "out.npz")
+    write_raw(tmp_path / "odd.safetensors", {"w": entry(0, 3, [2, 3], "F4")}, bytes(3))
+    with pytest.raises(zckpt.CheckpointError, match="in pairs along the last axis"):
+        zckpt.convert(tmp_path / "odd.safetensors", tmp_path / "odd")
+
+
 def test_a_note_that_another_tool_left_stale_changes_no_value(tmp_path, caplog):
     library = pytest.importorskip("safetensors.numpy")
     from safetensors import safe_open
@@ -78,8 +96,8 @@ def test_a_malformed_header_is_refused(tmp_path, header, words):
 
 
 def test_an_unknown_dtype_matters_only_inside_the_subtree(tmp_path):
-    write_raw(tmp_path / "in.safetensors", {"q.w": entry(0, 2, [4], "F4"), "head.w": entry(2, 4)}, bytes(range(4)))
-    with pytest.raises(zckpt.CheckpointError, match=r"'q\.w' has the dtype 'F4'"):
+    write_raw(tmp_path / "in.safetensors", {"q.w": entry(0, 2, [4], "F3"), "head.w": entry(2, 4)}, bytes(range(4)))
+    with pytest.raises(zckpt.CheckpointError, match=r"'q\.w' has the dtype 'F3'"):
         zckpt.convert(tmp_path / "in.safetensors", tmp_path / "out")
     zckpt.convert(tmp_path / "in.safetensors", tmp_path / "out", subtree="head")
     assert saved(tmp_path / "out") == plain({"w": np.array([2, 3], "uint8")})

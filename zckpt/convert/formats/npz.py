@@ -24,7 +24,7 @@ from zckpt.convert.state.inventory import Inventory
 from zckpt.convert.state.ordering import stream_in_order
 from zckpt.engine.state.memory_order import order_of, strides_of
 from zckpt.errors import CheckpointError, UnsupportedValueError
-from zckpt.format.dtypes import CORE, EXTENDED
+from zckpt.format.dtypes import CORE, EXTENDED, FLOAT4_PAIRS
 from zckpt.plan.boxes import Index
 from zckpt.threads import run_all, thread_count
 
@@ -147,7 +147,7 @@ def _fortran_order(shape: Index) -> Index:
 
 def write(inventory: Inventory, request: Request) -> None:
     """Write a file without compression, as `np.savez` does."""
-    _check_names(inventory.tensors)
+    _check_storable(inventory.tensors)
     # numpy would record these types as "void". float32 holds every one of their values.
     widened = {name: tensor.dtype for name, tensor in inventory.tensors.items() if tensor.dtype in EXTENDED}
     if widened:
@@ -165,8 +165,10 @@ def write(inventory: Inventory, request: Request) -> None:
                 archives.add_member(archive, file, envelope.FILE, [text])
 
 
-def _check_names(tensors: dict[str, Stored]) -> None:
-    for name in tensors:
+def _check_storable(tensors: dict[str, Stored]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype == FLOAT4_PAIRS:
+            raise UnsupportedValueError(f"npz cannot hold {name!r:.200}, a {FLOAT4_PAIRS} tensor. Use another format.")
         # np.load looks for a member of exactly the given name first, and only then adds ".npy".
         is_shadowed = name.endswith(".npy") and name.removesuffix(".npy") in tensors
         if is_shadowed or "\0" in name or len(name.encode()) > _MAX_NAME_BYTES:

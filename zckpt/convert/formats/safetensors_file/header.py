@@ -2,6 +2,7 @@
 
 import msgspec
 
+from zckpt.format.dtypes import FLOAT4_PAIRS
 from zckpt.format.limits import Shape, Size
 
 METADATA = "__metadata__"
@@ -12,6 +13,7 @@ DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
+    "F4": FLOAT4_PAIRS,  # but its shapes count numbers, not pairs
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",

@@ -22,7 +22,7 @@ from zckpt.convert.request import ReadOptions
 from zckpt.convert.state import envelope
 from zckpt.convert.state.contents import Contents, Refused, Stored
 from zckpt.errors import UnsupportedValueError
-from zckpt.format.dtypes import ITEMSIZE
+from zckpt.format.dtypes import FLOAT4_PAIRS, ITEMSIZE
 
 _KIND = "a safetensors file"
 
@@ -84,7 +84,13 @@ def _tensor(name: str, entry: Entry, data: Window, library: str) -> Stored | Ref
                 "with exclude in a load, or by choosing a subtree without it (--subtree) in a conversion."
             )
         )
+    shape = entry.shape
+    if dtype == FLOAT4_PAIRS:
+        if not shape or shape[-1] % 2:
+            what = f"{name!r} is F4{list(shape)}, and zckpt keeps such numbers in pairs along the last axis"
+            return Refused(UnsupportedValueError(f"{what}. Store it as U8, or leave it out."))
+        shape = (*shape[:-1], shape[-1] // 2)
     start, stop = entry.data_offsets
-    if stop - start != math.prod(entry.shape) * ITEMSIZE[dtype]:
+    if stop - start != math.prod(shape) * ITEMSIZE[dtype]:
         raise ValueError(f"{name!r} is {entry.dtype}{list(entry.shape)}, but has {stop - start:,} bytes")
-    return Stored(dtype, entry.shape, FileBuffer(data.part(start, stop - start), entry.shape, ITEMSIZE[dtype]), library)
+    return Stored(dtype, shape, FileBuffer(data.part(start, stop - start), shape, ITEMSIZE[dtype]), library)

@@ -19,7 +19,7 @@ from zckpt.convert.state import envelope
 from zckpt.convert.state.contents import Stored
 from zckpt.convert.state.inventory import Inventory
 from zckpt.errors import UnsupportedValueError
-from zckpt.format.dtypes import ITEMSIZE
+from zckpt.format.dtypes import FLOAT4_PAIRS, ITEMSIZE
 from zckpt.format.values import entries
 from zckpt.plan.boxes import Index
 
@@ -78,7 +78,10 @@ def make_header(tensors: Mapping[str, Described], metadata: dict[str, str]) -> t
     header: dict[str, object] = {METADATA: metadata} if metadata else {}
     for name, tensor in tensors.items():
         _require_storable(name, tensor)
-        header[name] = Entry(CODES[tensor.dtype], tensor.shape, (offsets[name], offsets[name] + tensor.nbytes))
+        shape = tensor.shape
+        if tensor.dtype == FLOAT4_PAIRS:
+            shape = (*shape[:-1], 2 * shape[-1])
+        header[name] = Entry(CODES[tensor.dtype], shape, (offsets[name], offsets[name] + tensor.nbytes))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
@@ -90,7 +93,7 @@ def make_header(tensors: Mapping[str, Described], metadata: dict[str, str]) -> t
 
 
 def _require_storable(name: str, tensor: Described) -> None:
-    if tensor.dtype not in CODES or name == METADATA:
+    if tensor.dtype not in CODES or name == METADATA or (tensor.dtype == FLOAT4_PAIRS and not tensor.shape):
         raise UnsupportedValueError(
             f"safetensors cannot hold a {tensor.dtype} tensor named {name!r}. Convert to another format, or "
             "choose a subtree without it (--subtree)."
