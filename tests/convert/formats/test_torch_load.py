@@ -123,6 +123,7 @@ def test_a_class_that_the_program_allows_gets_real_tensors(tmp_path, as_zip):
         b"ccollections\nCounter\n(N}X\x01\0\0\0xK\x01stb.",  # sets an attribute of a class
         b"ctorch\nTensor\nK\x01\x85RK\x00K\x01s.",  # sets an item of a tensor
         b"cbuiltins\nbytearray\n)RK\x01a.",  # appends to what is no list
+        b"ccollections\nOrderedDict\n)R}X\x06\0\0\0extendctorch\nSize\nsb(K\x01e.",  # and so calls an attribute
         b"ctorch\nSize\n)R)R.",  # calls a result
         b"(ctorch\nSize\no.",  # makes an object as Python 2 did
         b"\x82\x01.",  # names a global by an extension code

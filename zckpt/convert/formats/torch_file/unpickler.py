@@ -148,30 +148,30 @@ class Unpickler(_Base):  # type: ignore[misc]
         self.stack[-2:] = [target, self._for_code_of(type(target), state)]
         super().load_build()
 
-    def _before_filling(self, target: object, first_item: int) -> None:
-        """The items lie on the stack from `first_item` on."""
-        if type(target) not in _CONTAINERS:
+    def _before_filling(self, target: object, plain: tuple[type, ...], first_item: int) -> None:
+        """`plain` are the classes that the opcode is meant for. The items lie on the stack from `first_item` on."""
+        if type(target) not in plain:
             self._require(id(type(target)) in self._inert)
             self.stack[first_item:] = self._for_code_of(type(target), self.stack[first_item:])
 
     def _append(self) -> None:
-        self._before_filling(self.stack[-2], -1)
+        self._before_filling(self.stack[-2], (list,), -1)
         super().load_append()
 
     def _set_item(self) -> None:
-        self._before_filling(self.stack[-3], -2)
+        self._before_filling(self.stack[-3], DICTS, -2)
         super().load_setitem()
 
     def _appends(self) -> None:
-        self._before_filling(self.metastack[-1][-1], 0)
+        self._before_filling(self.metastack[-1][-1], (list,), 0)
         super().load_appends()
 
     def _set_items(self) -> None:
-        self._before_filling(self.metastack[-1][-1], 0)
+        self._before_filling(self.metastack[-1][-1], DICTS, 0)
         super().load_setitems()
 
     def _add_items(self) -> None:
-        self._before_filling(self.metastack[-1][-1], 0)
+        self._before_filling(self.metastack[-1][-1], (set,), 0)
         super().load_additems()
 
     def get_extension(self, code: int) -> None:
