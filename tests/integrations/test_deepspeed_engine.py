@@ -6,11 +6,14 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 
 import zckpt
 from tests.integrations import deepspeed_jobs as jobs
 from tests.integrations.deepspeed_jobs import Net, assert_same, engine_for, state_of, train, weights_of
 from tests.support.ranks import Died, on_ranks, outcomes
+from zckpt.torch.state.adapter import TorchAdapter
+from zckpt.torch.state.deepspeed.holder import why_not_whole
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 WARMUP = {"type": "WarmupLR", "params": {"warmup_num_steps": 8, "warmup_max_lr": 0.01}}
@@ -143,7 +146,12 @@ def check_fresh_engine(folder):
 def check_partial_loads(folder):
     source = Net(5).bfloat16()
     source.shift = Net(5).shift  # DeepSpeed leaves buffers as they are
-    zckpt.save(folder / "weights", {"engine": source})
+    zckpt.save(folder / "module", {"engine": source})
+    if dist.get_rank() == 0:  # as on the Hugging Face hub, without the tied copy
+        (folder / "weights").mkdir()
+        entries = {name: value for name, value in source.state_dict().items() if name != "head.weight"}
+        save_file(entries, folder / "weights/model.safetensors")
+    dist.barrier()
     for stage in (0, 2, 3):
         engine, expected = engine_for(stage, "bfloat16"), engine_for(stage, "bfloat16", model=Net(5))
         report = zckpt.load(folder / "weights", {"engine": engine})
@@ -160,10 +168,12 @@ def check_partial_loads(folder):
     assert_same(state_of(engine), before | {name: torch.tensor(saved[f"engine/model/{name}"][...]) for name in loaded})
     assert engine.global_steps == 1
 
-    inference = engine_for(3, seed=1, make_optimizer=None)
-    inference(jobs.batch(0))
-    zckpt.load(folder / "weights", {"engine": inference}, cast=True)
-    assert inference(jobs.batch(0)).item() == source.float()(jobs.batch(0)).item()
+    for stage in (0, 3):
+        inference = engine_for(stage, "bfloat16", seed=1, make_optimizer=None)
+        inference(jobs.batch(0))
+        zckpt.load(folder / "module", {"engine": inference})
+        assert inference(jobs.batch(0)).item() == source(jobs.batch(0)).item()
+        zckpt.save(folder / f"inference{stage}", {"engine": inference})
 
 
 class Picky(torch.nn.Linear):
@@ -192,6 +202,43 @@ def check_refused_loads(folder):
             zckpt.load(folder / "plain0", {"model": engine.module})
 
 
+class Odd(torch.nn.Module):
+    """With a scalar parameter, running statistics, extra state and a shared module."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.conv = torch.nn.Conv2d(3, 3, 2)
+        self.norm = torch.nn.BatchNorm2d(3)
+        self.again = self.conv
+        self.scale = torch.nn.Parameter(torch.rand(()))
+        self.calls = 0
+
+    def forward(self, tokens):
+        self.calls += 1
+        images = tokens.repeat(8).view(2, 3, 4, 4).to(self.scale.dtype) / self.calls
+        return (self.again(self.norm(self.conv(images))) * self.scale).square().mean()
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+def check_odd_model(folder):
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+    for stage, precision in ((0, "float32"), (2, "float32"), (3, "float32")):
+        engine, other = (engine_for(stage, precision, model=Odd(seed), make_optimizer=sgd) for seed in (0, 1))
+        train(engine, 2)
+        zckpt.async_save(folder / f"odd{stage}", {"engine": engine}).result()
+        zckpt.load(folder / f"odd{stage}", {"engine": other})
+        assert train(other, 3) == train(engine, 3)
+        assert torch.equal(other.module.norm.running_mean, engine.module.norm.running_mean)
+
+
 def check_earlier_programs(folder):
     """An engine was a module with the child `module`, which is what `torch.nn.ModuleDict` makes of it here."""
     engine, other = engine_for(0), engine_for(0, seed=1)
@@ -216,6 +263,8 @@ def check_earlier_programs(folder):
 
 def check_unsupported_engines(folder):
     engine = engine_for(3, zero={"zero_hpz_partition_size": 2})
+    assert why_not_whole(engine, TorchAdapter(2)) == "hpZ"
+    assert why_not_whole(engine_for(3), TorchAdapter(2)) is None
     with pytest.raises(zckpt.CheckpointError, match="engine with hpZ"):
         zckpt.save(folder / "refused", {"engine": engine})
     model = Net(0)
@@ -237,6 +286,7 @@ def test_other_states_and_partial_loads_are_right_or_refused(tmp_path):
         check_fresh_engine(tmp_path)
         check_partial_loads(tmp_path)
         check_refused_loads(tmp_path)
+        check_odd_model(tmp_path)
         check_earlier_programs(tmp_path)
         check_unsupported_engines(tmp_path)
 

@@ -83,7 +83,7 @@ def is_same(one: Any, other: Any) -> bool:
     if isinstance(one, list | tuple):
         return len(one) == len(other) and all(map(is_same, one, other))
     if isinstance(one, float):
-        return one.hex() == other.hex()  # also for NaN
+        return repr(one) == repr(other)  # also for NaN
     try:
         return bool(one == other)
     except (ValueError, RuntimeError):  # an array has no truth value

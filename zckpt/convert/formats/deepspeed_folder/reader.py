@@ -150,7 +150,7 @@ def _state_without_zero(file: RankFile) -> dict[str, Any]:
 def _client_state(files: Sequence[RankFile]) -> dict[Any, Any]:
     """What the job gave `save_checkpoint`. Under ZeRO-3 each rank has saved its own."""
     keys = dict.fromkeys(key for file in files for key in file.values if key not in _OWN_KEYS)
-    state = {}
+    state: dict[Any, Any] = {}
     for key in keys:
         saved = {rank: file.values[key] for rank, file in enumerate(files) if key in file.values}
         first, *others = saved.values()

@@ -21,6 +21,14 @@ def with_masters(file: RankFile, masters: dict[str, Stored]) -> dict[Any, Any]:
     for name, value in module.items():
         if isinstance(value, Stored) and value in by_weight:
             model[name] = by_weight[value]
+    renamed = [name for name in masters if name not in module]
+    if renamed:
+        log.warning(
+            "The masters of %s are not named like any entry in %s, since the model's own state_dict renames them. "
+            "They keep those names, and the model's entries keep the precision of training.",
+            some(renamed),
+            file.path,
+        )
     model.update(masters)
     return model
 

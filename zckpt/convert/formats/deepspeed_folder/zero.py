@@ -121,7 +121,7 @@ class ZeroState:
 
     def masters(self) -> dict[str, Stored]:
         """The master of each parameter that is trained."""
-        found = {}
+        found: dict[str, Stored] = {}
         for number in range(len(self._shapes)):
             flats = [rank.masters[number] for rank in self._ranks]
             found |= {name: pieces.joined(shape, runs, flats) for name, shape, runs in self._parameters(number)}

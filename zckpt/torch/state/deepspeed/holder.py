@@ -12,7 +12,6 @@ An engine is also a module. So it takes the entries of a saved module as its wei
 state that has its optimizer as another value.
 """
 
-import functools
 from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
@@ -22,18 +21,14 @@ from zckpt.engine.load.match.saved import ABSENT
 from zckpt.engine.load.placing import WholeJob
 from zckpt.engine.results import warn
 from zckpt.engine.state.adapter import Adapter
-from zckpt.engine.state.holders import Accessors, Holder
+from zckpt.engine.state.holders import Holder
 from zckpt.errors import UnsupportedValueError, UsageError
 from zckpt.format.names import Keys
 from zckpt.format.values import Node, entries
 from zckpt.torch.state.deepspeed import internals
-from zckpt.torch.state.deepspeed.optimizer import MastersOptimizerHolder, is_elementwise
+from zckpt.torch.state.deepspeed.parts import Parts
 from zckpt.torch.state.deepspeed.saved import ENGINE_CLASS
-from zckpt.torch.state.deepspeed.weights import WeightsHolder
 from zckpt.torch.state.modules.holder import ModuleHolder
-from zckpt.torch.state.objects import ObjectHolder
-from zckpt.torch.state.optimizers.holder import OptimizerHolder, optimizer_holder
-from zckpt.torch.state.roles import Role
 
 _OPTIONAL = ("loss_scaler", "grad_scaler", *internals.COUNTERS)
 _OWN_CHECKPOINTS = "Use the engine's save_checkpoint and load_checkpoint"
@@ -51,6 +46,17 @@ def engine_or_module(module: ModuleHolder, adapter: Adapter, in_state: Container
     return EngineHolder(module, adapter)
 
 
+def why_not_whole(engine: Any, adapter: Adapter) -> str | None:
+    """The feature that keeps zckpt from saving the engine's whole state, if any. It is the same on all ranks."""
+    try:
+        parts = Parts(engine, (), adapter)
+        if parts.unsupported is None:
+            parts.by_name()
+    except UnsupportedValueError as error:
+        return f"what zckpt cannot take apart ({error})"
+    return parts.unsupported
+
+
 class EngineHolder(MatchingHolder, WholeJob):
     """An engine. `as_module` is the holder that takes it for a module whose one child is called `module`."""
 
@@ -65,8 +71,15 @@ class EngineHolder(MatchingHolder, WholeJob):
         """ZeRO-3 notes in a parameter's attributes whether it is gathered."""
         return [*self._as_module.objects(), *map(vars, self.owner.parameters())]
 
+    def _parts(self, model_keys: Keys) -> Parts:
+        """Under ZeRO-3, an engine that cannot be taken apart has no weights of its own to fall back on."""
+        parts = Parts(self.owner, model_keys, self._adapter)
+        if parts.unsupported is not None and internals.partitions_weights(self.owner):
+            raise _refusal(parts.unsupported)
+        return parts
+
     def contents(self) -> Any:
-        parts = _Parts(self.owner, (), self._adapter)
+        parts = self._parts(())
         if parts.unsupported is None:
             self.class_name = ENGINE_CLASS
             return parts.by_name()
@@ -79,7 +92,7 @@ class EngineHolder(MatchingHolder, WholeJob):
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
         saved = entries(node) or {}
         is_whole = entries(saved.get("model")) is not None or entries(saved.get("optim")) is not None
-        parts = _Parts(self.owner, (*place.keys, "model") if is_whole else place.keys, self._adapter)
+        parts = self._parts((*place.keys, "model") if is_whole else place.keys)
         if parts.unsupported is not None and is_whole:
             raise _refusal(parts.unsupported)
         names_engine = any(str(name).startswith("module.") for name in saved)
@@ -115,77 +128,6 @@ class EngineHolder(MatchingHolder, WholeJob):
                 setattr(self.owner, key, loaded[key])
 
         return finish
-
-
-class _Parts:
-    """An engine taken apart. `keys` says where its model lies in the state."""
-
-    def __init__(self, engine: Any, keys: Keys, adapter: Adapter) -> None:
-        """Refuses an engine under ZeRO-3 that is not supported, since its module has no weights to fall back on."""
-        self._engine, self._keys, self._adapter = engine, keys, adapter
-        #: The feature that keeps zckpt from taking the engine apart, if any.
-        self.unsupported = internals.unsupported_feature(engine) or self._unsupported_state()
-        if self.unsupported is not None and internals.partitions_weights(engine):
-            raise _refusal(self.unsupported)
-
-    def _unsupported_state(self) -> str | None:
-        base = internals.base_optimizer(self._engine)
-        if base is None and self._engine.optimizer is not None and not internals.partitions_weights(self._engine):
-            return f"a {type(self._engine.optimizer).__name__}, which is no torch optimizer"
-        if base is not None and not is_elementwise(base, self._masters):
-            return f"a {type(base).__name__}, whose state is not shaped like the weights"
-        computed = self.model.computed_entries() if isinstance(self.model, WeightsHolder) else []
-        if computed:
-            return f"a model whose own state_dict code makes the entry {computed[0]!r}"
-        return None
-
-    @functools.cached_property
-    def _masters(self) -> list[internals.Master]:
-        return internals.masters(self._engine)
-
-    @functools.cached_property
-    def model(self) -> ModuleHolder:
-        """The holder of the weights and buffers."""
-        shards = internals.partitioned_weights(self._engine)
-        for master in self._masters:
-            shards |= {id(fragment.param): fragment.cut(master.tensor) for fragment in master.fragments}
-        if not shards:
-            return ModuleHolder(self._engine.module, self._keys, self._adapter)
-        return WeightsHolder(self._engine, self._keys, self._adapter, shards)
-
-    @property
-    def has_shards(self) -> bool:
-        """Whether the real weights lie outside the model's parameters."""
-        return isinstance(self.model, WeightsHolder)
-
-    @functools.cached_property
-    def _optimizer(self) -> Holder | None:
-        base = internals.base_optimizer(self._engine)
-        if base is None:
-            return None
-        known: dict[int, list[Role]] = {}
-        for tensor, roles in self.model.roles if isinstance(self.model, WeightsHolder) else self.model.entries.roles():
-            known.setdefault(id(tensor), roles)
-        if self._masters:
-            return MastersOptimizerHolder(self._engine, base, self._masters, known)
-        return optimizer_holder(base, known)
-
-    def _group_origins(self, matcher: Matching, _: object) -> list[set[int]] | None:
-        if not isinstance(self._optimizer, OptimizerHolder | MastersOptimizerHolder):
-            return None
-        return self._optimizer.group_origins(matcher.saved.at((*self._keys[:-1], "optim")))
-
-    def by_name(self) -> dict[str, Any]:
-        """The parts that this engine has, in the order in which they are loaded."""
-        engine = self._engine
-        parts: dict[str, Any] = {"model": self.model, "optim": self._optimizer}
-        if engine.lr_scheduler is not None:
-            parts["lr_scheduler"] = ObjectHolder(engine.lr_scheduler, self._group_origins, lambda tensor: None)
-        scaler = internals.dynamic_loss_scaler(engine)
-        if scaler is not None:
-            parts["loss_scaler"] = Accessors(lambda: internals.loss_scaler_state(scaler), vars(scaler).update)
-        parts["grad_scaler"] = internals.autocast_scaler(engine)
-        return {key: part for key, part in parts.items() if part is not None} | internals.counters(engine)
 
 
 def _refusal(feature: str) -> UnsupportedValueError:

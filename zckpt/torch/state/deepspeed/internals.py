@@ -101,11 +101,10 @@ def unsupported_feature(engine: Any) -> str | None:
     is_zero_3 = partitions_weights(engine)
     features = {
         "pipeline parallelism": engine.pipeline_parallelism,
-        "tensor parallelism": engine.mp_world_size > 1 or engine.autotp_size() > 1,
+        "tensor parallelism": engine.mp_world_size > 1 or (name is not None and engine.autotp_size() > 1),
         "MoE layers": engine.has_moe_layers,
         f"the optimizer {name}": name not in (None, _ZERO_3_ALONE, *_WITH_MASTERS),
         "Muon": name and any(group.get("use_muon") for group in getattr(wrapper, "param_groups", ())),
-        "ZenFlow": engine.zenflow,
         "NVMe offload": any(one is not None and one.device == "nvme" for one in offloads),
         "partial offload": name == _ZERO_3 and wrapper.offload_optimizer and wrapper.partial_offload != 1,
         "hpZ": is_zero_3 and engine.zero_hpz_partition_size() > 1,
@@ -116,10 +115,11 @@ def unsupported_feature(engine: Any) -> str | None:
 
 
 @_private_names()
-def base_optimizer(engine: Any) -> torch.optim.Optimizer | None:
-    """The optimizer that has the moments and the groups."""
-    base = engine.optimizer.optimizer if _wrapper_name(engine) in _WITH_MASTERS else engine.optimizer
-    return base if isinstance(base, torch.optim.Optimizer) else None
+def base_optimizer(engine: Any) -> Any:
+    """The optimizer that has the moments and the groups. None if the engine was made without one."""
+    if engine.basic_optimizer is None:
+        return None
+    return engine.optimizer.optimizer if _wrapper_name(engine) in _WITH_MASTERS else engine.optimizer
 
 
 @_private_names()
@@ -247,7 +247,7 @@ def loss_scaler_state(scaler: Any) -> dict[str, Any]:
     return {name: getattr(scaler, name) for name in SCALER_STATE}
 
 
-@_private_names()
 def autocast_scaler(engine: Any) -> Any:
     """The GradScaler that `torch_autocast` uses in float16, if there is one."""
-    return engine.torch_autocast_z0_gradscaler or getattr(engine.optimizer, "torch_autocast_gradscaler", None)
+    at_stage_0 = getattr(engine, "torch_autocast_z0_gradscaler", None)
+    return at_stage_0 or getattr(engine.optimizer, "torch_autocast_gradscaler", None)

@@ -14,7 +14,7 @@ from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place
 from zckpt.errors import UnsupportedValueError
 from zckpt.format.values import Node
 from zckpt.torch.state.deepspeed import internals
-from zckpt.torch.state.deepspeed.internals import Master
+from zckpt.torch.state.deepspeed.internals import Fragment, Master
 from zckpt.torch.state.optimizers.holder import OptimizerHolder, optimizer_holder
 from zckpt.torch.state.roles import Role
 from zckpt.torch.tensors.memory import map_tensors, tensors_in
@@ -39,7 +39,7 @@ class MastersOptimizerHolder(MatchingHolder):
     ) -> None:
         super().__init__(base)
         self._engine, self._masters = engine, masters
-        roles = {id(master.tensor): _roles_of(master, known) for master in masters}
+        roles = {id(master.tensor): [_role_of(one, known) for one in master.fragments] for master in masters}
         with self._masters_in_groups():
             inner = optimizer_holder(base, roles)
         if not isinstance(inner, OptimizerHolder):
@@ -102,13 +102,5 @@ class MastersOptimizerHolder(MatchingHolder):
                 state[key] = value.to(master.dtype)
 
 
-def _roles_of(master: Master, known: Mapping[int, list[Role]]) -> list[Role]:
-    roles = []
-    for fragment in master.fragments:
-        if id(fragment.param) not in known:
-            raise UnsupportedValueError(
-                f"The DeepSpeed engine's optimizer has a parameter of shape {list(fragment.shape)} that is not in its "
-                "model, and so has no name. Make it a parameter of the model."
-            )
-        roles.append(known[id(fragment.param)][0]._replace(shape=fragment.shape, cut=fragment.cut, is_hooked=False))
-    return roles
+def _role_of(fragment: Fragment, known: Mapping[int, list[Role]]) -> Role:
+    return known[id(fragment.param)][0]._replace(shape=fragment.shape, cut=fragment.cut, is_hooked=False)
