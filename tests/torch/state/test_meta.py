@@ -1,4 +1,4 @@
-"""`load(..., device=)`. The right answer is a model that was built with memory, or torch's own load after `to_empty`."""
+"""`load(..., device=)`. The right answer is that of a model that was built with memory."""
 
 import pytest
 import torch

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from zckpt.engine.load.match.findings import NOTHING_LOADED, some
+from zckpt.engine.state.holders import record_fields
 from zckpt.engine.state.tensors import Tensor, unsupported
 from zckpt.engine.state.wrappers import FlatShard, PerRank, Shard
 from zckpt.errors import StateMismatchError, UsageError
@@ -148,12 +149,13 @@ class _Search:
     def __init__(self) -> None:
         self.tensors: dict[int, tuple[str, torch.Tensor]] = {}
         self.modules: list[nn.Module] = []
-        self._seen: set[int] = set()
+        #: By id. The values are kept, so that no other gets the id of one.
+        self._seen: dict[int, Any] = {}
 
     def visit(self, value: Any, keys: Keys) -> None:
         if id(value) in self._seen or len(keys) >= MAX_DEPTH:
             return
-        self._seen.add(id(value))
+        self._seen[id(value)] = value
         if isinstance(value, torch.Tensor | Shard | FlatShard):
             for tensor in filter(_is_meta, _held_by(value)):
                 self.tensors.setdefault(id(tensor), (name_of(keys), tensor))
@@ -162,6 +164,8 @@ class _Search:
         elif isinstance(value, torch.optim.Optimizer):
             for number, state in enumerate(getattr(value, "state", {}).values()):
                 self.visit(state, (*keys, "state", number))
+        elif (fields := record_fields(value)) is not None:
+            self.visit(fields, keys)
         elif isinstance(value, dict):
             for key, item in value.items():
                 self.visit(item, (*keys, key))

@@ -6,7 +6,9 @@ this module uses torch's private side, and FSDP2's. `tests/torch/state/test_meta
 """
 
 import contextlib
+import ctypes
 import functools
+import mmap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,9 +17,11 @@ import torch
 from torch import nn
 
 from zckpt.torch import internals
+from zckpt.torch.tensors.subclasses import torchao
 
 # Python keeps these with the object. Assigning them again tells autograd, which keeps them with the contents.
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_MIN_BYTES_FOR_HUGE_PAGES = 512 << 10
 
 
 def give_memory(
@@ -71,7 +75,9 @@ class _Allocator:
             return tensor.detach()  # type: ignore[no-any-return]
         storage = tensor.untyped_storage()
         if self._users[storage] == 1:
-            return torch.empty_like(tensor, device=self._device)
+            new = torch.empty_like(tensor, device=self._device)
+            _ask_for_huge_pages(new)
+            return new
         if storage not in self._shared:
             self._shared[storage] = torch.UntypedStorage(storage.nbytes(), device=self._device)
         view = torch.empty(0, dtype=tensor.dtype, device=self._device)
@@ -79,10 +85,27 @@ class _Allocator:
 
     def _like_wrapper(self, tensor: Any) -> torch.Tensor:
         names, context = tensor.__tensor_flatten__()
+        context = torchao.context_on(self._device, tensor, context)
         parts = {name: getattr(tensor, name) for name in names}
         parts |= {name: self.like(parts[name]) for name in _inner_names(tensor)}
         wrapper: torch.Tensor = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
         return wrapper
+
+
+def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
+    """As numpy does for its arrays. Otherwise the kernel takes longer to hand out pages than the load to fill them.
+
+    The allocator puts tensors side by side, so several small ones can share a huge page. A refusal does no harm.
+    """
+    if tensor.is_cpu and tensor.nbytes >= _MIN_BYTES_FOR_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
+        into_page = tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() - into_page), ctypes.c_size_t(into_page + tensor.nbytes)
+        _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
