@@ -4,7 +4,19 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import background, hashing, object_store, release, resharding, save_load, scaling, simulation
+from benchmarks import (
+    background,
+    export,
+    hashing,
+    object_store,
+    pretrained,
+    release,
+    resharding,
+    save_load,
+    scaling,
+    simulation,
+    trainer,
+)
 from benchmarks.harness import Settings
 
 BENCHMARKS = {
@@ -17,10 +29,13 @@ BENCHMARKS = {
         resharding.columns,
         resharding.offline,
         background.pause,
+        trainer.trainer,
         scaling.threads,
         save_load.small_tensors,
         save_load.large_tensor,
         save_load.replicated,
+        pretrained.pretrained,
+        export.export,
         object_store.minio,
         scaling.growth,
         scaling.bandwidth,
