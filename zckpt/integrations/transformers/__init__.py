@@ -16,7 +16,11 @@ _MODULES = {
     "save_pretrained": "saving",
 }
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from zckpt.integrations.transformers.loading import load_pretrained
+    from zckpt.integrations.transformers.saving import save_pretrained
+    from zckpt.integrations.transformers.trainer import CheckpointMixin, Trainer
+else:
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:

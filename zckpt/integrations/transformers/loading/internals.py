@@ -49,7 +49,7 @@ def convert(skeleton: Any, saved: Mapping[str, Recipe], names: Collection[str], 
     pending: dict[str, Any] = {}
     for key in sorted(saved, key=_member(loading, "dot_natural_key")):  # so that expert 10 follows expert 9
         name, pattern = rename(key, renamings, converters, prefix, known)
-        if name not in known and key in known:
+        if key in known and (name not in known or not with_rules):
             name, pattern = key, None
         if name not in known:
             unused.add(name)

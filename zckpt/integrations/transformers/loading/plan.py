@@ -58,11 +58,12 @@ def make_plan(skeleton: Skeleton, entries: Mapping[str, Any], source: Pretrained
 
 def _share_among_ties(recipes: dict[str, Recipe], tensors: Mapping[str, torch.Tensor], ties: Mapping[str, str]) -> None:
     """A file has any one name of a tied tensor. It serves the others, also where sharding has untied them."""
-    groups: defaultdict[int | str, list[str]] = defaultdict(list)
+    actual: defaultdict[int, list[str]] = defaultdict(list)
+    declared: defaultdict[str, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
-        groups[id(tensor)].append(name)
-        groups[ties.get(name, name)].append(name)
-    for names in groups.values():
+        actual[id(tensor)].append(name)
+        declared[ties.get(name, name)].append(name)
+    for names in (*actual.values(), *declared.values(), *actual.values()):  # one kind of tie may lead to the other
         found = next((recipes[name] for name in names if name in recipes), None)
         if found is not None:
             recipes.update({name: found for name in names if name not in recipes})

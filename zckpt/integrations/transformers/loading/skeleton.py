@@ -53,8 +53,7 @@ class Skeleton:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
             transformers_internals.initialize(self.model, names)
-        values = {name: self._get(name) for name in names}
-        values = {name: value for name, value in values.items() if not (value.is_meta or is_marked(value))}
+        values = {name: self._get(name) for name in names if self._is_set(name)}
         without_values = [name for name in names if name not in values and self.originals[name].is_meta]
         if without_values:
             raise UnsupportedValueError(
@@ -62,6 +61,10 @@ class Skeleton:
                 f"{type(self.model).__name__} does not set them. Give them values on a real device first."
             )
         return values
+
+    def _is_set(self, name: str) -> bool:
+        value = self._get(name)
+        return value.shape == self.originals[name].shape and not value.is_meta and not is_marked(value)
 
     def _get(self, name: str) -> torch.Tensor:
         prefix, dot, attribute = name.rpartition(".")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from transformers import GenerationConfig
 from transformers.utils.hub import cached_file
 
-import zckpt
+from zckpt.convert.sources import open_source
 from zckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedValueError, UsageError
 from zckpt.integrations.transformers.loading.recipes import Recipe
 from zckpt.storage import Path, StorageOptions, locate
@@ -43,17 +43,17 @@ def open_pretrained(
     name_or_folder: Path, revision: str | None, subfolder: str, storage_options: StorageOptions
 ) -> Pretrained:
     """As for `from_pretrained`, a path that exists comes before a name on the hub."""
-    place = _find(os.fsdecode(name_or_folder), revision, subfolder.strip("/"), storage_options)
+    place = _find(name_or_folder, revision, subfolder.strip("/"), storage_options)
     config = place.read_json("config.json") or {}
     require_unquantized(config.get("quantization_config"), place.path)
     path = place.path
     if config.get("transformers_weights"):
         path += f"/{config['transformers_weights']}"
-    checkpoint = zckpt.open(path, storage_options=storage_options)
-    prefix = f"{ENTRY}/" if any(name.startswith(f"{ENTRY}/") for name in checkpoint) else ""
+    saved = open_source(path, storage_options, trust_pickle=False).manifest.state_tensors()
+    prefix = f"{ENTRY}/" if any(name.startswith(f"{ENTRY}/") for name in saved) else ""
     tensors = {
-        name.removeprefix(prefix): Recipe.of_saved(name, array.shape, DTYPES[array.dtype.name])
-        for name, array in checkpoint.items()
+        name.removeprefix(prefix): Recipe.of_saved(name, info.shape, DTYPES[info.dtype])
+        for name, info in saved.items()
         if name.startswith(prefix)
     }
     return Pretrained(path, tensors, prefix, _generation_config(place, config))
@@ -78,9 +78,10 @@ def _generation_config(place: "_Folder | _Repository", config: dict[str, Any]) -
     return GenerationConfig.from_model_config(config) if config else None
 
 
-def _find(text: str, revision: str | None, subfolder: str, options: StorageOptions) -> "_Folder | _Repository":
+def _find(path: Path, revision: str | None, subfolder: str, options: StorageOptions) -> "_Folder | _Repository":
+    text = os.fsdecode(path)
     hub = _HUB_NAME.fullmatch(text)
-    if hub and not os.path.exists(text):
+    if hub and isinstance(path, str) and not os.path.exists(text):
         return _Repository(hub["name"], revision or hub["revision"], subfolder)
     if revision is not None:
         raise UsageError(f"revision is {revision!r}, but {text} is not a name on the hub. Leave it out.")
@@ -112,8 +113,8 @@ class _Repository:
     def __init__(self, name: str, revision: str | None, subfolder: str) -> None:
         self._name, self._revision, self._subfolder = name, revision, subfolder
         self.path = f"hf://{name}"
-        if revision:
-            self.path += f"@{urllib.parse.quote(revision, safe='')}"
+        if revision or "/" not in name:  # after a name of one part, a subfolder would pass for the second
+            self.path += f"@{urllib.parse.quote(revision or 'main', safe='')}"
         if subfolder:
             self.path += f"/{subfolder}"
 
