@@ -27,6 +27,7 @@ _RECORDS = {
     },
     # Megatron adds the plans of its ranks.
     f"{_PACKAGE}.planner": {"BytesIOWriteData", "SavePlan", "TensorWriteData", "WriteItem", "WriteItemType"},
+    "megatron.core.dist_checkpointing.strategies.torch": {"MCoreMetadata", "MCoreSavePlan"},
     "torch.distributed._shard.sharded_tensor.metadata": {"MEM_FORMAT_ENCODING", "TensorProperties"},
     "torch.serialization": {"_get_layout"},
     # The path that the checkpoint was saved to.
@@ -53,6 +54,8 @@ class TensorItem:
     dtype: str
     shape: Index
     chunks: dict[Box, Place]
+    #: The real shape of a tensor that Megatron saved in flattened ranges. `shape` and `chunks` are as it saved them.
+    unflattened_shape: Index | None = None
 
 
 @dataclass(frozen=True)
@@ -113,11 +116,13 @@ def decode(data: bytes, path: str, *, trusted: bool) -> Listing:
         place = Place(where["relative_path"], where["offset"], where["length"], transforms)
         places[index.state["fqn"], index.state.get("offset")] = place
     items: dict[str, TensorItem | Place] = {}
+    from_megatron = fields.get("mcore_data") or {}
     for name, item in fields["state_dict_metadata"].items():
         if type(item).__name__ == "BytesStorageMetadata":
             items[name] = places[name, None]
         else:
-            items[name] = _tensor_item(name, item.state, places)
+            real_shape = from_megatron.get(name, {}).get("nd_reformulated_orig_global_shape")
+            items[name] = _tensor_item(name, item.state, places, real_shape)
     nesting = fields.get("planner_data")
     if not isinstance(nesting, dict):  # the state was flat already, or its planner did not flatten
         nesting = {}
@@ -126,7 +131,9 @@ def decode(data: bytes, path: str, *, trusted: bool) -> Listing:
     return Listing(items, keys, fields.get(envelope.KEY), files)
 
 
-def _tensor_item(name: str, fields: dict[str, Any], places: dict[tuple[str, Index | None], Place]) -> TensorItem:
+def _tensor_item(
+    name: str, fields: dict[str, Any], places: dict[tuple[str, Index | None], Place], real_shape: Index | None
+) -> TensorItem:
     chunks = {}  # a replicated chunk may be listed once for each rank that has it
     for chunk in fields["chunks"]:
         offsets, sizes = chunk.state["offsets"], chunk.state["sizes"]
@@ -134,7 +141,7 @@ def _tensor_item(name: str, fields: dict[str, Any], places: dict[tuple[str, Inde
             chunks[box_at(offsets, sizes)] = places[name, offsets]
     properties = fields["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]  # by torch's version
-    return TensorItem(dtype, fields["size"], chunks)
+    return TensorItem(dtype, fields["size"], chunks, real_shape)
 
 
 def encode(listing: Listing) -> bytes:

@@ -1,44 +1,88 @@
 """The part of a state that a framework saves with `torch.save`, beside DCP's files.
 
 Lightning's `meta.pt` has the loops, the schedulers and the callbacks. Megatron's `common.pt` has all that is not
-sharded. Both frameworks merge that file into the top level of the state, and so does a conversion. What cannot be
-merged is left out with a warning, since DCP's files are of use without it.
+sharded. Both frameworks merge that file into the top level of the state, and so does zckpt. An entry that cannot be
+read is an error only for a load that asks for it. A conversion leaves it out with a warning.
 """
 
-import os
+from collections.abc import Iterator
 from typing import Any
 
-from zckpt.convert.files.inputs import InputFile
+from zckpt.convert.files.inputs import Folder, InputFile
 from zckpt.convert.formats import torch_file
+from zckpt.convert.formats.torch_file import pickles
+from zckpt.convert.formats.torch_file.tensors import allowed_globals
 from zckpt.convert.request import ReadOptions
-from zckpt.convert.state.contents import Contents, log
+from zckpt.convert.state.contents import Contents, Refused, log
 from zckpt.convert.state.inventory import check_convertible
-from zckpt.errors import CheckpointError
+from zckpt.errors import CheckpointError, CorruptCheckpointError
 
 _NAMES = ("meta.pt", "common.pt")
 
 
-def merge_into(state: dict[Any, Any], folder: str, options: ReadOptions) -> set[str]:
+def merge_into(state: dict[Any, Any], folder: Folder, options: ReadOptions) -> set[str]:
     """Add the entries of the folder's side files to the state. Returns the names of the files that it found."""
-    found = [name for name in _NAMES if os.path.lexists(os.path.join(folder, name))]
+    found = [name for name in _NAMES if name in folder.files]
     for name in found:
-        path = os.path.join(folder, name)
+        path = f"{folder.path}/{name}"
         try:
-            contents = torch_file.read(InputFile(path), options)
+            contents = _read(folder.open(name), options)
         except CheckpointError as error:
-            log.warning("%s is not converted. %s", path, error)
+            if isinstance(error, CorruptCheckpointError) and not options.converting:
+                raise
+            log.warning("%s is not %s. %s", path, _done(options), error)
         else:
-            _merge(state, contents, path)
+            _merge(state, contents, path, options)
     return set(found)
 
 
-def _merge(state: dict[Any, Any], contents: Contents, path: str) -> None:
+def _done(options: ReadOptions) -> str:
+    return "converted" if options.converting else "read"
+
+
+def _read(file: InputFile, options: ReadOptions) -> Contents:
+    """One object that needs trust, such as Megatron's `args`, does not cost the file's other entries."""
+    try:
+        return torch_file.read(file, options)
+    except CheckpointError as error:
+        if options.trust_pickle or isinstance(error, CorruptCheckpointError):
+            raise
+        try:
+            return _read_around_objects(file, options)
+        except CheckpointError:
+            raise error from None
+
+
+def _read_around_objects(file: InputFile, options: ReadOptions) -> Contents:
+    allowed = allowed_globals()
+    contents = torch_file.read(file, options, lambda name: None if name in allowed else torch_file.stand_in(name))
+    for key, value in contents.state.items():
+        needed = next(_stand_ins_in(value, set()), None)
+        if needed is not None:
+            contents.state[key] = Refused(pickles.untrusted(file.path, needed))
+    return contents
+
+
+def _stand_ins_in(value: Any, seen: set[int]) -> Iterator[str]:
+    """The names of the classes and functions that stand-ins have taken the place of, anywhere in a value."""
+    kind = value if isinstance(value, type) else type(value)
+    if issubclass(kind, torch_file.StandIn):
+        yield kind.name
+    elif isinstance(value, dict | list | tuple | set) and id(value) not in seen:
+        seen.add(id(value))
+        members = [*value, *dict.values(value)] if isinstance(value, dict) else value
+        for member in members:
+            yield from _stand_ins_in(member, seen)
+
+
+def _merge(state: dict[Any, Any], contents: Contents, path: str, options: ReadOptions) -> None:
     for key, value in _named_as_in(state, contents.state):
         if key in state:
-            log.warning("%r in %s is not converted, since DCP's files have an entry of that name.", key, path)
+            log.warning("%r in %s is not %s, since DCP's files have an entry of that name.", key, path, _done(options))
             continue
         try:
-            check_convertible(Contents({key: value}, describe=contents.describe))
+            if options.converting:
+                check_convertible(Contents({key: value}, describe=contents.describe))
         except CheckpointError as error:
             log.warning("%r in %s is not converted. %s", key, path, error)
         else:
