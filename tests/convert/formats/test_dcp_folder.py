@@ -158,12 +158,12 @@ def test_what_cannot_be_merged_is_named(tmp_path, caplog):
     torch.save({"w": 0, "args": object(), "iteration": 7}, folder / "common.pt")
     (folder / "scheduler.bin").write_text("theirs")
     zckpt.convert(folder, tmp_path / "restricted")
-    assert list(zckpt.open(tmp_path / "restricted").state) == ["w"]
-    assert re.search(r"common\.pt is not converted.*trust_pickle", caplog.text)
+    assert list(zckpt.open(tmp_path / "restricted").state) == ["w", "iteration"]
+    assert re.search(r"'args' in \S+common\.pt is not converted.*trust_pickle", caplog.text)
     assert "not 'scheduler.bin'" in caplog.text
     zckpt.convert(folder, tmp_path / "trusted", trust_pickle=True)
     assert saved(tmp_path / "trusted") == plain({"w": np.ones(1, "float32"), "iteration": 7})
-    assert re.findall(r"'(\w+)' in \S+ is not converted", caplog.text) == ["w", "args"]
+    assert re.findall(r"'(\w+)' in \S+ is not converted", caplog.text) == ["w", "args"] * 2
 
 
 def halving(step):

@@ -41,3 +41,11 @@ def unbroken(train, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     states, _ = train(2, folder, through_dcp=True)
     return folder / "checkpoint", states
+
+
+@pytest.fixture(scope="package")
+def finished(train, tmp_path_factory):
+    """The folder of the same run with zckpt's manager."""
+    folder = tmp_path_factory.mktemp("finished")
+    train(2, folder, export_dtype="bfloat16")
+    return folder

@@ -29,13 +29,6 @@ def damage(step):
     chunk.write_bytes(bytes(chunk.stat().st_size))
 
 
-@pytest.fixture(scope="module")
-def finished(train, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    train(2, folder, export_dtype="bfloat16")
-    return folder
-
-
 @pytest.fixture
 def stopped(finished, tmp_path):
     """A run that has saved steps 2, 4 and 6."""
