@@ -202,7 +202,7 @@ def test_weights_resume(kind, tmp_path):
     assert_resumes(tmp_path / "c", functools.partial(quantized, kind), BATCH)
 
 
-@pytest.mark.parametrize("kind", WEIGHTS[:2])
+@pytest.mark.parametrize("kind", WEIGHTS[:3])
 def test_weights_load_into_a_model_on_the_meta_device(kind, tmp_path):
     zckpt.save(tmp_path / "c", saved := {"model": quantized(kind, 0)["model"]})
     with torch.device("meta"):
