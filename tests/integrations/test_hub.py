@@ -5,6 +5,7 @@ huggingface_hub reads its settings when it is imported, so the small hub's clien
 
 import hashlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -89,14 +90,14 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.home, self.downloads, self.is_down = home, [], False
 
-    def start_client(self, *names, **settings):
+    def start_client(self, *names, script=CLIENT, **settings):
         environment = {
             "HOME": str(self.home),
             "PYTHONPATH": str(Path(zckpt.__file__).parents[1]),
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
-        command = [sys.executable, "-c", CLIENT, *names]
+        command = [sys.executable, "-c", script, *names]
         return subprocess.Popen(command, env=environment | settings, stdout=subprocess.PIPE)
 
     def outcomes(self, *names, **settings):
@@ -137,6 +138,17 @@ def test_a_name_may_have_a_revision_and_a_path_and_then_needs_no_hub(hub):
     *found, absent = hub.outcomes(*expected, "hf://org/model/pytorch_model.bin", HF_HUB_OFFLINE="1")
     assert found == list(expected.values())
     assert re.match("CheckpointNotFoundError: .* not in the cache, and offline mode is on", absent)
+
+
+def test_a_conversion_gets_the_tokenizer_without_the_weights(hub):
+    script = """
+import os, zckpt
+os.chdir(os.environ["HOME"])
+zckpt.convert("hf://org/model/encoder", "out", to="hf", config_from="hf://org/model")
+"""
+    assert hub.start_client(script=script).communicate() == (b"", None)
+    assert sorted(os.listdir(hub.home / "out")) == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert sorted(hub.downloads) == ["config.json", "encoder/model.safetensors", "tokenizer.json"]
 
 
 def test_the_hubs_errors_become_zckpts(hub):

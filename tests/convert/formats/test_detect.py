@@ -192,6 +192,8 @@ def test_a_conversion_takes_the_only_safetensors_and_names_the_rest(tmp_path, ca
         (["model.fp16.safetensors", "model.bf16.safetensors"], "several checkpoints"),
         (["pytorch_model-00001-of-00002.bin"], "not their index"),
         (["epoch=1.ckpt"], "Name a file in it: 'epoch=1.ckpt'"),
+        (["latest_checkpointed_iteration.txt"], "a run of Megatron"),
+        (["common.pt", "metadata.json"], "save it as 'torch_dist'"),
     ],
 )
 def test_a_folder_without_clear_weights_says_what_it_has(tmp_path, names, words):

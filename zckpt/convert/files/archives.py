@@ -91,14 +91,6 @@ class Archive:
         """Where the bytes of a member that is not compressed lie."""
         return self._window.part(self._data_start(member), member.file_size)
 
-    def check_crc(self, member: zipfile.ZipInfo) -> None:
-        """Read a member and compare its CRC-32. Threads can do so at once for members that are not compressed."""
-        if not is_stored(member):
-            for _ in self.pieces(member):
-                pass
-            return
-        require_crc(member, self.window_of(member).crc32())
-
     def _has(self, magic: bytes, offset: int) -> bool:
         is_inside = 0 <= offset <= self._window.length - len(magic)
         return is_inside and self._window.part(offset, len(magic)).readall() == magic

@@ -1,8 +1,5 @@
 """Tensors that lie in files, as buffers that the engine reads a box at a time."""
 
-import threading
-from collections.abc import Callable
-
 from zckpt.convert.files.windows import Window, extent
 from zckpt.engine.state.buffers import Buffer, Piece, bytes_of
 from zckpt.engine.state.memory_order import strides_of
@@ -38,22 +35,6 @@ def require_room(shape: Index, strides: Index, itemsize: int, room: int) -> None
     runs_backward = any(stride < 0 for stride in strides)
     if runs_backward or extent(shape, strides, 1) * itemsize > room:
         raise ValueError(f"a tensor of shape {list(shape)} does not fit its {max(room, 0):,} bytes")
-
-
-class Deferred(Buffer):
-    """A buffer that is costly to set up, and so is set up when it is first read."""
-
-    def __init__(self, make: Callable[[], Buffer]) -> None:
-        self._make = make
-        self._made: Buffer | None = None
-        self._lock = threading.Lock()
-
-    def read(self, box: Box, out: Array) -> None:
-        """Of several threads, one sets the buffer up and the others wait."""
-        with self._lock:
-            if self._made is None:
-                self._made = self._make()
-        self._made.read(box, out)
 
 
 class Tiled(Buffer):

@@ -5,8 +5,7 @@ import functools
 import os
 from collections.abc import Iterator
 
-from zckpt.convert.files.windows import Window as Window
-from zckpt.convert.files.windows import unreadable
+from zckpt.convert.files.windows import Window, unreadable
 from zckpt.errors import CheckpointError, CorruptCheckpointError
 from zckpt.format.sealing import lfs_remedy
 from zckpt.storage.base import Listing, Storage
@@ -134,8 +133,3 @@ def _storage_of(place: Storage | str) -> Storage:
     if isinstance(place, str):
         return LocalStorage(place)
     return place
-
-
-def file_inside(folder: str, name: object, listed_in: str) -> InputFile:
-    """As `Folder.open_listed`, for a local folder."""
-    return Folder(folder).open_listed(name, listed_in)

@@ -97,8 +97,11 @@ class ZipMember(Member):
 
     def _locate(self) -> Window:
         if archives.is_stored(self._entry):
-            return self._archive.window_of(self._entry)
-        return self._spool.append(self._archive.pieces(self._entry)).part(0, self.size)
+            window = self._archive.window_of(self._entry)
+        else:
+            window = self._spool.append(self._archive.pieces(self._entry)).part(0, self.size)
+        del self._archive  # DCP has a zip for each chunk, and their directories add up
+        return window
 
     def _tested(self, window: Window) -> Window:
         if self._has_crc and archives.is_stored(self._entry):

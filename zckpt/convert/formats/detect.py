@@ -15,7 +15,7 @@ from zckpt.convert.formats.deepspeed_folder.names import is_deepspeed
 from zckpt.convert.request import TORCH_ENDINGS, ReadOptions, Request
 from zckpt.convert.state.contents import Contents, some
 from zckpt.convert.state.inventory import Inventory
-from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from zckpt.storage.base import Storage
 
 _MODULES = {
@@ -126,6 +126,13 @@ def _explain_folder(folder: Folder) -> None:
         raise CorruptCheckpointError(
             f"{path} has DCP's data files, but no .metadata: the save did not finish, it used use_collectives=False, "
             "or a copy left out the hidden file. Copy it again, or use another checkpoint."
+        )
+    if "latest_checkpointed_iteration.txt" in names:
+        raise CheckpointNotFoundError(f"{path} is a run of Megatron's. Name a step in it: {some(folder.folders)}.")
+    if "common.pt" in names and "metadata.json" in names:
+        raise UsageError(
+            f"{path} is in a format of Megatron's that zckpt does not read, such as 'zarr'. "
+            "Load it with Megatron, and save it as 'torch_dist'."
         )
     files = [name for name in names if name.endswith((".npz", *TORCH_ENDINGS))]
     if files:

@@ -1,15 +1,7 @@
-"""The pickles inside torch's two formats: reading them restricted, and the values that go into them."""
+"""The pickles inside torch's two formats: the values that come out of them and go into them, and their refusal."""
 
-import pickle
-import re
-import zipfile
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from zckpt.convert.files import archives
-from zckpt.convert.files.archives import Archive
 from zckpt.convert.state.contents import Contents, Stored, log, some
 from zckpt.convert.state.inventory import Inventory
 from zckpt.errors import CheckpointError
@@ -27,37 +19,6 @@ def untrusted(place: str, needed: str | None) -> CheckpointError:
         f"{place} holds a pickle that {what}. If it is whole and you trust its author, pass trust_pickle=True "
         "(--trust-pickle), which runs any code that it names."
     )
-
-
-def load(file: Any, place: str, *, trusted: bool, device: str = "cpu", mmap: bool = False) -> Any:
-    """`torch.load` of a path or an open file. `place` names it in errors."""
-    try:
-        return torch.load(file, map_location=device, weights_only=not trusted, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        if trusted:
-            raise
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        raise untrusted(place, found[1] if found else None) from error
-
-
-def record_name(member: zipfile.ZipInfo) -> str:
-    """torch calls the members of its zip records, and puts them all into one folder of any name."""
-    return member.filename.partition("/")[2]
-
-
-def checked_records(archive: Archive) -> dict[str, zipfile.ZipInfo]:
-    """The members of a zip from `torch.save`, by record name. Checks their CRC-32s, which `torch.load` ignores."""
-    # torch.serialization.set_crc32_options(False) leaves the same filler in place of each.
-    has_checksums = len({member.CRC for member in archive.members if member.file_size}) != 1
-    if has_checksums:
-        for member in archive.members:
-            archive.check_crc(member)
-    return {record_name(member): member for member in archive.members}
-
-
-def pieces_of(archive: Archive, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """The bytes of one of `checked_records`, whose CRC-32 may be a filler."""
-    return archive.window_of(member).pieces() if archives.is_stored(member) else archive.pieces(member)
 
 
 def contents_of(state: dict[Any, Any]) -> Contents:
