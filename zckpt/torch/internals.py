@@ -248,13 +248,34 @@ def flat_ties(module: nn.Module) -> list[tuple[tuple[nn.Module, str], tuple[nn.M
     return [((info.prim_module, info.prim_param_name), (info.module, info.param_name)) for info in shared]
 
 
+def has_stock_state(loader: Any) -> bool:
+    """Whether a StatefulDataLoader's state is torchdata's, and not one that a subclass makes."""
+    return bool(type(loader).state_dict.__module__.startswith("torchdata."))
+
+
 def pending_loader_state(loader: Any) -> dict[str, Any] | None:
     """What an idle StatefulDataLoader will start from; None once it has started, or if a subclass has its own state.
 
     Asking an idle one for its `state_dict` would start it, and draw its seed from the global generator.
     """
-    is_stock = type(loader).state_dict.__module__.startswith("torchdata.")
-    return (loader.next_iter_state or {}) if is_stock and loader._iterator is None else None
+    return (loader.next_iter_state or {}) if has_stock_state(loader) and loader._iterator is None else None
+
+
+@dataclass(frozen=True)
+class SamplerProgress:
+    """The state of a sampler's iterator, and the number of batches that a loader has handed out since."""
+
+    state: dict[str, Any]
+    later_batches: int
+
+
+def sampler_progress(state: Mapping[str, Any]) -> SamplerProgress | None:
+    """From a StatefulDataLoader's state. None before a pass, and after its end."""
+    if state.get("_iterator_finished", True):
+        return None
+    main = state["_snapshot"]["_main_snapshot"] if "_snapshot" in state else state
+    outer = main["_sampler_iter_state"]  # a batch sampler's, if there is one
+    return SamplerProgress(outer.get("sampler_iter_state", outer), state.get("_steps_since_snapshot", 0))
 
 
 def reset_loader(loader: Any) -> None:
