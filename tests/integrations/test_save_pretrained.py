@@ -247,6 +247,14 @@ def test_peft_adapters_are_refused_until_they_are_merged(tmp_path):
     assert_opens_as(tmp_path, merged)
 
 
+def test_quantized_weights_are_refused_by_name(tmp_path):
+    quantization = pytest.importorskip("torchao.quantization")
+    model = build("llama", tie_word_embeddings=False)
+    quantization.quantize_(model.model.layers[1].mlp, quantization.Int8WeightOnlyConfig())
+    with pytest.raises(zckpt.CheckpointError, match=r"'model.layers.1.mlp.gate_proj.weight' is not a plain tensor"):
+        save_pretrained(model, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -154,7 +154,10 @@ def sync_files(folder: str) -> None:
 
 @contextlib.contextmanager
 def in_place_of_link(link: str, own: re.Pattern[str]) -> Iterator[str]:
-    """A path to commit a zckpt checkpoint at, which then replaces `link`. A commit at the link would follow it."""
+    """A path to commit a zckpt checkpoint at, which then replaces `link`. A commit at the link would follow it.
+
+    `link` may also be a checkpoint of another format, which a commit would refuse to replace.
+    """
     with _drafting(*os.path.split(link)) as draft:
         yield draft
         _replace_folder(draft, link, own)

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import glob
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
+from zckpt.engine.chunks.source import Source
 from zckpt.engine.load.protocol import Load, LoadRequest
 from zckpt.engine.ranks.communicator import Solo
 from zckpt.engine.ranks.team import Team
@@ -15,10 +17,14 @@ from zckpt.engine.results import log
 from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
 from zckpt.engine.state.adapter import Adapter
+from zckpt.engine.state.holders import Holder
 from zckpt.errors import UnsupportedValueError, UsageError
 from zckpt.format.manifest import TensorInfo
+from zckpt.format.names import name_of
 from zckpt.format.registry import add_type
+from zckpt.format.values import Node, entries
 from zckpt.storage import Path, StorageOptions, locate
+from zckpt.storage.base import Storage
 from zckpt.torch import internals
 from zckpt.torch.runtime import TorchRuntime
 from zckpt.torch.state.adapter import TorchAdapter
@@ -32,12 +38,15 @@ except ImportError:
         except ImportError as error:
             raise ImportError("CheckpointIO needs Lightning. Install zckpt with its `lightning` extra.") from error
 
+#: The entry in which zckpt's ModelParallelStrategy keeps what each rank has its own of.
+PER_RANK = "zckpt_ranks"
+
 
 class _ValuesOnly(TorchAdapter):
     """Refuses objects with `state_dict`: a load has none to fill here, so they would come back as dicts."""
 
-    def holder(self, value: Any) -> None:
-        return None
+    def holder(self, value: Any) -> Holder | None:
+        return value if isinstance(value, Holder) else None
 
 
 class _ValuesOnlyRuntime(TorchRuntime):
@@ -81,7 +90,7 @@ class CheckpointIO(plugins.CheckpointIO):
         self._compression = compression
         self._packed = packed
         self._verify = verify
-        _register_with_lightning()
+        register_with_lightning()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: StorageOptions = None) -> None:
         """Write atomically, in place of any checkpoint at `path`.
@@ -90,24 +99,17 @@ class CheckpointIO(plugins.CheckpointIO):
             UnsupportedValueError: The checkpoint holds a module, or a value that only pickle could save.
             CheckpointError: Any other error of `zckpt.save`.
         """
-        _register_with_lightning()  # a spawned rank has this object without having made it
-        step = checkpoint.get("global_step")
         request = SaveRequest(
             path=path,
-            state=checkpoint,
-            step=step if type(step) is int and step >= 0 else None,
+            state=storable(checkpoint),
+            step=step_of(checkpoint),
             compression=self._compression,
             packed=self._packed,
             overwrite=True,
             storage_options={**(self._storage_options or {}), **(storage_options or {})},
         )
-        try:
-            with _link_set_aside(path):
-                background.save(_ValuesOnlyRuntime(), Solo(), request)
-        except UnsupportedValueError as error:
-            if "hyper_parameters/" not in str(error):
-                raise
-            raise UnsupportedValueError(f"{error} Or leave it out with save_hyperparameters(ignore=[...]).") from error
+        with explaining_hyperparameters(), _link_set_aside(path):
+            background.save(_ValuesOnlyRuntime(), Solo(), request)
 
     def load_checkpoint(self, path: Path, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         """The whole checkpoint, verified. No code is ever run from it, whatever `weights_only` says.
@@ -117,25 +119,8 @@ class CheckpointIO(plugins.CheckpointIO):
             CheckpointNotFoundError: There is no checkpoint at `path`.
             CorruptCheckpointError: The checkpoint is damaged.
         """
-        _register_with_lightning()
-        if not isinstance(map_location, str | torch.device | None):
-            raise UsageError(f"map_location is {map_location!r:.80}. Pass a device, or None for the CPU.")
         storage = locate(path, self._storage_options)
-        if not storage.remote and os.path.isfile(storage.url):
-            raise UsageError(
-                f"{storage.url} is a file, and a zckpt checkpoint is a folder. If Lightning wrote it without this "
-                "plug-in, run `zckpt convert SRC DST` on it first."
-            )
-        checkpoint: dict[str, Any] = {}
-        background.wait_until_idle()
-        request = LoadRequest(path=storage, state=checkpoint, reshard=True, verify=self._verify)
-        adapter = _Collecting()
-        Load(Team(Solo()), adapter, request).run()
-        if map_location is None or torch.device(map_location).type == "cpu":
-            return checkpoint
-        # The copy takes each tensor from the memo, and keeps the rest: ties, types, and a state dict's `_metadata`.
-        moved = {id(tensor): tensor.to(map_location) for tensor in adapter.made}
-        return copy.deepcopy(checkpoint, moved)
+        return read_alone(storage, dict.fromkeys(entries_of(storage)), map_location, self._verify)
 
     def remove_checkpoint(self, path: Path) -> None:
         """Remove a checkpoint, a link to one, or a file from before this plug-in; never another kind of folder."""
@@ -149,7 +134,62 @@ class CheckpointIO(plugins.CheckpointIO):
             log.warning("%s is not a zckpt checkpoint, so it was not removed.", path)
 
 
-def _register_with_lightning() -> None:
+def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint in which the class of OmegaConf's hyperparameters is text, as Lightning accepts too."""
+    register_with_lightning()  # a spawned rank has the plug-in without having made it
+    stored = dict(checkpoint)
+    for key in ("hparams_type", "datamodule_hparams_type"):
+        if isinstance(stored.get(key), type):
+            stored[key] = stored[key].__name__
+    return stored
+
+
+def step_of(checkpoint: dict[str, Any]) -> int | None:
+    """The step to record in the manifest."""
+    step = checkpoint.get("global_step")
+    return step if type(step) is int and step >= 0 else None
+
+
+@contextlib.contextmanager
+def explaining_hyperparameters() -> Iterator[None]:
+    """Add Lightning's remedy to the error for a hyperparameter that cannot be saved."""
+    try:
+        yield
+    except UnsupportedValueError as error:
+        if "hyper_parameters/" not in str(error):
+            raise
+        raise UnsupportedValueError(f"{error} Or leave it out with save_hyperparameters(ignore=[...]).") from error
+
+
+def entries_of(storage: Storage) -> dict[Any, Node]:
+    """The top-level entries of a checkpoint, as the manifest has them."""
+    register_with_lightning()
+    background.wait_until_idle()
+    if not storage.remote and os.path.isfile(storage.url):
+        raise UsageError(
+            f"{storage.url} is a file, and a zckpt checkpoint is a folder. If Lightning wrote it without zckpt, run "
+            "`zckpt convert SRC DST` on it first."
+        )
+    return entries(Source.open(storage).manifest.state) or {}
+
+
+def read_alone(storage: Storage, checkpoint: dict[str, Any], map_location: Any, verify: str) -> dict[str, Any]:
+    """Load the entries that `checkpoint` has keys for, in this process alone."""
+    if not isinstance(map_location, str | torch.device | None):
+        raise UsageError(f"map_location is {map_location!r:.80}. Pass a device, or None for the CPU.")
+    checkpoint.pop(PER_RANK, None)
+    others = [glob.escape(name_of((key,))) for key in entries_of(storage) if key not in checkpoint]
+    request = LoadRequest(path=storage, state=checkpoint, reshard=True, verify=verify, exclude=others)
+    adapter = _Collecting()
+    Load(Team(Solo()), adapter, request).run()
+    if map_location is None or torch.device(map_location).type == "cpu":
+        return checkpoint
+    # The copy takes each tensor from the memo, and keeps the rest: ties, types, and a state dict's `_metadata`.
+    moved = {id(tensor): tensor.to(map_location) for tensor in adapter.made}
+    return copy.deepcopy(checkpoint, moved)
+
+
+def register_with_lightning() -> None:
     """Make the plug-in and `AttributeDict` known for each Lightning package that is imported.
 
     `lightning` and `pytorch_lightning` are two copies of one library, and each checks for its own classes.

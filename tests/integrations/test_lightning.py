@@ -1,5 +1,7 @@
 """Real Trainers, saving and resuming through the plug-in."""
 
+import dataclasses
+import enum
 import os
 from argparse import Namespace
 
@@ -14,6 +16,7 @@ from tests.support.ranks import on_ranks
 lightning = pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
 
+from zckpt.integrations.lightning import load_from_checkpoint  # noqa: E402
 from zckpt.torch import CheckpointIO  # noqa: E402
 
 # The validation score by epoch. The best two are those of epochs 1 and 3, and two worse ones follow.
@@ -123,6 +126,59 @@ def test_a_model_is_rebuilt_from_its_hyperparameters(tmp_path):
     torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0, atol=0)
     with pytest.raises(IsADirectoryError):  # as the docs warn: this method never asks a plug-in
         type(model).load_from_checkpoint(tmp_path / "last.ckpt")
+
+
+class Kind(enum.Enum):
+    WIDE = "wide"
+
+
+@dataclasses.dataclass
+class Settings:
+    width: int
+    kind: Kind
+
+
+class Typed(lightning.LightningModule):
+    def __init__(self, settings: Settings, cfg=None, label="old"):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Linear(settings.width, 1)
+
+
+def save_with_the_plug_in(model, path):
+    trainer = lightning.Trainer(plugins=[CheckpointIO()], accelerator="cpu", logger=False)
+    trainer.strategy.connect(model)
+    trainer.save_checkpoint(path)
+
+
+def test_one_call_makes_a_module_with_the_classes_of_its_annotations(tmp_path):
+    saved = Typed(Settings(3, Kind.WIDE))
+    save_with_the_plug_in(saved, tmp_path / "c")
+    model = load_from_checkpoint(Typed, tmp_path / "c", label="new")
+    assert dict(model.hparams) == {"settings": Settings(3, Kind.WIDE), "cfg": None, "label": "new"}
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    assert load_from_checkpoint(Typed, tmp_path / "c", map_location="meta").net.weight.is_meta
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        load_from_checkpoint(Typed, tmp_path / "c", settings=Settings(4, Kind.WIDE))
+    with pytest.raises(zckpt.CheckpointError, match="subclass of LightningModule"):
+        load_from_checkpoint(tmp_path / "c", Typed)
+
+
+def test_a_config_among_the_arguments_comes_back_unless_it_would_call_a_resolver(tmp_path):
+    config = pytest.importorskip("omegaconf").DictConfig
+    save_with_the_plug_in(Typed(Settings(3, Kind.WIDE), config({"a": 1, "b": "${a}"})), tmp_path / "c")
+    assert load_from_checkpoint(Typed, tmp_path / "c").hparams.cfg.b == 1
+    save_with_the_plug_in(Typed(Settings(3, Kind.WIDE), config({"b": "${oc.decode:'1'}"})), tmp_path / "c")
+    with pytest.raises(zckpt.StateMismatchError, match="calls a resolver"):
+        load_from_checkpoint(Typed, tmp_path / "c")
+    assert load_from_checkpoint(Typed, tmp_path / "c", cfg=config({"b": 2})).hparams.cfg.b == 2
+
+
+def test_a_name_that_lightning_has_lost_is_named(tmp_path, monkeypatch):
+    save_with_the_plug_in(Typed(Settings(3, Kind.WIDE)), tmp_path / "c")
+    monkeypatch.delattr("lightning.pytorch.core.saving._load_state")
+    with pytest.raises(zckpt.CheckpointError, match="needs _load_state"):
+        load_from_checkpoint(Typed, tmp_path / "c")
 
 
 def test_fabric_saves_and_loads(tmp_path):

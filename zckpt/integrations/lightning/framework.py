@@ -1,0 +1,84 @@
+"""Lightning itself, and all of its names that zckpt needs and that it does not document."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from zckpt.errors import UsageError
+
+
+def _import_lightning() -> Any:
+    """`lightning.pytorch` and `pytorch_lightning` are two copies of one library. Take the one that is in use."""
+    names = ["lightning.pytorch", "pytorch_lightning"]
+    for name in sorted(names, key=lambda name: name not in sys.modules):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if error.name != name.partition(".")[0]:
+                raise
+    raise ModuleNotFoundError(
+        "zckpt.integrations.lightning needs Lightning. Install it with: pip install 'zckpt[lightning]'",
+        name="lightning",
+    )
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import ModelParallelStrategy as StockStrategy
+else:
+    StockStrategy = _import_lightning().strategies.ModelParallelStrategy
+
+__all__ = ["Position", "StockStrategy", "construct", "position_of", "take_loader_states"]
+
+_BASES = ("LightningModule", "LightningDataModule")
+
+
+def construct(cls: type, checkpoint: dict[str, Any], strict: bool | None, arguments: dict[str, Any]) -> Any:
+    """What `load_from_checkpoint` does once it has read the file."""
+    package = next(base.__module__ for base in cls.__mro__ if base.__name__ in _BASES).partition(".core.")[0]
+    load_state = getattr(importlib.import_module(f"{package}.core.saving"), "_load_state", None)
+    if load_state is None:
+        raise _gone("_load_state")
+    checkpoint, _ = importlib.import_module(f"{package}.utilities.migration").migrate_checkpoint(checkpoint)
+    return load_state(cls, checkpoint, strict=strict, **arguments)
+
+
+def take_loader_states(checkpoint: dict[str, Any]) -> list[Any]:
+    """Remove this rank's states of the training loaders from a checkpoint, and return them."""
+    if "loops" not in checkpoint:
+        return []
+    return list(_inside(checkpoint, "loops", "fit_loop", "state_dict").pop("combined_loader", []))
+
+
+class Position(NamedTuple):
+    """Where in training a checkpoint was saved."""
+
+    #: Of the next batch.
+    epoch: int
+    is_mid_epoch: bool
+    #: Whether a run that resumes here makes one data iterator more than an unbroken one.
+    has_spare_iterator: bool
+
+
+def position_of(checkpoint: dict[str, Any]) -> Position:
+    """From Lightning's counters, in which an epoch or a batch is started, then processed, and then completed."""
+    epochs = _inside(checkpoint, "loops", "fit_loop", "epoch_progress", "current")
+    batches = _inside(checkpoint, "loops", "fit_loop", "epoch_loop.batch_progress")
+    if not batches["is_last_batch"]:
+        return Position(epochs["processed"], is_mid_epoch=True, has_spare_iterator=True)
+    # From the validation that ends an epoch, Lightning enters that epoch once more, only to leave it.
+    is_batch_completed = batches["current"]["completed"] == batches["current"]["processed"]
+    is_validating = is_batch_completed and epochs["processed"] < epochs["started"]
+    return Position(epochs["started"], is_mid_epoch=False, has_spare_iterator=is_validating)
+
+
+def _inside(checkpoint: dict[str, Any], *keys: str) -> Any:
+    value = checkpoint
+    for key in keys:
+        if key not in value:
+            raise _gone(f"the checkpoint's entry {'/'.join(keys)}")
+        value = value[key]
+    return value
+
+
+def _gone(what: str) -> UsageError:
+    return UsageError(f"zckpt needs {what}, which this version of Lightning lacks. Install Lightning 2.6.")
