@@ -14,9 +14,9 @@ from tests.support import ranks
 from zckpt.integrations.transformers import CheckpointMixin, Trainer
 from zckpt.storage.local.commit import LocalAttempt
 
-ranks.CONTEXT.set_forkserver_preload(
-    [*ranks.PRELOAD, "transformers.trainer", "transformers.models.llama.modeling_llama"]
-)
+# Each rank would take seconds to import these.
+SLOW_IMPORTS = ["peft", "transformers.models.llama.modeling_llama", "zckpt.integrations.transformers.trainer"]
+ranks.CONTEXT.set_forkserver_preload([*ranks.PRELOAD, *SLOW_IMPORTS])
 
 EXAMPLES = 60
 

@@ -14,6 +14,7 @@ from tests.integrations.trainer.runs import (
     Watch,
     assert_same,
     die_while_saving,
+    examples,
     flip_a_bit,
     make,
     state_of,
@@ -22,6 +23,7 @@ from tests.integrations.trainer.runs import (
     weights,
 )
 from tests.support.ranks import Died, on_ranks, outcomes
+from zckpt.integrations.transformers import Trainer
 
 
 def train_and_die(rank, folder, setup):
@@ -122,3 +124,13 @@ def test_no_example_is_lost_or_repeated_when_the_global_batch_changes_with_the_r
     resumed = on_ranks(2, job, str(tmp_path / "checkpoint-6"))
     assert in_order(resumed) == unbroken[6 * 6 :]
     assert resumed[0][1:] == (6 + (2 * EXAMPLES - 6 * 6) // 4, 0)
+
+
+def test_a_trainer_on_one_rank_of_a_job_does_not_wait_for_the_others(tmp_path):
+    def job(rank):
+        if rank == 0:
+            args = transformers.TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True, report_to="none")
+            with pytest.warns(RuntimeWarning, match="fewer ranks than the job has"):
+                Trainer(tiny_model(), args, train_dataset=examples()).train()
+
+    on_ranks(2, job, group_timeout=20)

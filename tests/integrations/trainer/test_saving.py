@@ -248,9 +248,10 @@ def test_a_hook_that_is_gone_is_named(tmp_path, monkeypatch):
 
 
 def test_an_unsupported_setup_keeps_trainers_checkpoints_and_refuses_ours(tmp_path):
-    make(tmp_path / "ours", max_steps=2).train()
+    make(tmp_path, max_steps=2).train()
+    with pytest.warns(RuntimeWarning), pytest.raises(zckpt.CheckpointError, match="cannot resume from it"):
+        make(tmp_path, save_on_each_node=True).train(True)
     with pytest.warns(RuntimeWarning, match="with save_on_each_node"):
         make(tmp_path, max_steps=2, save_on_each_node=True).train()
     assert (tmp_path / "checkpoint-2" / "optimizer.pt").exists()
-    with pytest.warns(RuntimeWarning), pytest.raises(zckpt.CheckpointError, match="cannot resume from it"):
-        make(tmp_path / "ours", save_on_each_node=True).train(True)
+    assert not (tmp_path / "checkpoint-2" / "zckpt").exists()

@@ -4,6 +4,7 @@
 |---|---|
 | `model` | All of it; under PEFT, only what the base model cannot supply |
 | `optim`, `scheduler`, `scaler`, `rng` | Unless `save_only_model`. `scaler` only if there is one |
+| `engine` | Under DeepSpeed, in place of `model` and `optim`, which it has inside it |
 | `trainer_state` | The bytes of trainer_state.json, which has the step, the log and the callbacks' states |
 """
 
@@ -20,6 +21,7 @@ from zckpt.engine.results import warn
 from zckpt.format.names import name_of
 from zckpt.integrations.transformers.trainer import folders
 from zckpt.integrations.transformers.trainer.position import Batching
+from zckpt.torch.state.deepspeed.internals import is_engine
 from zckpt.torch.tensors.describe import is_dtensor
 
 STATE_COPY = "trainer_state"
@@ -28,7 +30,7 @@ _RUNNING_STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
 
 def state_to_save(trainer: transformers.Trainer, folder: Path, *, with_embeddings: bool) -> dict[str, Any]:
     """This rank's state, once Trainer has written trainer_state.json. `with_embeddings` matters only under PEFT."""
-    state = {"model": _model_to_save(trainer, with_embeddings)}
+    state = {_model_key(trainer): _model_to_save(trainer, with_embeddings)}
     if not trainer.args.save_only_model:
         state |= _training_objects(trainer)
         state["rng"] = zckpt.RngState()
@@ -56,35 +58,55 @@ def saved_batching(folder: Path) -> Batching | None:
 def load_training(trainer: transformers.Trainer, folder: Path) -> None:
     """Load the model, the optimizer, the scheduler and the scaler: all of them, or after an error none."""
     checkpoint = zckpt.open(folders.checkpoint_in(folder))
-    objects = _training_objects(trainer)
-    saved = {name: value for name, value in objects.items() if name in checkpoint.metadata["entries"]}
-    _load(folder, {"model": _model_to_load(trainer, checkpoint), **saved})
-    if "optim" not in saved:
+    entries = set(checkpoint.metadata["entries"])
+    if entries.isdisjoint(["optim", "engine"]):
+        load_model(trainer, folder)
         warn(f"{folder} was saved with save_only_model, so the optimizer and the learning rate schedule start anew.")
-    elif "scaler" in objects and "scaler" not in saved:
-        warn(f"{folder} was saved without a gradient scaler, so that starts anew.")
+        return
+    objects = _training_objects(trainer)
+    unsaved = [name for name in objects if name not in entries | {"optim"}]
+    state = {_model_key(trainer): _model_to_load(trainer, checkpoint)}
+    state |= {name: value for name, value in objects.items() if name not in unsaved}
+    _load(checkpoint, state)
+    for name in unsaved:
+        warn(f"{folder} has no {name} of this kind, so that starts anew.")
 
 
 def load_model(trainer: transformers.Trainer, folder: Path) -> None:
     """Load the weights alone."""
     checkpoint = zckpt.open(folders.checkpoint_in(folder))
-    _load(folder, {"model": _model_to_load(trainer, checkpoint)})
+    state = {_model_key(trainer): _model_to_load(trainer, checkpoint)}
+    _load(checkpoint, state, include="engine/model" if "engine" in state else None)
 
 
 def load_rng(folder: Path) -> None:
     """Give each rank its random numbers back. On another number of ranks they stay as they were seeded."""
-    if "rng" in zckpt.open(folders.checkpoint_in(folder)).metadata["entries"]:
-        _load(folder, {"rng": zckpt.RngState()})
+    checkpoint = zckpt.open(folders.checkpoint_in(folder))
+    if "rng" in checkpoint.metadata["entries"]:
+        _load(checkpoint, {"rng": zckpt.RngState()})
 
 
-def _load(folder: Path, state: dict[str, Any]) -> None:
-    report = zckpt.load(folders.checkpoint_in(folder), state, reshard=True, cast=True)
+def _load(checkpoint: zckpt.Checkpoint, state: dict[str, Any], include: str | None = None) -> None:
+    rename = None
+    if "engine" in checkpoint.metadata["entries"]:  # the other way round, zckpt finds the engine by itself
+        rename = {f"engine/{name}": name for name in ("model", "optim") if name in state}
+    report = zckpt.load(checkpoint.path, state, reshard=True, cast=True, include=include, rename=rename)
     if report.cast:
-        warn(f"{len(report.cast)} tensors of {folder}, such as {report.cast[0]}, were cast to this model's dtype.")
+        warn(f"{len(report.cast)} tensors of {report.path}, such as {report.cast[0]}, were cast to this run's dtype.")
+
+
+def _model_key(trainer: transformers.Trainer) -> str:
+    return "engine" if is_engine(trainer.model_wrapped) else "model"
 
 
 def _training_objects(trainer: transformers.Trainer) -> dict[str, Any]:
+    """What is saved beside the model or the engine."""
+    model: Any = trainer.model_wrapped
     objects = {"optim": trainer.optimizer, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
+    if is_engine(model):
+        del objects["optim"]
+        if model.lr_scheduler is not None:
+            del objects["scheduler"]
     return {name: value for name, value in objects.items() if value is not None}
 
 

@@ -24,6 +24,7 @@ _STEP = re.compile(r"checkpoint-([0-9]+)")
 _STOCK_FILES = re.compile(
     r"(adapter_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
     r"|pytorch_model.*|optimizer(\.pt|\.bin|_[0-9]+)|scheduler\.pt|scaler\.pt|rng_state(_[0-9]+)?\.pth"
+    r"|global_step[0-9]+|latest"  # DeepSpeed's
 )
 
 
@@ -83,6 +84,12 @@ def prepare(folder: Path) -> None:
             locate(path, None).remove()
         else:
             path.unlink()
+
+
+def disown(folder: Path) -> None:
+    """Once Trainer itself has saved into a step, remove what an earlier run of ours left, which would be preferred."""
+    if checkpoint_in(folder).exists():
+        locate(checkpoint_in(folder), None).remove()
 
 
 def set_aside(folder: Path) -> None:

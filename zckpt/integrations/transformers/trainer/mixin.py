@@ -7,7 +7,7 @@ model and the callbacks. Its heavy parts are switched off meanwhile, and zckpt's
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ class CheckpointMixin(transformers.Trainer):
     __course: Course | None = None
     #: Whether Trainer's `_save_checkpoint` is running with its heavy parts switched off.
     __is_keeping_books = False
-    __has_warned_of_callbacks = False
+    __warnings: tuple[str, ...] = ()
 
     @functools.cached_property
     def _zckpt_saver(self) -> Saver:
@@ -53,7 +53,7 @@ class CheckpointMixin(transformers.Trainer):
         hooks.require_hooks()
         setup = setups.unsupported_setup(self)
         if setup is not None:
-            warn(f"zckpt does not save a Trainer with {setup}, so this run has Trainer's own checkpoints.")
+            self.__warn_of_fallback(setup)
             resuming.refuse_our_step(resume_from_checkpoint, self.__run, setup)
             return super().train(resume_from_checkpoint, *args, **kwargs)
         hooks.warn_of_hidden_overrides(type(self), CheckpointMixin)
@@ -71,13 +71,26 @@ class CheckpointMixin(transformers.Trainer):
     def __run(self) -> Path:
         return Path(self.args.output_dir or "")
 
+    def __warn_of_fallback(self, setup: str) -> None:
+        self.__warn_once(f"zckpt does not save a Trainer with {setup}, so this run has Trainer's own checkpoints.")
+
+    def __warn_once(self, text: str) -> None:
+        if text not in self.__warnings:
+            self.__warnings += (text,)
+            warn(text)
+
     # Saving
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        if setups.unsupported_setup(self):
-            super()._save_checkpoint(model, trial)
-            return
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        setup = setups.unsupported_setup(self) or setups.unsupported_engine(self)
+        if setup is not None:
+            self.__warn_of_fallback(setup)
+            self._zckpt_saver.wait()
+            super()._save_checkpoint(model, trial)
+            if self.args.should_save:
+                folders.disown(folder)
+            return
         pushes = setups.pushes_checkpoints(self.args)
         self._zckpt_saver.prepare(folder)
         if pushes or self.export_checkpoints:
@@ -87,8 +100,7 @@ class CheckpointMixin(transformers.Trainer):
         with self.__keeping_books():
             super()._save_checkpoint(model, trial)
         self._zckpt_saver.start(self, folder, self.__course.batching if self.__course else None)
-        # A save after SIGTERM also sets `should_training_stop`, and counts as done when this returns.
-        if pushes or self.control.should_training_stop or not self.__may_go_on():
+        if pushes or not self.__may_go_on():
             self._zckpt_saver.wait()
         if pushes:
             self._push_from_checkpoint(str(folder))
@@ -96,23 +108,22 @@ class CheckpointMixin(transformers.Trainer):
     @contextlib.contextmanager
     def __keeping_books(self) -> Iterator[None]:
         """Rotation and the upload must wait for the commit. Trainer has no method for the first to replace."""
-        args = self.args
-        before = args.save_total_limit, args.push_to_hub
-        args.save_total_limit, args.push_to_hub = None, False
         self.__is_keeping_books = True
         try:
-            yield
+            with _changed(self.args, save_total_limit=None, push_to_hub=False):
+                yield
         finally:
             self.__is_keeping_books = False
-            args.save_total_limit, args.push_to_hub = before
 
     def __may_go_on(self) -> bool:
+        # A save after SIGTERM also sets `should_training_stop`, and counts as done when it returns.
+        if self.control.should_training_stop or not self.is_in_train:
+            return False
         if self.background_saves is not None:
             return self.background_saves
         readers = setups.callbacks_that_may_read(self)
-        if readers and not self.__has_warned_of_callbacks:
-            self.__has_warned_of_callbacks = True
-            warn(
+        if readers:
+            self.__warn_once(
                 f"Training waits for each checkpoint, because on_save of {', '.join(readers)} may read it. If it does "
                 "not, set trainer.background_saves = True. If it does, False avoids this warning."
             )
@@ -157,10 +168,21 @@ class CheckpointMixin(transformers.Trainer):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        # Trainer finds none of its files in a step of ours. A subclass may find its own.
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if self.__resumed is not None:
-            contents.load_training(self, self.__resumed)
+        if self.__resumed is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        contents.load_training(self, self.__resumed)
+        # A subclass may have files of its own. Trainer finds none, and minds that only under DeepSpeed.
+        with _changed(self, is_deepspeed_enabled=False):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        prepare: Callable[..., Any] = super()._prepare_for_training
+        if self.__resumed is None or not self.is_deepspeed_enabled:
+            return prepare(max_steps, train_dataloader, resume_from_checkpoint)
+        prepared = prepare(max_steps, train_dataloader, None)  # or it would ask DeepSpeed to load
+        self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        return prepared
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self.__resumed is None:
@@ -209,6 +231,17 @@ class CheckpointMixin(transformers.Trainer):
         if self.__course is None or self.__course.start is None:
             return start
         return self.__course.start
+
+
+@contextlib.contextmanager
+def _changed(owner: object, **values: object) -> Iterator[None]:
+    """Set attributes for the time of a block."""
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
 
 
 class Trainer(CheckpointMixin):

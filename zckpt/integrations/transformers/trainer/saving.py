@@ -23,7 +23,7 @@ def all_ranks() -> Team:
 
 
 class Saver:
-    """Saves the steps of one call of `train`, one at a time."""
+    """Saves a Trainer's steps, one at a time."""
 
     def __init__(self) -> None:
         self._pending: Future[SaveResult] | None = None
@@ -58,7 +58,8 @@ class Saver:
             pending.result()
 
     def finish(self) -> None:
-        """Wait, and free the memory of the state's copy."""
+        """At the end of training: wait, and free the memory of the state's copy."""
+        self._with_embeddings = None
         self.wait()
         background.release_memory()
 

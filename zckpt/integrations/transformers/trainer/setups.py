@@ -2,25 +2,43 @@
 
 import os
 
+import torch.distributed as dist
 import transformers
 from transformers.utils.import_utils import ENV_VARS_TRUE_VALUES, is_sagemaker_mp_enabled
+
+from zckpt.integrations.transformers.trainer.contents import has_adapters
+from zckpt.runtime import current_runtime
+from zckpt.torch.state.deepspeed.holder import why_not_whole
 
 
 def unsupported_setup(trainer: transformers.Trainer) -> str | None:
     """The name of a set-up under which Trainer keeps its own checkpoints, if this is one."""
     accelerator, args = trainer.accelerator, trainer.args
     setups = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
+        # An engine is saved whole.
+        "DeepSpeed and PEFT": trainer.is_deepspeed_enabled and has_adapters(trainer.model),
+        "DeepSpeed and save_only_model": trainer.is_deepspeed_enabled and args.save_only_model,
         "FSDP1": trainer.is_fsdp_enabled and not accelerator.is_fsdp2,
         "Megatron-LM": accelerator.distributed_type == "MEGATRON_LM",
         "SageMaker's model parallelism": is_sagemaker_mp_enabled(),
         "a model that from_pretrained has distributed": trainer.is_distributed_loading_by_transformers,
+        "fewer ranks than the job has": dist.is_initialized() and dist.get_world_size() != args.world_size,
         # zckpt needs one folder that all ranks see.
         "save_on_each_node": args.save_on_each_node,
         # zckpt saves the random numbers of no other device, and Trainer none of MPS.
         f"the device {args.device.type}": args.device.type not in ("cpu", "cuda", "mps"),
     }
     return next((name for name, applies in setups.items() if applies), None)
+
+
+def unsupported_engine(trainer: transformers.Trainer) -> str | None:
+    """The same for what shows only in a running DeepSpeed engine."""
+    if not trainer.is_deepspeed_enabled:
+        return None
+    feature = why_not_whole(trainer.model_wrapped, current_runtime().adapter(trainer.args.world_size))
+    if feature is None:
+        return None
+    return f"DeepSpeed and {feature}"
 
 
 def callbacks_that_may_read(trainer: transformers.Trainer) -> list[str]:
