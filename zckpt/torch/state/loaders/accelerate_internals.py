@@ -103,13 +103,18 @@ def mark_iterator_used(base: Any) -> None:
         base._initial_iter_for_state_dict = False
 
 
+def as_finished(state: dict[str, Any]) -> dict[str, Any]:
+    """torchdata's state, marked so that the next pass begins anew."""
+    return state | {"_iterator_finished": True}
+
+
 def running_pass(loader: Any) -> Any:
     """The generator of a pass that a loop is in the middle of; None if there is none. This searches the heap."""
     codes = [vars(cls)["__iter__"].__code__ for cls in type(loader).__mro__ if _has_own_iter(cls)]
-    for one in gc.get_referrers(loader):
-        if isinstance(one, types.GeneratorType) and one.gi_code in codes and one.gi_suspended:
-            return one
-    return None
+    generators = [one for one in gc.get_referrers(loader) if isinstance(one, types.GeneratorType)]
+    passes = [one for one in generators if one.gi_code in codes and one.gi_suspended]
+    # A script may still hold an iterator through which it looked at a first batch.
+    return max(passes, key=lambda one: batches_taken(loader, one), default=None)
 
 
 def _has_own_iter(cls: Any) -> bool:

@@ -18,13 +18,13 @@ from zckpt.format.values import Node, entries, tag_of
 from zckpt.torch import internals
 from zckpt.torch.state.loaders import sampler as samplers
 from zckpt.torch.state.loaders.sampler import Position
-from zckpt.torch.state.loaders.stateful import GENERATORS, POSITION, LoaderHolder, sampler_of
+from zckpt.torch.state.loaders.stateful import GENERATORS, POSITION, LoaderHolder, require_in_order, sampler_of
 
 _RANK = "rank"
 
 
 class ElasticLoaderHolder(LoaderHolder):
-    """See the module."""
+    """Saves one position for all ranks, and beside it each rank's own state."""
 
     is_per_rank = False
 
@@ -44,8 +44,7 @@ class ElasticLoaderHolder(LoaderHolder):
                 "its batch_sampler hides how many samples of the ElasticSampler were used. Pass sampler= and "
                 "batch_size= to the loader instead."
             )
-        if loader.num_workers and not getattr(loader, "in_order", True):
-            raise UnsupportedValueError("with in_order=False, a loader has no position. Leave that option out.")
+        require_in_order(loader)
 
     def _position_in(self, state: dict[str, Any]) -> Position | None:
         """None before a pass, and after its end."""

@@ -13,7 +13,14 @@ from zckpt.format.values import Node, entries
 from zckpt.torch.state.loaders import accelerate_internals
 from zckpt.torch.state.loaders.order import innermost
 from zckpt.torch.state.loaders.sampler import ElasticSampler
-from zckpt.torch.state.loaders.stateful import GENERATORS, PROGRESS, LoaderHolder, set_generator, state_of
+from zckpt.torch.state.loaders.stateful import (
+    GENERATORS,
+    PROGRESS,
+    LoaderHolder,
+    require_in_order,
+    set_generator,
+    state_of,
+)
 from zckpt.torch.state.loaders.tracking import Progress, Tracker, generators_of
 
 _REMEDY = "To prevent this, give the state to CheckpointManager.restore, a load or a save before the first epoch."
@@ -45,8 +52,7 @@ class PreparedLoaderHolder(LoaderHolder):
                 "both Accelerate and the loader's ElasticSampler split the data among the ranks, so most samples are "
                 "never used. Do not prepare that loader."
             )
-        if base.num_workers and not getattr(base, "in_order", True):
-            raise UnsupportedValueError("with in_order=False, a loader has no position. Leave that option out.")
+        require_in_order(base)
         return Tracker.of(self.owner, self._adapter)
 
     def _sampler(self) -> Any:

@@ -10,6 +10,7 @@ from zckpt.engine.load.match.finish import Finish, filling
 from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
 from zckpt.engine.load.match.saved import saved_kind
 from zckpt.engine.state.adapter import Adapter
+from zckpt.errors import UnsupportedValueError
 from zckpt.format.values import Node, entries
 from zckpt.torch import internals
 
@@ -71,6 +72,12 @@ def sampler_of(loader: Any) -> Any:
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 
+def require_in_order(loader: Any) -> None:
+    """Refuse a loader whose workers may overtake one another."""
+    if loader.num_workers and not getattr(loader, "in_order", True):
+        raise UnsupportedValueError("with in_order=False, a loader has no position. Leave that option out.")
+
+
 def state_of(generator: torch.Generator) -> bytes:
     """A generator's state, as a plain value."""
     return generator.get_state().numpy().tobytes()
@@ -82,7 +89,12 @@ def set_generator(generator: torch.Generator, state: bytes) -> None:
 
 
 def _generators(loader: Any) -> dict[str, torch.Generator]:
-    owners = {"loader": loader, "sampler": sampler_of(loader)}
+    return generators_in(loader, sampler_of(loader))
+
+
+def generators_in(loader: Any, sampler: Any) -> dict[str, torch.Generator]:
+    """The generators that a loader and its sampler have of their own, by name."""
+    owners = {"loader": loader, "sampler": sampler}
     found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
     return {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
 

@@ -7,6 +7,7 @@ the first and the last: reading those leaves Accelerate's own look-ahead and pad
 import contextlib
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ from torch.utils.data import IterableDataset
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.holders import has_state_dict
 from zckpt.torch.state.loaders import accelerate_internals
-from zckpt.torch.state.loaders.order import NotingSampler, Order, generator_of, innermost
+from zckpt.torch.state.loaders.order import NotingSampler, Order, innermost
 from zckpt.torch.state.loaders.recovery import recover_order
-from zckpt.torch.state.loaders.stateful import undoing_draws
+from zckpt.torch.state.loaders.stateful import generators_in, undoing_draws
 
 _TRACKER = "_zckpt_tracker"
 
@@ -63,10 +64,14 @@ class Tracker:
         """The loader's tracker, which is put in if it has none."""
         if _TRACKER not in vars(loader):
             vars(loader)[_TRACKER] = Tracker(loader, adapter)
-            cls: Any = type(loader)
+        cls: Any = type(loader)
+        if cls.__module__ != __name__:  # also in a copy, which has Accelerate's class again
             accelerate_internals.set_real_class(loader, _tracked(cls))
         tracker: Tracker = vars(loader)[_TRACKER]
         return tracker
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": _nothing}
 
     def progress(self, loader: Any) -> Progress:
         """Where the loader is now."""
@@ -91,7 +96,10 @@ class Tracker:
         if running is None or not running.gi_suspended:
             return 0 if loader.end_of_dataloader else accelerate_internals.batches_before_break(loader)
         self._running = weakref.ref(running)
-        return accelerate_internals.batches_taken(loader, running)
+        taken = accelerate_internals.batches_taken(loader, running)
+        if loader.end_of_dataloader and operator.length_hint(loader, taken) != taken:
+            return 0  # another pass has ended since, so this one was abandoned
+        return taken
 
     def run_pass(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
         """Hand out the batches of Accelerate's own `__iter__`, from the pending position if there is one."""
@@ -100,43 +108,43 @@ class Tracker:
         self._epoch, self._taken = loader.iteration, 0
         if not accelerate_internals.has_unused_iterator(loader.base_dataloader):
             self._sampler.order = None
-        ahead: list[Any] = []
+        rest: Iterator[Any] = batches
         if saved is not None and saved.taken and saved.epoch == loader.iteration:
-            ahead, self._taken = self._catch_up(loader, batches, saved), saved.taken
+            rest, self._taken = self._catch_up(loader, batches, saved), saved.taken
         elif saved is not None:
             self._begin_anew(loader, saved)
-        for batch in itertools.chain(_emptying(ahead), batches):
+        for batch in rest:
             if self._taken == 0 and self._sampler.order is None:  # while the sampler still has it
                 self._sampler.order = recover_order(loader, batches)
             self._taken += 1
             yield batch
         self._taken = 0
 
-    def _catch_up(self, loader: Any, batches: Iterator[Any], saved: Progress) -> list[Any]:
-        """Bring a new pass to the saved position. The result holds any batch that was read beyond it."""
+    def _catch_up(self, loader: Any, batches: Iterator[Any], saved: Progress) -> Iterator[Any]:
+        """Bring a new pass to the saved position, and return the rest of it."""
         base, taken = loader.base_dataloader, saved.taken or 0
         order = saved.order or [{}, {}]
         if saved.inner_state is not None and not saved.is_complete:
             base.load_state_dict(saved.inner_state)
             with self._sampler.replaying(order, range(0)), self._adapter.rng_preserved():
-                return list(itertools.islice(batches, 1))
+                return itertools.chain(list(itertools.islice(batches, 1)), batches)
         if saved.inner_state is not None:
             self._begin_anew(loader, saved)
-            batches.close()  # type: ignore[attr-defined]
             loader.iteration += 1
-            return []
+            return iter(())
         can_skip = not isinstance(base.dataset, IterableDataset) and not loader.skip_batches
-        skipped, width = max(0, taken - 2) * can_skip, accelerate_internals.batches_per_step(loader)
+        skipped = max(0, taken - 2) if can_skip else 0
+        width = accelerate_internals.batches_per_step(loader)
         with self._sampler.replaying(order, range(width, width * (1 + skipped))), self._undoing_draws(loader):
             for _ in itertools.islice(batches, taken - skipped):
                 pass
-        return []
+        return batches
 
     def _begin_anew(self, loader: Any, saved: Progress) -> None:
         """Leave the inner loader as it was between two passes."""
         base = loader.base_dataloader
         if saved.inner_state is not None:
-            base.load_state_dict(saved.inner_state | {"_iterator_finished": True})
+            base.load_state_dict(accelerate_internals.as_finished(saved.inner_state))
             with self._undoing_draws(loader):
                 base.state_dict()  # starts it, which gives the dataset its state
             accelerate_internals.mark_iterator_used(base)
@@ -157,14 +165,7 @@ def keeps_inner_state(loader: Any) -> bool:
 def generators_of(loader: Any) -> dict[str, torch.Generator]:
     """The generators of a prepared loader and of its sampler, by name."""
     base = loader.base_dataloader
-    owners = {"loader": base, "sampler": innermost(accelerate_internals.index_sampler(base))[1]}
-    found = {name: generator_of(owner) for name, owner in owners.items()}
-    return {name: generator for name, generator in found.items() if generator is not None}
-
-
-def _emptying(items: list[Any]) -> Iterator[Any]:
-    while items:
-        yield items.pop(0)
+    return generators_in(base, innermost(accelerate_internals.index_sampler(base))[1])
 
 
 def _nothing() -> None:
