@@ -257,8 +257,10 @@ def check_earlier_programs(folder):
     zckpt.save(folder / "alone", {"model": engine})
     zckpt.load(folder / "alone", {"model": module})
     assert_same(module.state_dict(), {name: value.bfloat16() for name, value in weights_of(engine).items()})
-    with pytest.raises(zckpt.CheckpointError, match="named without"):
-        zckpt.load(folder / "alone", {"model": engine}, exclude="model/module.gain")
+    other = engine_for(2, "bfloat16", seed=1)
+    before = weights_of(other)
+    zckpt.load(folder / "alone", {"model": other}, include="model/module", exclude="model/module.gain")
+    assert_same(weights_of(other), weights_of(engine) | {"gain": before["gain"]})
 
 
 def check_unsupported_engines(folder):

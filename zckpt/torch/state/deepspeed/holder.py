@@ -22,12 +22,12 @@ from zckpt.engine.load.placing import WholeJob
 from zckpt.engine.results import warn
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.holders import Holder
-from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import Keys
 from zckpt.format.values import Node, entries
 from zckpt.torch.state.deepspeed import internals
 from zckpt.torch.state.deepspeed.parts import Parts
-from zckpt.torch.state.deepspeed.saved import ENGINE_CLASS
+from zckpt.torch.state.deepspeed.saved import ENGINE_CLASS, follow_module_patterns
 from zckpt.torch.state.modules.holder import ModuleHolder
 
 _OPTIONAL = ("loss_scaler", "grad_scaler", *internals.COUNTERS)
@@ -98,10 +98,12 @@ class EngineHolder(MatchingHolder, WholeJob):
         names_engine = any(str(name).startswith("module.") for name in saved)
         if parts.unsupported is not None or (names_engine and not parts.has_shards):
             return self._as_module.match(matcher, node, place)
-        _require_current_names(matcher, place)
         internals.require_refresh(self.owner)
         if is_whole:
+            follow_module_patterns(matcher.selection, place.name, place.child("model").name)
             return self._match_parts(matcher, parts.by_name(), saved, place.under(Rule.STATE_DECIDES))
+        if not any(str(name).startswith("module.") for name in parts.model.known_keys()):
+            follow_module_patterns(matcher.selection, place.name, place.name)
         if place.keys == ("model",) and matcher.saved.at(("global_steps",)) is not None and self.owner.optimizer:
             matcher.findings.warnings.append(
                 "The DeepSpeed engine is called 'model', and so gets only the saved 'model', without the optimizer or "
@@ -134,14 +136,3 @@ def _refusal(feature: str) -> UnsupportedValueError:
     return UnsupportedValueError(
         f"zckpt neither saves nor loads the whole state of a DeepSpeed engine with {feature}. {_OWN_CHECKPOINTS}."
     )
-
-
-def _require_current_names(matcher: Matching, place: Place) -> None:
-    """A pattern that goes through the engine's child `module` would match nothing, and so exclude nothing."""
-    prefix = place.child("module.").name
-    for text in matcher.selection.exclude.texts:
-        if text.startswith(prefix):
-            raise UsageError(
-                f"exclude has {text!r}, but a DeepSpeed engine's weights are named without 'module.'. In a saved "
-                f"engine they lie below {place.child('model').name!r}."
-            )

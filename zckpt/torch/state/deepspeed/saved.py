@@ -1,9 +1,9 @@
-"""Recognise a saved engine, also for a state that has only a plain module in its place."""
+"""For programs that take an engine for a module whose one child is called `module`, as torch does."""
 
 import glob
 
 from zckpt.engine.load.match.matching import Matching, Place
-from zckpt.engine.load.selection import Patterns
+from zckpt.engine.load.selection import Patterns, Selection
 from zckpt.format.values import Node, class_of, entries
 
 #: The label of a saved engine.
@@ -22,3 +22,21 @@ def weights_for_module(matcher: Matching, node: Node, place: Place) -> Node:
     selection.cast = Patterns("cast", [*selection.cast.texts, glob.escape(place.name)])
     matcher.findings.unasked += [place.child(key).name for key in parts if key != "model"]
     return parts["model"]
+
+
+def follow_module_patterns(selection: Selection, engine_name: str, model_name: str) -> None:
+    """Make a pattern such as "engine/module.head" mean that entry of the engine's model, which is at `model_name`."""
+    child = f"{engine_name}/module"
+
+    def followed(text: str) -> str:
+        if text == child:
+            return model_name
+        if text.startswith(f"{child}."):
+            return f"{model_name}/{text.removeprefix(f'{child}.')}"
+        return text
+
+    for option in ("include", "exclude", "cast", "pad"):
+        old: Patterns = getattr(selection, option)
+        new = Patterns(option, map(followed, old.texts))
+        new.used = old.used
+        setattr(selection, option, new)
