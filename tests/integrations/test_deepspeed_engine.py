@@ -1,5 +1,6 @@
 """A live DeepSpeed engine as a value of the state. Importing DeepSpeed is slow, so each job makes many checks."""
 
+import contextlib
 import os
 import signal
 
@@ -249,7 +250,8 @@ def check_earlier_programs(folder):
     assert_same(*(jobs.state_of_plain(one.module, one.optimizer) for one in (engine, other)))
     for stage in (0, 3):
         other = engine_for(stage, seed=1)
-        zckpt.load(folder / "apart", {"model": other})
+        with pytest.warns(RuntimeWarning, match="gets no optimizer state") if stage else contextlib.nullcontext():
+            zckpt.load(folder / "apart", {"model": other})
         assert_same(weights_of(other), weights_of(engine))
 
     engine, module = engine_for(2, "bfloat16"), Net(1).bfloat16()

@@ -102,6 +102,14 @@ class EngineHolder(MatchingHolder, WholeJob):
         if is_whole:
             follow_module_patterns(matcher.selection, place.name, place.child("model").name)
             return self._match_parts(matcher, parts.by_name(), saved, place.under(Rule.STATE_DECIDES))
+        if names_engine and self.owner.optimizer and matcher.selection.takes(place.child("optim").name):
+            matcher.findings.warnings.append(
+                f"{place.name!r} was saved as a module, so the DeepSpeed engine gets no optimizer state."
+            )
+        return self._match_weights(matcher, parts, node, place)
+
+    def _match_weights(self, matcher: Matching, parts: Parts, node: Node, place: Place) -> Finish:
+        """The node is a module's. The engine's other parts stay as they are."""
         if not any(str(name).startswith("module.") for name in parts.model.known_keys()):
             follow_module_patterns(matcher.selection, place.name, place.name)
         if place.keys == ("model",) and matcher.saved.at(("global_steps",)) is not None and self.owner.optimizer:
