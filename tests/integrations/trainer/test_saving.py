@@ -63,6 +63,12 @@ def test_training_goes_on_during_a_save_and_the_step_before_stays_until_the_comm
     assert trainer.args.save_total_limit == 1
 
 
+def test_a_growing_log_leaves_the_tensors_as_they_are_so_that_the_plan_is_reused(tmp_path):
+    make(tmp_path, max_steps=4).train()
+    first, second = (zckpt.open(tmp_path / f"checkpoint-{step}" / "zckpt") for step in (2, 4))
+    assert [first[name].shape for name in first] == [second[name].shape for name in second]
+
+
 @pytest.mark.parametrize("failing", [4, 6])
 def test_a_failed_save_is_raised_and_removes_nothing(tmp_path, monkeypatch, failing):
     before_commit(monkeypatch, failing, no_space)

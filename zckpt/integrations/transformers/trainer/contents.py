@@ -5,14 +5,13 @@
 | `model` | All of it; under PEFT, only what the base model cannot supply |
 | `optim`, `scheduler`, `scaler`, `rng` | Unless `save_only_model`. `scaler` only if there is one |
 | `engine` | Under DeepSpeed, in place of `model` and `optim`, which it has inside it |
-| `trainer_state` | The bytes of trainer_state.json, which has the step, the log and the callbacks' states |
+| `trainer_state` | The text of trainer_state.json, which has the step, the log and the callbacks' states |
 """
 
 import dataclasses
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
@@ -35,7 +34,8 @@ def state_to_save(trainer: transformers.Trainer, folder: Path, *, with_embedding
         state |= _training_objects(trainer)
         state["rng"] = zckpt.RngState()
     if trainer.args.should_save:
-        state[STATE_COPY] = np.fromfile(folder / folders.TRAINER_STATE, np.uint8)
+        # Not an array: one that grows would make each save plan anew, and each replica copy all of the state.
+        state[STATE_COPY] = (folder / folders.TRAINER_STATE).read_bytes().decode()
     return state
 
 

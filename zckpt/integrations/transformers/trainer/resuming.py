@@ -7,8 +7,6 @@ otherwise later. So where there is a choice, a step is verified before Trainer h
 import functools
 from pathlib import Path
 
-import numpy as np
-
 import zckpt
 from zckpt.engine.chunks.fetch import fetch, whole_chunk
 from zckpt.engine.chunks.source import Source
@@ -125,7 +123,7 @@ def _is_ours_and_finished(folder: Path) -> bool:
 def _mend_trainer_state(folder: Path) -> list[str]:
     """Compare the file with the checkpoint's copy, which alone is durable and has a digest. Returns warnings."""
     path = folder / folders.TRAINER_STATE
-    saved = np.asarray(zckpt.open(folders.checkpoint_in(folder))[STATE_COPY]).tobytes()
+    saved = zckpt.open(folders.checkpoint_in(folder)).state[STATE_COPY].encode()
     found = folders.read_trainer_state(folder)
     if found is None:
         path.write_bytes(saved)
