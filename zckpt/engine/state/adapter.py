@@ -32,6 +32,9 @@ class Adapter:
     def scan(self, value: Any, keys: Keys) -> None:
         """Look through a container before its members are described one by one."""
 
+    def follow(self, state: Any) -> None:
+        """Hear of a state that is about to be trained from scratch, and saved later."""
+
     def tensor(self, value: Any, name: str) -> Tensor | None:
         """The description of a tensor; None for any other value. `name` is for errors."""
         if isinstance(value, Tensor):

@@ -23,7 +23,7 @@ from zckpt.format.registry import BY_TYPE
 from zckpt.torch import internals
 from zckpt.torch.state.backup import ObjectBackup
 from zckpt.torch.state.deepspeed.holder import engine_or_module
-from zckpt.torch.state.loader import LoaderHolder
+from zckpt.torch.state.loaders import follow_loaders, loader_holder
 from zckpt.torch.state.modules.holder import ModuleHolder
 from zckpt.torch.state.modules.meta import MetaTensors
 from zckpt.torch.state.objects import ObjectHolder
@@ -80,6 +80,9 @@ class TorchAdapter(Adapter):
             self.scan(value.value, keys)
         else:
             self.scan(registered_contents(value), keys)
+
+    def follow(self, state: Any) -> None:
+        follow_loaders(state, self)
 
     def _note_loose_parameter(self, value: torch.Tensor | Shard | FlatShard, keys: Keys) -> None:
         if not keys:
@@ -152,8 +155,8 @@ class TorchAdapter(Adapter):
             return SubclassHolder(value)
         if isinstance(value, torch.Generator):
             return Accessors(value.get_state, value.set_state)
-        if isinstance(value, internals.loaded("torchdata.stateful_dataloader", "StatefulDataLoader")):
-            return LoaderHolder(value, self)
+        if (loader := loader_holder(value, self)) is not None:
+            return loader
         if has_state_dict(value):
             return ObjectHolder(value, self._group_origins, self._master_keeper)
         return super().holder(value)
