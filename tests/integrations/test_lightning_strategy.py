@@ -54,6 +54,19 @@ class Model(pl.LightningModule):
         return [optim], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optim, 0.9), "interval": "step"}]
 
 
+class OneCycle(Model):
+    """Has Lightning start the loader before it loads a checkpoint."""
+
+    def configure_optimizers(self):
+        optim = torch.optim.AdamW(self.parameters(), foreach=False)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optim, 0.1, total_steps=self.trainer.estimated_stepping_batches)
+        return [optim], [{"scheduler": schedule, "interval": "step"}]
+
+
+def with_persistent_workers(data, batch_size):
+    return DataLoader(data, batch_size, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+
+
 def on_batch(action):
     return pl.callbacks.LambdaCallback(on_train_batch_start=lambda trainer, *_: action(trainer))
 
@@ -152,6 +165,8 @@ def resumes_exactly_from_everywhere(folder):
         ({"loader": StatefulDataLoader, "val_check_interval": 2}, [*everywhere, "validated-step=6"]),
         ({"loader": StatefulDataLoader, "tensor": 2, "limit_train_batches": 4}, everywhere),
         ({"loader": DataLoader}, everywhere[1:]),
+        ({"loader": StatefulDataLoader, "model": OneCycle}, ["step=6", "ended-step=4"]),
+        ({"loader": with_persistent_workers, "max_epochs": 2}, ["ended-step=4"]),
     ]
     for number, (options, names) in enumerate(cases):
         own = folder / str(number)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 else:
     StockStrategy = _import_lightning().strategies.ModelParallelStrategy
 
-__all__ = ["Position", "StockStrategy", "construct", "position_of", "take_loader_states"]
+__all__ = ["Position", "StockStrategy", "construct", "forget_training_loaders", "position_of", "take_loader_states"]
 
 _BASES = ("LightningModule", "LightningDataModule")
 
@@ -47,6 +47,13 @@ def take_loader_states(checkpoint: dict[str, Any]) -> list[Any]:
     if "loops" not in checkpoint:
         return []
     return list(_inside(checkpoint, "loops", "fit_loop", "state_dict").pop("combined_loader", []))
+
+
+def forget_training_loaders(trainer: Any) -> None:
+    """Have Lightning set them up anew. `estimated_stepping_batches` starts them before a checkpoint is loaded."""
+    if not hasattr(trainer.fit_loop, "_combined_loader"):
+        raise _gone("the fit loop's _combined_loader")
+    trainer.fit_loop._combined_loader = None
 
 
 class Position(NamedTuple):

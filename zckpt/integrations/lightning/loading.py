@@ -48,13 +48,14 @@ def load_from_checkpoint(
         raise UsageError(f"cls is {cls!r:.80}. Pass a subclass of LightningModule, and then the path.")
     storage = locate(path, storage_options)
     saved = lightning_io.entries_of(storage)
-    checkpoint: dict[str, Any] = dict.fromkeys(name for name in saved if name not in ("optimizer_states", key))
+    others = ("optimizer_states", lightning_io.PER_RANK, key)
+    checkpoint: dict[str, Any] = dict.fromkeys(name for name in saved if name not in others)
     hyperparameters = _Hyperparameters(cls, set(arguments))
     # They may be one argument, such as a Hydra config, for which the caller has given another.
     is_replaced = any(name == saved.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) for name in arguments)
     if key in saved and not is_replaced:
         checkpoint[key] = hyperparameters
-    checkpoint = lightning_io.read_alone(storage, checkpoint, None, "full")
+    lightning_io.read_alone(storage, saved, checkpoint, "full")
     checkpoint[key] = hyperparameters.values
     if omega.is_config(type(checkpoint[key])):
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_TYPE] = type(checkpoint[key])

@@ -20,9 +20,12 @@ class Resumption:
         self._loader_states = list(loader_states)
         self._has_loader_states = bool(loader_states)
         self._rng = adapter.rng_state()
+        #: Loaders with persistent workers make one iterator for all epochs, so a resumed run's is always one more.
+        self._all_persist = True
 
     def prepare(self, loader: Any) -> None:
         """Bring the next training loader to where the saved run would have gone on."""
+        self._all_persist &= bool(getattr(loader, "persistent_workers", False))
         samplers: list[Any] = [
             getattr(owner, "sampler", None) for owner in (loader, getattr(loader, "batch_sampler", None))
         ]
@@ -42,7 +45,7 @@ class Resumption:
         """Called once Lightning has made its first iterator."""
         if self._loader_states:
             raise _other_loaders("more")
-        if self._position.has_spare_iterator:
+        if self._position.has_spare_iterator or self._all_persist:
             self._adapter.set_rng_state(self._rng)
 
 

@@ -80,7 +80,7 @@ class ModelParallelStrategy(framework.StockStrategy):
 
     def optimizer_state(self, optimizer: Any) -> Any:
         """The optimizer itself, which zckpt takes apart when it saves."""
-        return getattr(optimizer, "optimizer", optimizer)
+        return optimizer
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
         """Write atomically, in place of any checkpoint at rank 0's `filepath`. Every rank must call this."""
@@ -189,6 +189,7 @@ class ModelParallelStrategy(framework.StockStrategy):
         checkpoint = state.loaded(own)
         if trains and "loops" in checkpoint:
             self._resumption = Resumption(adapter, framework.position_of(checkpoint), state.loader_states(own))
+            framework.forget_training_loaders(self._trainer())
         return checkpoint
 
     def process_dataloader(self, dataloader: object) -> object:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -119,8 +119,17 @@ class CheckpointIO(plugins.CheckpointIO):
             CheckpointNotFoundError: There is no checkpoint at `path`.
             CorruptCheckpointError: The checkpoint is damaged.
         """
+        if not isinstance(map_location, str | torch.device | None):
+            raise UsageError(f"map_location is {map_location!r:.80}. Pass a device, or None for the CPU.")
         storage = locate(path, self._storage_options)
-        return read_alone(storage, dict.fromkeys(entries_of(storage)), map_location, self._verify)
+        saved = entries_of(storage)
+        checkpoint = dict.fromkeys(key for key in saved if key != PER_RANK)
+        made = read_alone(storage, saved, checkpoint, self._verify)
+        if map_location is None or torch.device(map_location).type == "cpu":
+            return checkpoint
+        # The copy takes each tensor from the memo, and keeps the rest: ties, types, and a state dict's `_metadata`.
+        moved = {id(tensor): tensor.to(map_location) for tensor in made}
+        return copy.deepcopy(checkpoint, moved)
 
     def remove_checkpoint(self, path: Path) -> None:
         """Remove a checkpoint, a link to one, or a file from before this plug-in; never another kind of folder."""
@@ -173,20 +182,13 @@ def entries_of(storage: Storage) -> dict[Any, Node]:
     return entries(Source.open(storage).manifest.state) or {}
 
 
-def read_alone(storage: Storage, checkpoint: dict[str, Any], map_location: Any, verify: str) -> dict[str, Any]:
-    """Load the entries that `checkpoint` has keys for, in this process alone."""
-    if not isinstance(map_location, str | torch.device | None):
-        raise UsageError(f"map_location is {map_location!r:.80}. Pass a device, or None for the CPU.")
-    checkpoint.pop(PER_RANK, None)
-    others = [glob.escape(name_of((key,))) for key in entries_of(storage) if key not in checkpoint]
+def read_alone(storage: Storage, saved: Iterable[Any], checkpoint: dict[str, Any], verify: str) -> list[torch.Tensor]:
+    """Fill in those of the `saved` keys that `checkpoint` has, in this process alone. Returns the new tensors."""
+    others = [glob.escape(name_of((key,))) for key in saved if key not in checkpoint]
     request = LoadRequest(path=storage, state=checkpoint, reshard=True, verify=verify, exclude=others)
     adapter = _Collecting()
     Load(Team(Solo()), adapter, request).run()
-    if map_location is None or torch.device(map_location).type == "cpu":
-        return checkpoint
-    # The copy takes each tensor from the memo, and keeps the rest: ties, types, and a state dict's `_metadata`.
-    moved = {id(tensor): tensor.to(map_location) for tensor in adapter.made}
-    return copy.deepcopy(checkpoint, moved)
+    return adapter.made
 
 
 def register_with_lightning() -> None:
