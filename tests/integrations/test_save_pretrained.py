@@ -150,6 +150,17 @@ def test_conversions_that_rearrange_elements_are_reversed(exported, tmp_path, ax
     assert files_of(exported / f"converted/axis {axis}") == expected
 
 
+def test_memory_that_numpy_cannot_see_is_read_as_a_devices_is(tmp_path):
+    model = with_conversions(build("llama", tie_word_embeddings=False))
+    expected = stock_files(model, tmp_path / "stock")
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight = torch.nn.Parameter(torch._neg_view(-module.weight.detach()))
+    assert model.lm_head.weight.is_neg()
+    save_pretrained(model, tmp_path / "ours")
+    assert files_of(tmp_path / "ours") == expected
+
+
 def test_shards_and_a_cast(exported, tmp_path):
     model = build("mixtral").to(torch.bfloat16)
     model.save_pretrained(tmp_path, max_shard_size="20KB")
