@@ -195,3 +195,22 @@ def test_no_rank_waits_in_load_state_dict_for_one_whose_copy_failed(tmp_path):
             zckpt.load(tmp_path / "c", state, verify="fast")
 
     on_ranks(2, run)
+
+
+def test_a_background_save_compares_replicas_as_they_were_when_it_was_called(tmp_path):
+    def job(rank):
+        state = {f"w{at}": torch.zeros(1000) for at in range(6)}
+        zckpt.save(tmp_path / "first", state)  # from now on each rank knows what it writes, and copies only that
+        for name, tensor in state.items():
+            tensor[7] = rank
+            future = zckpt.async_save(tmp_path / name, state)
+            tensor[7] = 0
+            with pytest.raises(zckpt.ReplicaMismatchError, match=name):
+                future.result()
+        future = zckpt.async_save(tmp_path / "last", state)
+        for tensor in state.values():
+            tensor.fill_(rank + 1)
+        future.result()
+
+    on_ranks(2, job)
+    assert not any(array[...].any() for array in zckpt.open(tmp_path / "last").values())

@@ -29,11 +29,13 @@ from zckpt.engine.save.snapshot import Arena
 from zckpt.engine.save.writing import Written, write_share
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.capture import Captured, capture
+from zckpt.engine.state.tensors import Tensor
 from zckpt.errors import UsageError
 from zckpt.format import values
 from zckpt.format.limits import MAX_INTEGER
 from zckpt.format.rank_copies import RankCopies
 from zckpt.format.values import Node
+from zckpt.plan.boxes import within
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Sink, Storage
 from zckpt.threads import thread_count
@@ -160,6 +162,8 @@ class _Agreed:
     #: Whether all ranks have the planner's cached plan.
     has_plan: bool = False
     rank_copies: dict[str, RankCopies] = dataclasses.field(default_factory=dict)
+    #: Of the replicas that a snapshot has hashed instead of copying them.
+    digests: list[replicas.PieceDigest] = dataclasses.field(default_factory=list)
 
 
 class _Intent(Struct, array_like=True):
@@ -230,13 +234,21 @@ def _add_rank_copies(team: Team, agreed: _Agreed, buffers: dict[str, Fingerprint
 
 
 def _snapshot(team: Team, agreed: _Agreed, arena: Arena) -> _Agreed:
+    """With a plan, this rank knows what other replicas will write. It needs those tensors at most for their digests."""
     tensors, plan = agreed.captured.tensors, agreed.planner.cached
-    needed = tensors
-    if agreed.has_plan and plan:  # which says what other replicas will write
-        names = {*plan.duties, *plan.shared.to_compare}
+    needed, hashed = tensors, []
+    if agreed.has_plan and plan:
+        only_compared = [name for name in plan.shared.to_compare if name in tensors and name not in plan.duties]
+        # Hashing is faster than copying, unless it takes a copy from a device first.
+        hashed = [name for name in only_compared if _is_on_host(tensors[name])]
+        names = {*plan.duties, *only_compared}.difference(hashed)
         needed = {name: tensor for name, tensor in tensors.items() if name in names}
-    copies = team.each("snapshot", lambda: arena.copy(needed))
-    return dataclasses.replace(agreed, captured=dataclasses.replace(agreed.captured, tensors=copies))
+    copies, digests = team.each("snapshot", lambda: (arena.copy(needed), replicas.digest_pieces(tensors, hashed)))
+    return dataclasses.replace(agreed, captured=dataclasses.replace(agreed.captured, tensors=copies), digests=digests)
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    return all(buffer.view(within(box, box)) is not None for box, buffer in tensor.pieces)
 
 
 def _merge_values(team: Team, agreed: _Agreed) -> Node:
@@ -249,7 +261,7 @@ def _compare_replicas(team: Team, agreed: _Agreed, plan: RankPlan) -> None:
     if plan.shared.to_compare:
         team.pool(
             "compare replicas",
-            lambda: [replicas.digest_pieces(agreed.captured.tensors, plan.shared.to_compare)],
+            lambda: [replicas.digest_pieces(agreed.captured.tensors, plan.shared.to_compare, agreed.digests)],
             replicas.require_equal,
             message=list[replicas.PieceDigest],
         )

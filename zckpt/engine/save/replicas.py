@@ -23,8 +23,13 @@ class PieceDigest(Struct, frozen=True, array_like=True, gc=False):
     digest: bytes
 
 
-def digest_pieces(tensors: Mapping[str, Tensor], names: Iterable[str]) -> list[PieceDigest]:
-    """The digests of the pieces, other than empty ones, that this rank holds of these tensors."""
+def digest_pieces(
+    tensors: Mapping[str, Tensor], names: Iterable[str], earlier: Iterable[PieceDigest] = ()
+) -> list[PieceDigest]:
+    """The digests of the pieces, other than empty ones, that this rank holds of these tensors, and `earlier` ones.
+
+    They are sorted, so that ranks which hold the same send the same message.
+    """
     jobs: list[tuple[str, str, Piece]] = []
     for name in names:
         tensor = tensors.get(name)
@@ -35,7 +40,7 @@ def digest_pieces(tensors: Mapping[str, Tensor], names: Iterable[str]) -> list[P
         name, dtype, piece = job
         return PieceDigest(name, piece.box, digest_of(piece.buffer, within(piece.box, piece.box), dtype))
 
-    return run_all(digest, jobs, thread_count())
+    return sorted([*run_all(digest, jobs, thread_count()), *earlier], key=lambda one: (one.name, one.box))
 
 
 def require_equal(digests: Sequence[Pooled[list[PieceDigest]]]) -> None:
