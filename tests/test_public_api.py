@@ -14,7 +14,7 @@ import zckpt
 from zckpt.cli.commands import app
 
 PINNED = Path(__file__).with_name("public_api.txt")
-ADAPTERS = {"StorageWriter": "torch", "StorageReader": "torch", "CheckpointIO": "lightning"}
+ADAPTERS = {"ElasticSampler": "torch", "StorageWriter": "torch", "StorageReader": "torch", "CheckpointIO": "lightning"}
 
 
 def signature(function):

@@ -228,6 +228,7 @@ class Manager:
         team = self._team()
         restored = Restore(team, type(self)._runtime(), self._runs, request).run(step)
         if restored is None:
+            type(self)._runtime().adapter(team.size).follow(state)
             return None
         self.report = restored.report
         self._restored_step = restored.loaded.step

@@ -1,0 +1,25 @@
+"""As tests/test_public_api.py, for the names that need a framework to be imported."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+from tests.test_public_api import signature
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def surface():
+    for framework in ("lightning", "torchtitan", "transformers"):
+        module = importlib.import_module(f"zckpt.integrations.{framework}")
+        for name in sorted(module.__all__):
+            value = getattr(module, name)
+            is_own = inspect.isfunction(value) or "__init__" in vars(value)
+            yield f"{module.__name__}.{name}{signature(value) if is_own else ''}"
+    mixin = importlib.import_module("zckpt.integrations.transformers").CheckpointMixin
+    for name in ("background_saves", "export_checkpoints"):
+        yield f"zckpt.integrations.transformers.CheckpointMixin.{name} = {getattr(mixin, name)}"
+
+
+def test_signatures_are_the_pinned_ones():
+    assert list(surface()) == PINNED.read_text().splitlines()
