@@ -14,6 +14,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import zckpt  # noqa: E402
+from tests.convert.training import MakesFolder  # noqa: E402
 from zckpt.convert.files.inputs import InputFile  # noqa: E402
 from zckpt.convert.formats import torch_file  # noqa: E402
 from zckpt.convert.request import ReadOptions  # noqa: E402
@@ -34,6 +35,13 @@ class Doubler:
 
     def __setstate__(self, state):
         self.tensor = state["tensor"] * 2
+
+    class Nested(dict):
+        pass
+
+
+class Marked(torch.Tensor):
+    pass
 
 
 def load(path, *, trusted=False, stand_ins=None):
@@ -108,7 +116,7 @@ def test_stand_ins_record_what_a_pickle_would_make(tmp_path, as_zip):
 
 @both_formats
 def test_a_class_that_the_program_allows_gets_real_tensors(tmp_path, as_zip):
-    state = {"object": Doubler(tensor := torch.arange(3.0)), "w": tensor}
+    state = {"object": Doubler(torch.arange(3.0)), "w": torch.arange(3.0)}
     torch.save(state, path := tmp_path / "in.pt", _use_new_zipfile_serialization=as_zip)
     with torch.serialization.safe_globals([Doubler]):
         loaded = load(path)
@@ -127,6 +135,7 @@ def test_a_class_that_the_program_allows_gets_real_tensors(tmp_path, as_zip):
         b"ctorch\nSize\n)R)R.",  # calls a result
         b"(ctorch\nSize\no.",  # makes an object as Python 2 did
         b"\x82\x01.",  # names a global by an extension code
+        b"ctorch.storage\nUntypedStorage\n)}X\x06\0\0\0deviceX\x03\0\0\0cpus\x92.",  # passes a keyword
     ],
 )
 def test_what_torchs_restricted_reader_refuses_is_refused(tmp_path, program):
@@ -136,6 +145,45 @@ def test_what_torchs_restricted_reader_refuses_is_refused(tmp_path, program):
         torch.load(path, weights_only=True)
     with pytest.raises(zckpt.CheckpointError, match="restricted reading refuses"):
         load(path)
+
+
+@both_formats
+def test_a_tensor_stays_tied_to_one_inside_a_trusted_object(tmp_path, as_zip):
+    state = {"w": (tensor := torch.arange(3.0)), "object": Doubler.Nested(w=tensor.detach())}
+    torch.save(state, tmp_path / "in.pt", _use_new_zipfile_serialization=as_zip)
+    zckpt.convert(tmp_path / "in.pt", tmp_path / "out.pt", trust_pickle=True)
+    loaded = torch.load(tmp_path / "out.pt")
+    assert loaded["w"] is loaded["object"]["w"]
+    assert loaded["w"].tolist() == [0, 1, 2]
+
+
+@both_formats
+def test_the_weights_load_without_trust_in_what_lies_beside_them(tmp_path, as_zip):
+    model, path = torch.nn.Linear(2, 3), tmp_path / "last.ckpt"
+    others = {"args": argparse.Namespace(lr=1), "best": [np.float64(1)], "nested": Doubler.Nested(a=1)}
+    others |= {"callbacks": {Doubler: {}}, "colours": {Colour.RED}, "marked": torch.ones(1).as_subclass(Marked)}
+    others |= {"hook": MakesFolder(tmp_path / "ran")}
+    torch.save({"model": model.state_dict(), "epoch": 3} | others, path, _use_new_zipfile_serialization=as_zip)
+    zckpt.load(path, state := {"model": torch.nn.Linear(2, 3), "epoch": 0})
+    assert (state["model"].weight.tolist(), state["epoch"]) == (model.weight.tolist(), 3)
+    zckpt.convert(path, tmp_path / "out", subtree="model")
+    for name in others:
+        with pytest.raises(zckpt.CheckpointError, match=rf"(?s){name}.*needs '\w+\..*trust_pickle=True"):
+            zckpt.load(path, {name: None})
+    assert not (tmp_path / "ran").exists()
+    zckpt.load(path, {"model": model}, trust_pickle=True)  # though no checkpoint can hold a class as a key
+
+
+def test_an_allowed_class_never_gets_a_stand_in(tmp_path):
+    torch.save({"object": Doubler(np.float64(1))}, tmp_path / "in.pt")
+    with torch.serialization.safe_globals([Doubler]), pytest.raises(zckpt.CheckpointError, match=r"numpy.*trust_"):
+        zckpt.open(tmp_path / "in.pt")
+
+
+def test_a_storage_of_the_old_format_may_be_a_view_of_another(tmp_path):
+    torch.save({"w": torch.arange(5.0)[:2]}, path := tmp_path / "in.pt", _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes().replace(b"K\x05Nt", b"K\x05(X\x01\0\0\0vK\x02K\x03tt"))
+    assert values_of(load(path)["w"]) == torch.load(path)["w"].tolist() == [2, 3]
 
 
 def test_a_tensor_that_reaches_past_its_storage_is_refused_at_once(tmp_path):

@@ -1,5 +1,6 @@
 """What a writer gets: a state taken apart into a tree of plain values and the tensors that it names."""
 
+import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -64,7 +65,12 @@ def take_apart(contents: Contents, *, keeps_ranks: bool, defers_errors: bool = F
     `defers_errors`: it does not know yet which entries it needs, so those that cannot be read get a node that says why.
     """
     walk = _Walk(contents, keeps_ranks, defers_errors)
-    walk.inventory.tree = values.encode(contents.state, (), walk.encode)
+    state = contents.state
+    if defers_errors:
+        state = copy.copy(state)
+        for key, value in contents.state.items():
+            state[key] = _Entry(value)
+    walk.inventory.tree = values.encode(state, (), walk.encode)
     for names, text in (
         (walk.made_lists, "Only zckpt has per-rank values; these become lists with an entry per rank"),
         (walk.lost_copies, "Only zckpt has rank copies; these differed by rank, and only the lowest rank's is written"),
@@ -78,6 +84,13 @@ def take_apart(contents: Contents, *, keeps_ranks: bool, defers_errors: bool = F
 def check_convertible(contents: Contents) -> None:
     """Raise what `take_apart` would, without its warnings."""
     values.encode(contents.state, (), _Walk(contents, keeps_ranks=True, defers_errors=False).encode)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Wraps an entry of the top level, so that `_Walk` also sees the errors of its plain containers and their keys."""
+
+    value: Any
 
 
 class _Walk:
@@ -115,6 +128,8 @@ class _Walk:
             return unreadable_node(str(error))
 
     def _encode(self, value: Any, keys: Keys) -> Node:
+        if isinstance(value, _Entry):
+            return values.encode(value.value, keys, self.encode)
         if isinstance(value, Refused):
             raise value.error
         if isinstance(value, Stored):
@@ -145,8 +160,8 @@ class _Walk:
             self.lost_copies.append(node["name"])
             return node
         held = [Held(node["name"], its_ranks)]
-        for copy, ranks in copies:
-            copy_node = self._tensor(copy, (PREFIX, *keys, RankList(ranks)[0]))
+        for rank_copy, ranks in copies:
+            copy_node = self._tensor(rank_copy, (PREFIX, *keys, RankList(ranks)[0]))
             held.append(Held(copy_node["name"], ranks))
         self.inventory.rank_copies[node["name"]] = RankCopies(value.world_size, tuple(held))
         return node

@@ -4,8 +4,8 @@ Before torch 1.6 it was a few pickles end to end, followed by the storages. Such
 """
 
 from zckpt.convert.formats.torch_file.reader import load, read
-from zckpt.convert.formats.torch_file.stand_ins import StandIn, StandIns, stand_in
+from zckpt.convert.formats.torch_file.stand_ins import StandIn, StandIns, first_stand_in, stand_in
 from zckpt.convert.formats.torch_file.tensors import part_of
 from zckpt.convert.formats.torch_file.writer import write
 
-__all__ = ["StandIn", "StandIns", "load", "part_of", "read", "stand_in", "write"]
+__all__ = ["StandIn", "StandIns", "first_stand_in", "load", "part_of", "read", "stand_in", "write"]

@@ -32,10 +32,12 @@ def load(window: Window, origin: Origin, *, trusted: bool, stand_ins: StandIns |
     keys = survey.next_pickle()
     storages = _storages(window.rest(survey.position()), origin, {key: survey.sizes[key] for key in keys})
 
-    def find_storage(storage_type: object, key: str, location: str, count: int, view: object = None) -> object:
-        if view is not None:
-            raise ValueError("it has views of storages, which torch last wrote in version 0.4")
-        return storages[key]
+    def find_storage(storage_type: object, key: str, location: str, count: int, view: Any = None) -> object:
+        if view is None:
+            return storages[key]
+        if view not in storages:
+            storages[view] = _part_of(storages[key], origin, *view[1:])
+        return storages[view]
 
     return Unpickler(io.BytesIO(pickled), origin.path, find_storage, trusted=trusted, stand_ins=stand_ins).load()
 
@@ -72,6 +74,22 @@ def _storages(window: Window, origin: Origin, sizes: dict[str, tuple[object, int
     if end < window.length:  # a program could save several states into one open file, and load them one by one
         log.warning("%s goes on after its state, as if torch.save was called again. The rest is left out.", origin.path)
     return storages
+
+
+def _part_of(storage: tensors.Storage, origin: Origin, start: int, count: int) -> tensors.Storage:
+    """Up to torch 0.4, a storage could be a range of another's elements."""
+    itemsize = storage.dtype.itemsize
+    window = storage.member.window().part(start * itemsize, count * itemsize)
+    return tensors.Storage(_Located(origin, window), storage.dtype, is_big_endian=False)
+
+
+class _Located(Member):
+    def __init__(self, origin: Origin, window: Window) -> None:
+        super().__init__(origin, window.length)
+        self._located = window
+
+    def _locate(self) -> Window:
+        return self._located
 
 
 class _Counted(Member):

@@ -22,6 +22,11 @@ class Pending:
         self.real = functools.cache(build)
         self.stored = stored
 
+    @property
+    def is_real(self) -> bool:
+        """Whether real code has got it."""
+        return self.real.cache_info().currsize > 0
+
 
 def made_real(value: Any) -> Any:
     """The value, with torch's own tensors in it. Its dicts, lists and sets are changed in place."""

@@ -11,7 +11,7 @@ from zckpt.convert.files.archives import Archive
 from zckpt.convert.files.inputs import InputFile, interpreting
 from zckpt.convert.files.members import Origin
 from zckpt.convert.files.windows import Window
-from zckpt.convert.formats.torch_file import deepspeed, old_format, pickles
+from zckpt.convert.formats.torch_file import deepspeed, old_format, pickles, refusals
 from zckpt.convert.formats.torch_file.stand_ins import StandIns
 from zckpt.convert.formats.torch_file.zip_format import Records
 from zckpt.convert.request import ReadOptions
@@ -42,9 +42,16 @@ def _load(window: Window, label: str, options: ReadOptions, stand_ins: StandIns 
 
 
 def read(file: InputFile, options: ReadOptions, stand_ins: StandIns | None = None) -> Contents:
-    """The state that was saved. A module gives its `state_dict()`, and any other value gets a name."""
+    """The state that was saved. A module gives its `state_dict()`, and any other value gets a name.
+
+    An entry that needs more trust than the options give is `Refused`.
+    """
+    if stand_ins is None and not options.trust_pickle:
+        stand_ins = refusals.for_all_that_needs_trust()
     with interpreting(file.path, _KIND):
         loaded, records = _load(file.whole(), file.path, options, stand_ins)
+        if not options.trust_pickle:
+            loaded = refusals.with_refusals(loaded, file.path)
         contents = _contents_of(loaded, file.path)
         if records is not None:
             contents = _with_other_records(contents, records, file.path, options)

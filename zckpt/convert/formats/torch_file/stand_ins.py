@@ -54,3 +54,19 @@ class StandIn:
 def stand_in(name: str) -> type[StandIn]:
     """The class that stands for the global of this name. As a `StandIns`, this takes the place of every global."""
     return type(name.rpartition(".")[2], (StandIn,), {"name": name})
+
+
+def first_stand_in(value: object) -> type[StandIn] | None:
+    """The class of a stand-in that is this value, or that lies anywhere in its containers."""
+    waiting = [value]
+    seen: set[int] = set()
+    while waiting:
+        one = waiting.pop()
+        kind = one if isinstance(one, type) else type(one)
+        if issubclass(kind, StandIn):
+            return kind
+        if isinstance(one, dict | list | tuple | set | frozenset) and id(one) not in seen:
+            seen.add(id(one))
+            members = [*one, *dict.values(one)] if isinstance(one, dict) else [*one]
+            waiting += reversed(members)
+    return None

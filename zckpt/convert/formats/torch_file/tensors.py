@@ -36,6 +36,13 @@ def allowed_globals() -> dict[str, Any]:
     return allowed
 
 
+def noted(maker: Any, made: Any) -> Any:
+    """What a pickle has made. The old classes of sparse tensors do not check their indices, so `finish_load` will."""
+    if isinstance(made, torch.Tensor) and made.is_sparse and maker in torch._tensor_classes:
+        _utils._sparse_tensors_to_validate.append(made)
+    return made
+
+
 def finish_load() -> None:
     """torch collects the sparse tensors that it has rebuilt, until their load ends with this."""
     _utils._validate_loaded_sparse_tensors()
@@ -82,14 +89,22 @@ class Rebuilder:
     def __init__(self) -> None:
         #: Tensors that are the same view of one storage are tied.
         self._by_view: dict[MemberArray, Stored] = {}
+        self._storages: dict[Stored, Storage] = {}
+        self._tensors: list[Pending] = []
 
-    def call(self, function: Any, arguments: tuple[Any, ...]) -> Any:
-        """Something pending if the call makes an ordinary tensor, and otherwise its real result."""
-        build = functools.partial(_call_for_real, function, arguments)
+    def ordinary_tensor(self, function: Any, arguments: tuple[Any, ...]) -> Pending | None:
+        """The result of a call, without making the call. None unless that is an ordinary tensor."""
         stored = self._stored_by(function, arguments)
         if stored is None:
-            return build()
-        return Pending(build, stored)
+            return None
+        self._tensors.append(Pending(functools.partial(call_for_real, function, arguments), stored))
+        return self._tensors[-1]
+
+    def follow_real_storages(self) -> None:
+        """Let each tensor become real whose storage has: it may be tied to one in an object, or have been changed."""
+        for tensor in self._tensors:
+            if tensor.stored in self._storages and self._storages[tensor.stored].is_real:
+                tensor.stored = None
 
     def _stored_by(self, function: Any, arguments: tuple[Any, ...]) -> Stored | None:
         """The tensor that a call would make, if it is an ordinary one."""
@@ -123,11 +138,14 @@ class Rebuilder:
         array = MemberArray(storage.member, offset * ITEMSIZE[name], name, shape, strides, storage.is_big_endian)
         if not all(shape):
             return _stored_at(array)
-        return self._by_view.setdefault(array, _stored_at(array))
+        stored = self._by_view.setdefault(array, _stored_at(array))
+        self._storages[stored] = storage
+        return stored
 
 
-def _call_for_real(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    return function(*made_real(_on_the_cpu(function, arguments)))
+def call_for_real(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """The result of a pickle's call, as `torch.load(map_location="cpu")` has it."""
+    return noted(function, function(*made_real(_on_the_cpu(function, arguments))))
 
 
 def _on_the_cpu(function: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -8,6 +8,9 @@ unless the pickle is trusted:
 | Name, and call | What `torch.load(weights_only=True)` allows, and the caller's stand-ins |
 | Set the state of | An object of one of those classes |
 | Put items into | A plain dict, list or set, or a stand-in |
+| Pass keywords to | A stand-in |
+
+Real code never gets a stand-in either. The result of a call that would give it one is itself a stand-in.
 """
 
 import _compat_pickle
@@ -20,7 +23,7 @@ from typing import IO, Any
 from zckpt.convert.formats.torch_file import tensors
 from zckpt.convert.formats.torch_file.pending import DICTS, Pending, made_real, made_stored
 from zckpt.convert.formats.torch_file.pickles import untrusted
-from zckpt.convert.formats.torch_file.stand_ins import StandIn, StandIns
+from zckpt.convert.formats.torch_file.stand_ins import StandIn, StandIns, first_stand_in
 
 # Protocol 0 has only text for a persistent id, so it holds the `str` of torch's tuple.
 _STORAGE_AS_TEXT = re.compile(r"\('storage', <class '(?P<module>[\w.]+)\.(?P<name>\w+)'>, (?P<rest>[^()]{0,200})\)")
@@ -58,7 +61,10 @@ class Unpickler(_Base):  # type: ignore[misc]
     def load(self) -> Any:
         """The next value in the file, with a `Stored` for each ordinary tensor."""
         try:
-            return made_stored(super().load())
+            value = super().load()
+            if self._stand_ins is None:  # a reader that brings stand-ins cuts its tensors up while they are in the file
+                self._rebuilder.follow_real_storages()
+            return made_stored(value)
         finally:
             tensors.finish_load()
 
@@ -109,15 +115,32 @@ class Unpickler(_Base):  # type: ignore[misc]
             is_recorded = isinstance(code, type) and issubclass(code, StandIn)
             return value if is_recorded else made_stored(value)
         self._require(id(code) in self._allowed_ids)
+        needed = self._needing_trust(value)
+        if needed is not None:
+            raise untrusted(self._place, needed.name)
         return made_real(value)
 
+    def _needing_trust(self, value: Any) -> type[StandIn] | None:
+        """A stand-in that keeps a value from real code."""
+        if self._trusted or not self._inert:
+            return None
+        return first_stand_in(value)
+
     def _call(self, function: Any, arguments: tuple[Any, ...]) -> Any:
+        if isinstance(function, StandIn):  # a method or a nested class, which a pickle reaches through `getattr`
+            return type(function)(function, *arguments)
         if id(function) in self._inert:
             return function(*self._for_code_of(function, arguments))
         self._require(id(function) in self._allowed_ids)
         if any(function is container for container in _CONTAINERS):
             return function(*arguments)
-        return self._rebuilder.call(function, arguments)
+        pending = self._rebuilder.ordinary_tensor(function, arguments)
+        if pending is not None:
+            return pending
+        needed = self._needing_trust(arguments)
+        if needed is not None:  # as for a tensor of a subclass
+            return needed()
+        return tensors.call_for_real(function, arguments)
 
     def _reduce(self) -> None:
         arguments = self.stack.pop()
@@ -134,12 +157,18 @@ class Unpickler(_Base):  # type: ignore[misc]
 
     def _new_object_with_keywords(self) -> None:
         cls, arguments, keywords = self.stack[-3:]
+        if isinstance(cls, StandIn):
+            self.stack[-3:] = [self._call(cls, (*arguments, keywords))]
+            return
+        # torch's reader has no opcode for keywords, and some of the classes that it allows take an address as one.
+        self._require(id(cls) in self._inert or (type(keywords) is dict and not keywords))
         arguments, keywords = self._for_code_of(cls, (arguments, keywords))
-        self.stack[-3:] = [cls.__new__(cls, *arguments, **keywords)]
+        self.stack[-3:] = [tensors.noted(cls, cls.__new__(cls, *arguments, **keywords))]
 
     def _build(self) -> None:
         target, state = self.stack[-2:]
         if isinstance(target, Pending):
+            target.stored = None  # the state may give it other elements
             target = target.real()
         if type(target) in DICTS:  # a state_dict's `_metadata`
             vars(target).update(made_real(state))
