@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers import AutoModelForSequenceClassification as Classifier
@@ -122,6 +122,17 @@ def test_models_go_from_the_hub_into_fsdp2_and_back_out_no_larger(tmp_path):
     torch.set_num_threads(threads)
 
 
+@pytest.mark.timeout(600)
+def test_flan_t5_loads_once_its_head_is_untied_as_the_error_says():
+    name = "google/flan-t5-small"
+    model = on_meta(name, AutoModelForSeq2SeqLM)
+    with pytest.raises(zckpt.StateMismatchError, match="'lm_head.weight' are one tensor") as caught:
+        load_pretrained(model, name)
+    exec(str(caught.value).partition("as in: ")[2], {"model": model, "torch": torch})
+    load_pretrained(model, name)
+    assert_same(model, AutoModelForSeq2SeqLM.from_pretrained(name))
+
+
 def test_sharded_models_get_stacked_experts_and_one_new_head(tmp_path):
     experts = write(tmp_path / "mixtral", mixtral(), max_shard_size="20KB")
     dense = write(tmp_path / "llama", llama(tie_word_embeddings=True))
@@ -157,6 +168,86 @@ def test_sharded_models_get_stacked_experts_and_one_new_head(tmp_path):
     assert all(torch.equal(head, first) for head in others)
     assert len(first.unique(dim=0)) == 101
     assert first.std().item() == pytest.approx(llama().initializer_range, rel=0.1)
+
+
+def losses_of(model, optim):
+    losses = []
+    for _ in range(3):
+        loss = model(TOKENS, labels=TOKENS).loss
+        loss.backward()
+        optim.step()
+        optim.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def test_training_pipeline_stages_a_larger_vocabulary_and_fsdp1(tmp_path):
+    tied = write(tmp_path / "tied", llama(tie_word_embeddings=True))
+    unequal = write(tmp_path / "unequal", llama(tie_word_embeddings=True), change=with_head(1))
+
+    def run(rank):
+        warnings.simplefilter("error", RuntimeWarning)
+        model, expected = sharded(on_meta(tied)), sharded(AutoModelForCausalLM.from_pretrained(tied))
+        optim = torch.optim.AdamW(model.parameters())
+        with pytest.raises(zckpt.StateMismatchError, match="before you shard the model"):
+            load_pretrained(model, unequal)
+        load_pretrained(model, tied)
+        assert losses_of(model, optim) == losses_of(expected, torch.optim.AdamW(expected.parameters()))
+
+        whole = tensors_of(AutoModelForCausalLM.from_pretrained(tied))
+        stage = on_meta(tied)
+        stage.model.layers[1 - rank] = None
+        if rank == 0:
+            stage.model.norm = stage.lm_head = None
+        else:
+            stage.model.embed_tokens = None
+        load_pretrained(stage, tied)
+        assert all(torch.equal(tensor, whole[name]) for name, tensor in tensors_of(stage).items())
+
+        model = sharded(on_meta(tied, vocab_size=64))
+        with pytest.warns(RuntimeWarning, match="pad=True"):
+            report = load_pretrained(model, tied, ignore_mismatched_sizes=True)
+        zckpt.load(report.path, {"model": model}, include=report.mismatched, pad=True, cast=True)
+        old, new = tensors_of(model)["lm_head.weight"].split(37)
+        assert torch.equal(old, whole["lm_head.weight"])
+        assert 0 < new.abs().max() < 0.1
+
+        model = FullyShardedDataParallel(AutoModelForCausalLM.from_pretrained(tied), device_id=torch.device("cpu"))
+        with pytest.raises(zckpt.CheckpointError, match="inside FSDP1"):
+            load_pretrained(model, tied)
+
+    on_ranks(2, run)
+
+
+def test_a_tie_that_the_model_has_lost_is_named(tmp_path):
+    model = on_meta(write(tmp_path, llama(tie_word_embeddings=True)))
+    model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
+    with pytest.warns(RuntimeWarning, match="will drift apart in training"):
+        load_pretrained(model, tmp_path)
+    assert_same(model, AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_weights_that_from_pretrained_keeps_in_float32_are_named(tmp_path):
+    write(tmp_path, transformers.T5Config(vocab_size=37, d_model=8, d_ff=8, num_layers=1), AutoModelForSeq2SeqLM)
+    with pytest.warns(RuntimeWarning, match=r"wo\.weight' in float16, which from_pretrained would keep in float32"):
+        load_pretrained(on_meta(tmp_path, AutoModelForSeq2SeqLM, torch.float16), tmp_path)
+    model = on_meta(tmp_path, AutoModelForSeq2SeqLM, torch.float16)
+    for stack in (model.encoder, model.decoder):
+        stack.block[0].layer[-1].DenseReluDense.wo.float()
+    load_pretrained(model, tmp_path)
+    assert_same(model, AutoModelForSeq2SeqLM.from_pretrained(tmp_path, dtype=torch.float16))
+
+
+def test_peft_adapters_are_refused_in_the_model_and_named_in_the_source(tmp_path):
+    peft = pytest.importorskip("peft")
+    write(tmp_path, llama())
+    model = peft.get_peft_model(AutoModelForCausalLM.from_config(llama()), peft.LoraConfig(target_modules=["q_proj"]))
+    for one in (model, model.get_base_model()):
+        with pytest.raises(zckpt.CheckpointError, match="add the adapters then"):
+            load_pretrained(one, tmp_path)
+    model.save_pretrained(tmp_path)
+    with pytest.warns(RuntimeWarning, match="also has a PEFT adapter"):
+        load_pretrained(on_meta(tmp_path), tmp_path)
 
 
 def renaming(old, new):

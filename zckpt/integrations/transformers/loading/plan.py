@@ -1,7 +1,7 @@
 """Which tensor of a model comes from where: from the file, from a tensor that it is tied to, or from initialization."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,14 @@ from torch import nn
 
 from zckpt.engine.load.match.findings import NOTHING_LOADED, some
 from zckpt.errors import StateMismatchError, UnsupportedValueError
+from zckpt.integrations.transformers import saving_layout
 from zckpt.integrations.transformers.loading import internals
 from zckpt.integrations.transformers.loading.recipes import Recipe
 from zckpt.integrations.transformers.loading.skeleton import Skeleton
 from zckpt.integrations.transformers.loading.source import Pretrained
+from zckpt.torch.tensors.describe import DTYPES
+
+KEEP_ROWS = "To keep the rows of a resized vocabulary, load those tensors again with zckpt.load(..., pad=True)."
 
 
 @dataclass(frozen=True)
@@ -29,21 +33,28 @@ class Plan:
     #: What the file has, and the model has not.
     unused: set[str]
     rules: list[Any]
+    #: Warnings that the model, as it was built, is not what `from_pretrained` would give.
+    doubts: list[str]
 
 
 def make_plan(skeleton: Skeleton, entries: Mapping[str, Any], source: Pretrained, *, ignore_sizes: bool) -> Plan:
     """`entries` are those of the model's `state_dict`."""
     in_extra_state = [key for key in source.tensors if key.partition("/")[0] in entries]
-    names = {*entries, *in_extra_state}
+    ties = internals.declared_ties(skeleton.model)
+    # The last stage of a pipeline has the head, whose values the file has under the name of the first one's embedding.
+    elsewhere = {*ties, *ties.values()} - entries.keys()
+    names = {*entries, *in_extra_state, *elsewhere}
     converted = internals.convert(skeleton.model, source.tensors, names, with_rules=not source.is_state)
     recipes = converted.recipes
     tensors = {name: tensor for name, tensor in skeleton.originals.items() if name in entries}
-    _share_among_ties(recipes, tensors, internals.declared_ties(skeleton.model))
+    _share_among_ties(recipes, tensors, ties)
+    borrowed = {name: recipes.pop(name) for name in elsewhere & recipes.keys()}
+    unused = converted.unused | {name for name, recipe in borrowed.items() if recipe not in recipes.values()}
     missing = [name for name in tensors if name not in recipes]
     if len(missing) > len(tensors) / 2:
         raise StateMismatchError(
             f"{source.path} does not hold the weights of this {type(skeleton.model).__name__}{NOTHING_LOADED}. It "
-            f"lacks {some(missing)}, and has {some(sorted(converted.unused)) or 'no others'}. Build the model from the "
+            f"lacks {some(missing)}, and has {some(sorted(unused)) or 'no others'}. Build the model from the "
             "configuration that came with the weights, and add adapters only after the load."
         )
     mismatched = [name for name in tensors if name in recipes and recipes[name].shape != tensors[name].shape]
@@ -53,7 +64,8 @@ def make_plan(skeleton: Skeleton, entries: Mapping[str, Any], source: Pretrained
     _require_real_numbers(tensors, recipes, source.path)
     saved_ids = set(map(id, tensors.values()))
     unsaved = [name for name, tensor in skeleton.originals.items() if id(tensor) not in saved_ids]
-    return Plan(recipes, missing, mismatched, unsaved, converted.unused, converted.rules)
+    doubts = list(_narrow_dtypes(skeleton, tensors))
+    return Plan(recipes, missing, mismatched, unsaved, unused, converted.rules, doubts)
 
 
 def _share_among_ties(recipes: dict[str, Recipe], tensors: Mapping[str, torch.Tensor], ties: Mapping[str, str]) -> None:
@@ -62,11 +74,24 @@ def _share_among_ties(recipes: dict[str, Recipe], tensors: Mapping[str, torch.Te
     declared: defaultdict[str, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
         actual[id(tensor)].append(name)
+    for name in dict.fromkeys([*tensors, *ties.values(), *ties]):
         declared[ties.get(name, name)].append(name)
     for names in (*actual.values(), *declared.values(), *actual.values()):  # one kind of tie may lead to the other
         found = next((recipes[name] for name in names if name in recipes), None)
         if found is not None:
             recipes.update({name: found for name in names if name not in recipes})
+
+
+def _narrow_dtypes(skeleton: Skeleton, tensors: Mapping[str, torch.Tensor]) -> Iterator[str]:
+    """`from_config` gives all weights one dtype, also those that overflow or are too coarse in it."""
+    for dtype in ("float16", "bfloat16"):
+        stays_float32 = saving_layout.stays_float32(skeleton.model, dtype)
+        narrow = [name for name, tensor in tensors.items() if tensor.dtype == DTYPES[dtype] and stays_float32(name)]
+        if narrow:
+            yield (
+                f"The model has {some(narrow)} in {dtype}, which from_pretrained would keep in float32. Call float() "
+                "on their modules before you shard the model, or build it in float32."
+            )
 
 
 def _other_shapes(
@@ -77,7 +102,10 @@ def _other_shapes(
         for name in names
     ]
     head = f"The model does not match the checkpoint at {path}{NOTHING_LOADED}:"
-    remedy = "Build it from the checkpoint's configuration, or pass ignore_mismatched_sizes=True to initialize these."
+    remedy = (
+        "Build it from the checkpoint's configuration, or pass ignore_mismatched_sizes=True to initialize these "
+        f"entirely. {KEEP_ROWS}"
+    )
     return StateMismatchError("\n".join([head, *lines, remedy]))
 
 

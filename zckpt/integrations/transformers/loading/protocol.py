@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,9 +16,9 @@ from zckpt.engine.load.match.findings import some
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import LoadReport, warn
 from zckpt.engine.save import background
-from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.errors import StateMismatchError, UnsupportedValueError, UsageError
 from zckpt.integrations.transformers.loading import internals
-from zckpt.integrations.transformers.loading.plan import Plan, make_plan
+from zckpt.integrations.transformers.loading.plan import KEEP_ROWS, Plan, make_plan
 from zckpt.integrations.transformers.loading.recipes import Saved
 from zckpt.integrations.transformers.loading.skeleton import Skeleton
 from zckpt.integrations.transformers.loading.source import ENTRY, Pretrained, open_pretrained, require_unquantized
@@ -97,7 +97,7 @@ def load_pretrained(
     tree, skeleton, source, plan = team.prepare("survey the weights", survey)
     gaps = team.vote("survey the weights", lambda: _own_gaps(plan), _common_gaps, ballot=_Gaps, decision=_Gaps)
     left_out = [f"{ENTRY}/{name}" for name in (*plan.missing, *plan.mismatched)]
-    with contextlib.ExitStack() as undo:
+    with _advice_on_ties(), contextlib.ExitStack() as undo:
 
         def initialize() -> dict[str, torch.Tensor]:
             values = skeleton.initial_values([*plan.missing, *plan.mismatched, *plan.unsaved], gaps.seed or 0)
@@ -122,7 +122,7 @@ def load_pretrained(
     for name, value in values.items():
         _copy_share(skeleton.originals[name], value)
     _take_settings(tree.by_clean[""].module, source, plan)
-    return _with_gaps(report, skeleton, gaps)
+    return _with_gaps(report, skeleton, gaps, [*source.doubts, *plan.doubts])
 
 
 def _tree_of(model: nn.Module) -> ModuleTree:
@@ -167,6 +167,23 @@ def _common_gaps(every: list[_Gaps]) -> _Gaps:
     )
 
 
+@contextlib.contextmanager
+def _advice_on_ties() -> Iterator[None]:
+    """Say how to untie weights that differ in the file, as Flan-T5's do.
+
+    `from_pretrained` unties them itself. Here FSDP2, DDP and any optimizer would not know the new parameter.
+    """
+    remedy = (
+        "Give the second a parameter of its own before you shard the model or make an optimizer, as in: "
+        "model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))"
+    )
+    try:
+        yield
+    except StateMismatchError as error:
+        error.args = (str(error).replace("Untie them, or exclude one.", remedy),)
+        raise
+
+
 def _derive(plan: Plan, prefix: str, saved: Saved) -> Mapping[str, Any]:
     made = {recipe: recipe.make(saved) for recipe in dict.fromkeys(plan.recipes.values())}  # once for tied names
     return {prefix + name: made[recipe] for name, recipe in plan.recipes.items()}
@@ -194,14 +211,16 @@ def _take_settings(model: Any, source: Pretrained, plan: Plan) -> None:
         internals.remember_rules(model, plan.rules)
 
 
-def _with_gaps(report: LoadReport, skeleton: Skeleton, gaps: _Gaps) -> LoadReport:
+def _with_gaps(report: LoadReport, skeleton: Skeleton, gaps: _Gaps, doubts: list[str]) -> LoadReport:
     """Warn of the gaps, and put them into the report of the load, which was told to pass over them."""
     missing, unused = map(sorted, internals.worth_a_warning(skeleton.model, gaps.missing, gaps.unused))
-    model, warnings = type(skeleton.model).__name__, []
+    model, warnings = type(skeleton.model).__name__, list(doubts)
     if missing:
         warnings.append(f"{report.path} lacks {some(missing)}. They are newly initialized: train this {model} first.")
     if gaps.mismatched:
-        warnings.append(f"{report.path} has {some(gaps.mismatched)} in another shape. They are newly initialized.")
+        warnings.append(
+            f"{report.path} has {some(gaps.mismatched)} in another shape. They are newly initialized. {KEEP_ROWS}"
+        )
     if unused:
         warnings.append(
             f"{report.path} has {some(unused)}, for which {model} has no place. That is to be expected only if the "

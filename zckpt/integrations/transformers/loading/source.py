@@ -32,6 +32,8 @@ class Pretrained(NamedTuple):
     #: What stands before those keys in the saved names.
     prefix: str
     generation_config: GenerationConfig | None
+    #: Warnings of what `from_pretrained` would load besides.
+    doubts: list[str]
 
     @property
     def is_state(self) -> bool:
@@ -56,7 +58,13 @@ def open_pretrained(
         for name, info in saved.items()
         if name.startswith(prefix)
     }
-    return Pretrained(path, tensors, prefix, _generation_config(place, config))
+    doubts = []
+    if place.read_json("adapter_config.json") is not None:
+        doubts.append(
+            f"{place.path} also has a PEFT adapter, which from_pretrained would apply. Only the base weights are "
+            "loaded: add the adapter with PeftModel.from_pretrained."
+        )
+    return Pretrained(path, tensors, prefix, _generation_config(place, config), doubts)
 
 
 def require_unquantized(quantization: Any, what: str) -> None:
