@@ -122,3 +122,41 @@ def test_moments_that_cannot_follow_stop_only_a_load_that_asks_for_them(tmp_path
         zckpt.load(tmp_path / name, new, derive=model_only, include="model")
         assert new["model"].experts.down_proj.all()
         assert not new["optim"].state
+
+
+def test_a_history_of_all_parameters_does_not_follow_a_change_to_one(tmp_path):
+    model = nn.Sequential(linear(), linear())
+    optim = torch.optim.LBFGS(model.parameters(), max_iter=2)
+    model(torch.ones(WIDTH)).sum().backward()
+    optim.step(lambda: 1.0)
+    zckpt.save(tmp_path / "c", state := {"model": model, "optim": optim})
+    zckpt.load(tmp_path / "c", state, derive=dict)
+    with pytest.raises(zckpt.StateMismatchError, match="one state for all parameters"):
+        zckpt.load(tmp_path / "c", state, derive=lambda saved: saved | {"model/1.weight": saved["model/1.weight"].T})
+
+
+def test_methods_and_functions_mean_what_torchs_do(tmp_path):
+    def recipe(saved):
+        w = saved["w"]
+        return {
+            "matrix": w.squeeze().t(),
+            "one_axis": torch.squeeze(w, -1).squeeze(0).squeeze(0),
+            "conv": torch.unsqueeze(torch.t(w[0, ..., 0]), -1).unsqueeze(1),
+            "half": w[:, : w.size(1) // 2, : w.size()[2] - 1],
+            "parts": torch.stack(w.split([1, 3], 1)[1].unbind(2), -1).transpose(0, -1),
+        }
+
+    torch.save(saved := {"w": torch.rand(1, 4, 3, 1)}, tmp_path / "in.pt")
+    zckpt.load(tmp_path / "in.pt", state := {}, derive=recipe)
+    torch.testing.assert_close(state, recipe(saved), rtol=0, atol=0)
+
+
+def test_an_optimizer_of_two_modules_is_not_taken_for_that_of_their_copies(tmp_path):
+    body, head = nn.Sequential(linear(True)), linear()
+    optim = torch.optim.AdamW([*body.parameters(), *head.parameters()])
+    head(body(torch.rand(WIDTH))).sum().backward()
+    optim.step()
+    state = {"ema_body": copy.deepcopy(body), "ema_head": copy.deepcopy(head), "body": body, "head": head}
+    zckpt.save(tmp_path / "c", state := state | {"optim": optim})
+    with pytest.raises(zckpt.StateMismatchError, match="does not treat alike"):
+        zckpt.load(tmp_path / "c", state, derive=lambda saved: saved | {"head/weight": saved["head/weight"].T})

@@ -19,6 +19,8 @@ from zckpt.plan.views import View
 
 # In torch's optimizers these count steps, or follow from that count.
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+# LBFGS keeps this under its first parameter. It and the history beside it are all parameters, flattened.
+_OF_ALL_PARAMETERS = "prev_flat_grad"
 
 
 def is_optimizer(node: Node) -> bool:
@@ -63,6 +65,9 @@ class Follower:
         states, groups = _parse(node)
         group_of = {name: at for at, group in enumerate(groups) for name in group.params}
         params, shapes = new_parameters(list(group_of), self._before, self._after)
+        is_flat = any(_OF_ALL_PARAMETERS in (entries(state) or {}) for state in states.values())
+        if is_flat and params != {name: View.of(name, shape) for name, shape in shapes.items()}:
+            raise CannotFollow("it has one state for all parameters together")
         listed: list[list[str]] = [[] for _ in groups]
         new_states = {key: state for key, state in states.items() if key not in group_of}
         for name, view in params.items():

@@ -1,7 +1,8 @@
 """Which of the saved tensors an optimizer's parameters are, and what `derive` has made of them.
 
 An optimizer names a parameter by its key in its module, and does not say which module that is. Where several have such
-keys, as a model and its EMA do, each is tried, and the function must have treated them alike.
+keys, as a model and its EMA do, each is tried, and the function must have treated them alike. A module that has all
+of the keys rules out those that have only some.
 """
 
 from collections import Counter, defaultdict
@@ -44,8 +45,8 @@ def new_parameters(names: list[Hashable], before: list[Entry], after: list[Entry
         raise CannotFollow(f"it does not say which saved tensor its parameter {unknown[0]!r} is")
     counts = Counter(entry.keys[:-1] for name in names for entry in candidates[name])
     rivals = {entry.keys[:-1] for name in names if len(candidates[name]) > 1 for entry in candidates[name]}
-    most = max((counts[module] for module in rivals), default=0)
-    modules = [module for module in counts if module in rivals and counts[module] == most]
+    modules = [module for module in counts if module in rivals]
+    modules = [module for module in modules if counts[module] == len(names)] or modules
 
     def assuming(module: Keys) -> NewParameters:
         chosen = {str(name): min(candidates[name], key=lambda entry: entry.keys[:-1] != module) for name in names}

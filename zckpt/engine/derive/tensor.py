@@ -48,6 +48,18 @@ class Derived:
         """With the axes reversed."""
         return self.permute(*reversed(range(self.ndim)))
 
+    def size(self, dim: int | None = None) -> Index | int:
+        """The shape, or the length of one axis."""
+        if dim is None:
+            return self.shape
+        return self.shape[_axis(dim, self.ndim)]
+
+    def t(self) -> "Derived":
+        """The transpose of a matrix."""
+        if self.ndim > 2:
+            raise UsageError(f"{self!r} has more than two axes, so t() is not defined. Use transpose or permute.")
+        return self.T
+
     def permute(self, *dims: Any) -> "Derived":
         """With the axes in this order."""
         if len(dims) == 1 and isinstance(dims[0], Sequence):
@@ -67,6 +79,16 @@ class Derived:
     def contiguous(self) -> "Derived":
         """Itself: the order in memory is the target's."""
         return self
+
+    def unsqueeze(self, dim: int) -> "Derived":
+        """With a new axis of length 1."""
+        return self._along(_axis(dim, self.ndim + 1), None)
+
+    def squeeze(self, dim: int | None = None) -> "Derived":
+        """Without the axes of length 1, or without this axis if it is one of them."""
+        named = range(self.ndim) if dim is None else [_axis(dim, self.ndim)]
+        kept = [axis for axis, length in enumerate(self.shape) if length != 1 or axis not in named]
+        return self._with(self.view.rearranged(kept))
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple["Derived", ...]:
         """Parts of this length, or of these lengths."""
@@ -91,7 +113,7 @@ class Derived:
     def unbind(self, dim: int = 0) -> tuple["Derived", ...]:
         """The slices along an axis, without that axis."""
         axis = _axis(dim, self.ndim)
-        return tuple(self[(slice(None),) * axis + (at,)] for at in range(self.shape[axis]))
+        return tuple(self._along(axis, at) for at in range(self.shape[axis]))
 
     def __getitem__(self, index: Any) -> "Derived":
         """Whole numbers, ranges without a step, None and `...`."""
@@ -127,7 +149,10 @@ class Derived:
 
     def _cut(self, axis: int, cuts: Iterable[int]) -> tuple["Derived", ...]:
         ranges = itertools.pairwise([0, *cuts, self.shape[axis]])
-        return tuple(self[(slice(None),) * axis + (slice(start, stop),)] for start, stop in ranges)
+        return tuple(self._along(axis, slice(start, stop)) for start, stop in ranges)
+
+    def _along(self, axis: int, term: int | slice | None) -> "Derived":
+        return self[(slice(None),) * axis + (term,)]
 
     def _with(self, view: View) -> "Derived":
         if len(view.shape) > MAX_AXES:
@@ -186,7 +211,7 @@ def _concatenate(tensors: Iterable[Any], dim: int = 0, *, axis: int | None = Non
 def _stack(tensors: Iterable[Any], dim: int = 0, *, axis: int | None = None) -> Derived:
     listed = _all_derived(tensors)
     along = _axis(dim if axis is None else axis, listed[0].ndim + 1)
-    return _concatenate([tensor[(slice(None),) * along + (None,)] for tensor in listed], along)
+    return _concatenate([tensor.unsqueeze(along) for tensor in listed], along)
 
 
 def _all_derived(tensors: Iterable[Any]) -> list[Derived]:
@@ -226,4 +251,7 @@ _TORCH_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "unbind": Derived.unbind,
     "transpose": Derived.transpose,
     "permute": Derived.permute,
+    "t": Derived.t,
+    "squeeze": Derived.squeeze,
+    "unsqueeze": Derived.unsqueeze,
 }
