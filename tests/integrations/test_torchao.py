@@ -160,6 +160,15 @@ def test_other_moments_are_refused(tmp_path):
         zckpt.load(tmp_path / "c", optimized("8bit", 1), rename={"exp_avg": "exp_avg_sq", "exp_avg_sq": "exp_avg"})
 
 
+def test_the_plain_moments_of_torchs_optimizer_stay_plain_and_train_on(tmp_path):
+    plain = optimized("8bit", 0)
+    plain["optim"] = torch.optim.AdamW(plain["model"].parameters(), lr=0.1)
+    zckpt.save(tmp_path / "c", train(plain, [0]))
+    with pytest.warns(RuntimeWarning, match="gets the state of a torch.optim"):
+        zckpt.load(tmp_path / "c", resumed := optimized("8bit", 1))
+    torch.testing.assert_close(*(train(state, [1])["model"].state_dict() for state in (resumed, plain)))
+
+
 class NF4Linear(nn.Module):
     def __init__(self, linear):
         super().__init__()
@@ -265,6 +274,27 @@ def sharded_by_hand(seed, kind):
     quantization.quantize_(linear, config())
     spec = distribute_tensor(torch.empty(96, 64), init_device_mesh("cpu", (size,)), [Shard(0)])._spec
     return DTensor(linear.weight.detach(), spec, requires_grad=False)
+
+
+def test_shards_that_were_quantized_apart_resume_on_their_layout_only(tmp_path):
+    def state(seed):
+        """Each shard has its own mean of NF4's scales. One shard of the other has a single row."""
+        rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
+        torch.manual_seed(2 * seed + rank)
+        nf4 = to_nf4(torch.randn(32, 64) * (rank + 1), 64, 16)
+        int8 = quantization.Int8Tensor.from_hp(torch.randn(2 - rank, 64), quantization.PerTensor())
+        specs = [distribute_tensor(torch.empty(rows, 64), mesh, [Shard(0)])._spec for rows in (64, 3)]
+        return {"w": [DTensor(one, spec, requires_grad=False) for one, spec in zip((nf4, int8), specs, strict=True)]}
+
+    def job(rank):
+        for replicas in ("compare", "lowest"):
+            zckpt.save(tmp_path / replicas, saved := state(0), replicas=replicas)
+            zckpt.load(tmp_path / replicas, loaded := state(1))
+            assert frozen(list(map(dequantized, loaded["w"]))) == frozen(list(map(dequantized, saved["w"])))
+
+    on_ranks(2, job)
+    with pytest.raises(zckpt.StateMismatchError, match=r"w/0: each of its shards .* quantized or packed by itself"):
+        zckpt.load(tmp_path / "lowest", {"w": [to_nf4(torch.randn(64, 64), 64, 16), None]}, reshard=True)
 
 
 def test_on_two_ranks_everything_resumes_and_on_others_what_is_exact_reshards(tmp_path):

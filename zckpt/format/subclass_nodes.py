@@ -11,6 +11,8 @@ HEADER = "__tensor__"
 CLASS, SHAPE, CONTEXT = "class", "shape", "context"
 #: In the header of a tensor that is stored shard by shard, in place of the class and the context.
 BY_SHARD = "by_shard"
+#: In the header of a tensor with an inner one that is stored once for each distinct value: which value each shard has.
+VARIANTS = "variants"
 
 
 def header_of(node: Node) -> dict[str, Node] | None:

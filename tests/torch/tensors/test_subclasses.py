@@ -227,3 +227,42 @@ def test_inside_a_dtensor_it_loads_on_the_same_layout_only(tmp_path):
             zckpt.load(tmp_path / "whole", state(1, (3, 2), Shard(1)))
 
     on_ranks(2, job)
+
+
+class Fused(nn.Parameter):
+    """The rows `first` to `first + len // 2` of each half of a matrix with 8 rows, as in a fused projection."""
+
+
+def locate_fused(weight):
+    return zckpt.Shard(weight.chunk(2), shape=(8, 3), offset=[(weight.first, 0), (4 + weight.first, 0)])
+
+
+def test_the_moments_of_a_registered_parameter_are_sharded_as_it_is(tmp_path):
+    zckpt.register_shard(Fused, locate_fused)
+
+    def state(first, count):
+        rows = torch.arange(24.0).reshape(2, 4, 3)[:, first : first + count]
+        layer = nn.ParameterDict({"w": Fused(rows.reshape(-1, 3))})
+        layer["w"].first = first
+        return {"model": layer, "optim": torch.optim.Adam(layer.parameters())}
+
+    def step(state):
+        state["optim"].zero_grad()
+        state["model"]["w"].sin().sum().backward()
+        state["optim"].step()
+        return state
+
+    zckpt.save(tmp_path / "c", step(state(0, 4)))
+    zckpt.load(tmp_path / "c", part := state(1, 2))
+    unbroken = step(step(state(0, 4)))["model"]["w"]
+    assert torch.equal(step(part)["model"]["w"], unbroken[[1, 2, 5, 6]])
+
+
+def test_a_registered_subclass_of_a_tensor_may_be_located_in_itself(tmp_path):
+    class Lower(torch.Tensor):
+        pass
+
+    zckpt.register_shard(Lower, lambda rows: zckpt.Shard(rows, shape=(4,), offset=(2,)))
+    zckpt.save(tmp_path / "c", {"w": torch.arange(4.0)})
+    zckpt.load(tmp_path / "c", state := {"w": torch.zeros(2).as_subclass(Lower)})
+    assert state["w"].tolist() == [2, 3]

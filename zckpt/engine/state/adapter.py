@@ -41,10 +41,20 @@ class Adapter:
             return value
         shard = located(value, name)
         if isinstance(shard, Shard | FlatShard):
-            tensor = describe_shard(shard, name, self.tensor)
+            tensor = describe_shard(shard, name, self._describe_piece)
             tensor.value = value
             return tensor
         return describe_array(value, name)
+
+    def _describe_piece(self, value: Any, name: str) -> Tensor | None:
+        """A registered subclass of an array may be located in itself, or in views that have its class again."""
+        if locator_of(value) is None:
+            return self.tensor(value, name)
+        return self.tensor(self.without_class(value), name)
+
+    def without_class(self, value: Any) -> Any:
+        """A plain view of an instance of a subclass of an array or tensor. None for any other value."""
+        return value.view(np.ndarray) if isinstance(value, np.ndarray) else None
 
     def is_tensor(self, value: Any) -> bool:
         """Whether `tensor` would describe the value, or refuse it."""

@@ -28,12 +28,12 @@ from zckpt.torch.state.modules.holder import ModuleHolder
 from zckpt.torch.state.modules.meta import MetaTensors
 from zckpt.torch.state.objects import ObjectHolder
 from zckpt.torch.state.optimizers.holder import OptimizerHolder, optimizer_holder
-from zckpt.torch.state.roles import Role
+from zckpt.torch.state.roles import Role, as_located
 from zckpt.torch.state.subclass_holder import SubclassHolder
 from zckpt.torch.tensors import frameworks
 from zckpt.torch.tensors.allocate import empty_as_saved
 from zckpt.torch.tensors.describe import Describer, is_dtensor
-from zckpt.torch.tensors.memory import storage_key
+from zckpt.torch.tensors.memory import plain_part, storage_key
 from zckpt.torch.tensors.subclasses import torchao
 from zckpt.torch.tensors.subclasses.inner import is_subclass, local_part
 
@@ -61,10 +61,10 @@ class TorchAdapter(Adapter):
         if type(value) in SCALARS or id(value) in self._seen or len(keys) >= MAX_DEPTH:
             return
         self._seen[id(value)] = value
-        if locator_of(value) is not None:
-            self.scan(located(value, name_of(keys)), keys)
-        elif isinstance(value, torch.Tensor | Shard | FlatShard):
+        if isinstance(value, torch.Tensor | Shard | FlatShard):
             self._note_loose_parameter(value, keys)
+        elif locator_of(value) is not None:
+            self.scan(located(value, name_of(keys)), keys)
         elif isinstance(value, nn.Module):
             self._module_holder(value, keys)
         elif frameworks.is_deepspeed_optimizer(value):
@@ -89,7 +89,7 @@ class TorchAdapter(Adapter):
             return
         if isinstance(value, torch.Tensor):
             if value.requires_grad or isinstance(value, nn.Parameter):
-                self._loose_roles.setdefault(id(value), [Role(str(keys[-1]), keys)])
+                self._loose_roles.setdefault(id(value), as_located(value, [Role(str(keys[-1]), keys)]))
         elif isinstance(value.local, torch.Tensor) and value.local.requires_grad:
             role = Role(str(keys[-1]), keys, tuple(value.shape), lambda tensor: replace(value, local=tensor))
             self._loose_roles.setdefault(id(value.local), [role])
@@ -98,7 +98,7 @@ class TorchAdapter(Adapter):
         if id(module) not in self._modules:
             holder = self._modules[id(module)] = ModuleHolder(module, keys, self, self._meta)
             for tensor, roles in holder.entries.roles():
-                self._roles_in_modules.setdefault(id(tensor), roles)
+                self._roles_in_modules.setdefault(id(tensor), as_located(tensor, roles))
         return self._modules[id(module)]
 
     def _optimizer_holder(self, optimizer: torch.optim.Optimizer) -> Holder:
@@ -127,6 +127,11 @@ class TorchAdapter(Adapter):
         if isinstance(value, torch.Tensor) and locator_of(value) is None:
             return self._describer.describe(value, name) if self.is_tensor(value) else None
         return super().tensor(value, name)
+
+    def without_class(self, value: Any) -> Any:
+        if plain_part(value) is None:
+            return super().without_class(value)
+        return value.detach().as_subclass(torch.Tensor)
 
     def require_loadable(self, tensor: Any, name: str, is_loaded: Callable[[str], bool]) -> None:
         super().require_loadable(tensor, name, is_loaded)

@@ -1,12 +1,16 @@
 """The names under which an optimizer's parameters are saved."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from zckpt.format.names import Keys
+from zckpt.engine.state.tensors import unsupported
+from zckpt.engine.state.wrappers import located, locator_of
+from zckpt.format.names import Keys, name_of
+from zckpt.torch.tensors.memory import storage_key
 
 
 class Role(NamedTuple):
@@ -23,6 +27,30 @@ class Role(NamedTuple):
     is_idle: bool = False
     #: Whether a load hook sees the parameter, and so may have it under another name than the checkpoint has.
     is_hooked: bool = False
+
+
+def as_located(param: torch.Tensor, roles: list[Role]) -> list[Role]:
+    """The roles of a parameter, with its moments cut as it is itself if its class was given to `register_shard`."""
+    if locator_of(param) is None or len(roles) != 1:
+        return roles
+    (role,) = roles
+    name = name_of(role.keys or ())
+    shard = located(param, name)
+    pieces = shard.local if isinstance(shard.local, list | tuple) else [shard.local]
+
+    def same_view(piece: Any, moment: torch.Tensor) -> torch.Tensor:
+        is_inside = storage_key(piece) == storage_key(param) and piece.dtype == param.dtype
+        if not is_inside or (moment.stride() != param.stride() and moment.numel() > 1):
+            what = "a parameter whose moments cannot be cut as its function cuts it"
+            raise unsupported(name, what, "Make it contiguous, and locate it in views of itself")
+        start = piece.storage_offset() - param.storage_offset() + moment.storage_offset()
+        return moment.as_strided(piece.shape, piece.stride(), start)
+
+    def cut(moment: torch.Tensor) -> Any:
+        views = [same_view(piece, moment) for piece in pieces]
+        return dataclasses.replace(shard, local=views if pieces is shard.local else views[0])
+
+    return [role._replace(shape=tuple(shard.shape), cut=cut)]
 
 
 def name_parameters(optimizer: Optimizer, known: Mapping[int, list[Role]]) -> dict[int, list[Role]]:

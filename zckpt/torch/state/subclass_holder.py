@@ -7,6 +7,8 @@ The inner tensors mean something only together. So all of them are filled or non
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import torch
+
 from zckpt.engine.load.match.findings import some
 from zckpt.engine.load.match.finish import Finish, giving
 from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place
@@ -14,8 +16,9 @@ from zckpt.engine.load.match.saved import saved_kind
 from zckpt.engine.state.tensors import Tensor
 from zckpt.errors import UnsupportedValueError
 from zckpt.format import values
-from zckpt.format.subclass_nodes import BY_SHARD, CLASS, CONTEXT, HEADER, SHAPE, header_of
+from zckpt.format.subclass_nodes import BY_SHARD, CLASS, CONTEXT, HEADER, SHAPE, VARIANTS, header_of
 from zckpt.format.values import Node, canonical, entries
+from zckpt.torch.tensors.subclasses import torchao
 from zckpt.torch.tensors.subclasses.context import context_of
 from zckpt.torch.tensors.subclasses.inner import is_wrapper, local_part
 from zckpt.torch.tensors.subclasses.shards import Sharding, as_pieces, label_of, sharding_of
@@ -74,8 +77,19 @@ def _contents(wrapper: Any, sharding: Sharding) -> dict[str, Any] | None:
     pieces = as_pieces(wrapper, sharding)
     if pieces is None:
         return None
-    header = {CLASS: type(wrapper).__name__, SHAPE: list(sharding.shape), CONTEXT: context_of(wrapper)}
+    header: dict[str, Any] = {CLASS: type(wrapper).__name__, SHAPE: list(sharding.shape), CONTEXT: context_of(wrapper)}
+    varying = _varying_name(wrapper)
+    if varying and not sharding.is_whole and not pieces[varying].is_meta:
+        # No rank knows whether the others have its value. With the value as the key, equal ones merge in the save.
+        variant = "x" + pieces[varying].detach().reshape(-1).view(torch.uint8).cpu().numpy().tobytes().hex()
+        header[VARIANTS] = {label_of(sharding.own): variant}
+        pieces[varying] = {variant: pieces[varying]}
     return {HEADER: header, **pieces}
+
+
+def _varying_name(wrapper: Any) -> str | None:
+    scheme = torchao.scheme_of(wrapper)
+    return scheme.varying if scheme else None
 
 
 def pair(matcher: Matching, tensor: Any, node: Node, name: str) -> list[Inner]:
@@ -109,7 +123,11 @@ def own_shard(node: Node, sharding: Sharding) -> Node:
         raise UnfitError(f"the shape {list(sharding.shape)} in the state, {header.get(SHAPE)} in the checkpoint")
     if not header.get(BY_SHARD):
         return None
-    shards = _without_header(node)
+    return _of_own_shard(_without_header(node), sharding)
+
+
+def _of_own_shard(shards: dict[Hashable, Node], sharding: Sharding) -> Node:
+    """Raises UnfitError unless there is an entry for the shard of every rank."""
     if not sharding.cut.labels <= shards.keys():
         saved = some(map(str, shards))
         raise UnfitError(f"each of its shards {saved} was quantized or packed by itself; {_SAME_LAYOUT}")
@@ -131,7 +149,17 @@ def _pair_wrapper(matcher: Matching, wrapper: Any, sharding: Sharding, node: Nod
     if saved.keys() != pieces.keys():
         listed = f"{some(pieces)} in the state, {some(map(str, saved))} in the checkpoint"
         raise UnfitError(f"the inner tensors {listed}; {_SAME_SETTINGS}")
+    varying = _varying_name(wrapper)
+    if varying and VARIANTS in header:
+        saved[varying] = _own_variant(entries(saved[varying]) or {}, header[VARIANTS], sharding)
     return [_pair_plain(matcher, piece, saved[key], f"{name}/{key}") for key, piece in pieces.items()]
+
+
+def _own_variant(variants: dict[Hashable, Node], by_shard: Node, sharding: Sharding) -> Node:
+    """If all shards had the same value, it serves any layout."""
+    if len(variants) == 1:
+        return next(iter(variants.values()))
+    return variants.get(str(_of_own_shard(entries(by_shard) or {}, sharding)))
 
 
 def _require_same_context(own: Node, saved: Node) -> None:

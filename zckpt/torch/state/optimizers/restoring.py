@@ -8,6 +8,7 @@ import torch
 from zckpt.torch import internals
 from zckpt.torch.state.optimizers.groups import options_of
 from zckpt.torch.tensors.describe import is_dtensor
+from zckpt.torch.tensors.subclasses import torchao
 from zckpt.torch.tensors.subclasses.inner import is_subclass
 
 
@@ -24,6 +25,10 @@ class Loaded:
 
 def restore(optimizer: Any, loaded: Loaded) -> None:
     """Overrides and hooks are run if there are any."""
+    if torchao.is_low_bit_optimizer(optimizer):  # its step refuses the float that another optimizer has saved
+        for options in loaded.options:
+            if not torch.is_tensor(options["lr"]):
+                options["lr"] = torch.tensor(options["lr"], dtype=torch.float32)
     if internals.customizes_optimizer_state(optimizer):
         _restore_by_method(optimizer, loaded)
         return

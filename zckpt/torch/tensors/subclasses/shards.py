@@ -109,7 +109,7 @@ def _piece(inner: torch.Tensor, rule: torchao.Rule | None, sharding: Sharding) -
     if isinstance(rule, torchao.Runs):
         return _piece_of_runs(inner.detach(), rule.length, sharding)
     if isinstance(rule, torchao.Blocks):
-        block = _block_size(tuple(inner.shape), sharding)
+        block = _block_size(tuple(inner.shape), rule, sharding)
         return None if block is None else _piece_of_blocks(inner.detach(), block, sharding)
     return inner
 
@@ -131,7 +131,7 @@ def _piece_of_runs(inner: torch.Tensor, length: int, sharding: Sharding) -> Any:
     return FlatShard(inner.view(-1), shape=[math.prod(shape) // length], start=span[0] // length)
 
 
-def _block_size(inner: Index, sharding: Sharding) -> Index | None:
+def _block_size(inner: Index, rule: torchao.Blocks, sharding: Sharding) -> Index | None:
     """For the axes that the inner tensor has, which are the first. None if the ranks may not all find the same."""
     local = local_shape(sharding.own)
     if len(inner) > len(local) or not all(inner) or local[len(inner) :] != sharding.shape[len(inner) :]:
@@ -139,8 +139,12 @@ def _block_size(inner: Index, sharding: Sharding) -> Index | None:
     block = []
     for axis, size in enumerate(inner):
         edge, rest = divmod(local[axis], size)
-        is_even = len({shape[axis] for shape in sharding.cut.local_shapes}) == 1
-        if rest or sharding.cut.steps[axis] % edge or (edge > 1 and not is_even):
+        if rest or sharding.cut.steps[axis] % edge:
+            return None
+        # A shard of a single row cannot tell whether the others have a scale for each row, or one for all of theirs.
+        lengths = {shape[axis] for shape in sharding.cut.local_shapes}
+        may_span_shard = edge > 1 or (1 in lengths and not rule.is_per_row)
+        if may_span_shard and len(lengths) > 1:
             return None
         block.append(edge)
     return tuple(block)

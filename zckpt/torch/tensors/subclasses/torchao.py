@@ -22,6 +22,9 @@ class Runs(NamedTuple):
 class Blocks(NamedTuple):
     """Each element of the inner tensor stands for a box of the outer. The ratio of their shapes gives its size."""
 
+    #: Whether the class has no other choice than a box for each row.
+    is_per_row: bool = False
+
 
 class Common(NamedTuple):
     """The inner tensor is the same in all shards, as a table of codes is."""
@@ -36,6 +39,8 @@ class Scheme(NamedTuple):
     rules: dict[str, Rule]
     #: What must be equal for another tensor to take them. Unlike the class's own context, it is free of local sizes.
     context: Any
+    #: A small Common tensor that does differ between shards if each was quantized by itself.
+    varying: str | None = None
 
 
 def _state_8bit(state: Any) -> Scheme:
@@ -45,8 +50,8 @@ def _state_8bit(state: Any) -> Scheme:
 
 
 def _state_4bit(state: Any) -> Scheme:
-    rules, context = _state_8bit(state)
-    return Scheme(rules | {"codes": Runs(2)}, context)
+    scheme = _state_8bit(state)
+    return Scheme(scheme.rules | {"codes": Runs(2)}, scheme.context)
 
 
 def _state_float8(state: Any) -> Scheme:
@@ -62,7 +67,7 @@ def _nf4(weight: Any) -> Scheme:
         "nf4": Common(),
     }
     context = {"block_size": weight.block_size, "scaler_block_size": weight.scaler_block_size, "dtype": weight.dtype}
-    return Scheme(rules, context)
+    return Scheme(rules, context, varying="scaler_mean")
 
 
 def _inference_weight(weight: Any) -> Scheme:
@@ -73,7 +78,7 @@ def _inference_weight(weight: Any) -> Scheme:
 
 
 def _int8_training_weight(weight: Any) -> Scheme:
-    return Scheme({"int_data": Blocks(), "scale": Blocks()}, {})
+    return Scheme({"int_data": Blocks(is_per_row=True), "scale": Blocks(is_per_row=True)}, {})
 
 
 _SCHEMES: dict[str, Callable[[Any], Scheme]] = {
