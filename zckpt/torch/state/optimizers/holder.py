@@ -20,6 +20,7 @@ from zckpt.torch import internals
 from zckpt.torch.state.optimizers import flat, groups, kinds, quantized, restoring
 from zckpt.torch.state.optimizers.groups import GroupMatcher, SavedGroup, options_of
 from zckpt.torch.state.optimizers.param_state import ParamStateMatcher, share_of
+from zckpt.torch.state.optimizers.unreadable import why_partly_unreadable
 from zckpt.torch.state.roles import Role, name_parameters
 
 _UNNAMED = "To match parameters by name, pass the model in the same state, as in {'model': model, 'optim': optim}."
@@ -125,7 +126,8 @@ class OptimizerHolder(MatchingHolder):
         is_whole_load = matcher.selection.strict and not matcher.selection.is_partial
         place, saved = place.under(Rule.SAVED_DECIDES), self._parse(node, may_guess=is_whole_load)
         if saved is None:
-            return matcher.mismatch(None, place.name, f"the state has an optimizer, the checkpoint {saved_kind(node)}")
+            difference = why_partly_unreadable(node) or f"the state has an optimizer, the checkpoint {saved_kind(node)}"
+            return matcher.mismatch(None, place.name, difference)
         problem = self._why_unfit(class_of(node), saved)
         if problem and matcher.selection.takes(place.name):
             return matcher.mismatch(None, place.name, problem)

@@ -17,6 +17,7 @@ from zckpt.plan.boxes import Index
 from zckpt.torch.state import subclass_holder
 from zckpt.torch.state.optimizers import quantized
 from zckpt.torch.state.optimizers.moments import Moments
+from zckpt.torch.state.optimizers.unreadable import why_partly_unreadable
 from zckpt.torch.state.roles import Role
 from zckpt.torch.tensors.allocate import empty_as_saved, plain_like
 from zckpt.torch.tensors.describe import DTYPES, is_dtensor
@@ -108,7 +109,9 @@ class ParamStateMatcher:
         records = {key: matcher.saved.info(node) for key, node in state.items()}
         infos = {key: info for key, info in records.items() if info is not None}
         pairing = self._pair(role, infos)
-        problem = self._why_unfit(pairing, infos, place.name) if state else None
+        problem = self._why_unreadable(state, place)
+        if state and not problem:
+            problem = self._why_unfit(pairing, infos, place.name)
         if problem:
             matcher.mismatch(None, place.name, problem)
             return False
@@ -128,6 +131,12 @@ class ParamStateMatcher:
             elif self._others[key] != node:
                 matcher.mismatch(None, child.name, "it differs from that of others in the same flat parameter")
         return True
+
+    def _why_unreadable(self, state: dict[Hashable, Node], place: Place) -> str | None:
+        """No optimizer can go on with only the readable part of a parameter's state."""
+        others = {key: node for key, node in state.items() if tag_of(node) != "tensor"}
+        wanted = [node for key, node in others.items() if self._matcher.selection.takes(place.child(key).name)]
+        return why_partly_unreadable(wanted)
 
     def _involves_subclass(self, key: Hashable, node: Node) -> bool:
         """An object of a registered type, even if it is a subclass, is rebuilt by its own code."""
