@@ -167,6 +167,8 @@ def test_the_weights_load_without_trust_in_what_lies_beside_them(tmp_path, as_zi
     zckpt.load(path, state := {"model": torch.nn.Linear(2, 3), "epoch": 0})
     assert (state["model"].weight.tolist(), state["epoch"]) == (model.weight.tolist(), 3)
     zckpt.convert(path, tmp_path / "out", subtree="model")
+    with pytest.raises(zckpt.CheckpointError, match=r"entry 'args' of .*argparse"):
+        zckpt.convert(path, tmp_path / "whole")
     for name in others:
         with pytest.raises(zckpt.CheckpointError, match=rf"(?s){name}.*needs '\w+\..*trust_pickle=True"):
             zckpt.load(path, {name: None})

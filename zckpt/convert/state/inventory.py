@@ -187,8 +187,9 @@ class _Walk:
             return self._tensor(tensor, keys)
         if kind_of(type(value)) and not isinstance(value, Mapping | tuple) and not hasattr(value, "state_dict"):
             return values.by_label(value, keys, self.encode)
+        plain = _plain_contents(value, name)
         self.lost_classes.append(name)
-        return values.encode(_plain_contents(value, name), keys, self.encode)
+        return values.encode(plain, keys, self.encode)
 
 
 def _in_memory(tensor: Tensor, name: str) -> Stored:

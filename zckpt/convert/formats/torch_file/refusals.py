@@ -12,6 +12,7 @@ from zckpt.convert.formats.torch_file.pickles import untrusted
 from zckpt.convert.formats.torch_file.stand_ins import StandIns, first_stand_in, stand_in
 from zckpt.convert.formats.torch_file.tensors import allowed_globals
 from zckpt.convert.state.contents import Refused
+from zckpt.format.names import Keys, name_of
 
 
 def for_all_that_needs_trust() -> StandIns:
@@ -28,9 +29,9 @@ def for_all_that_needs_trust() -> StandIns:
 def with_refusals(loaded: Any, path: str) -> Any:
     """A pickle's value, with a `Refused` for each entry that needs trust. Raises if the value itself does.
 
-    Its dicts and lists are changed in place.
+    Its dicts are changed in place.
     """
-    result = _Refuser(path).replace(loaded)
+    result = _Refuser(path).replace(loaded, ())
     if isinstance(result, Refused):
         raise result.error
     return result
@@ -42,28 +43,28 @@ class _Refuser:
         #: Each container that was met, and its replacement, by its id.
         self._seen: dict[int, tuple[object, object]] = {}
 
-    def replace(self, value: Any) -> Any:
+    def replace(self, value: Any, keys: Keys) -> Any:
         if type(value) not in (*DICTS, list, tuple):
-            return self._refusal_for(value) or value
+            return self._refusal_for(value, keys) or value
         if id(value) not in self._seen:
             self._seen[id(value)] = (value, value)  # it may contain itself
-            self._seen[id(value)] = (value, self._replace_inside(value))
+            self._seen[id(value)] = (value, self._replace_inside(value, keys))
         return self._seen[id(value)][1]
 
-    def _replace_inside(self, container: Any) -> Any:
-        if isinstance(container, tuple):
-            return tuple(map(self.replace, container))
-        if isinstance(container, list):
-            container[:] = map(self.replace, container)
-            return container
+    def _replace_inside(self, container: Any, keys: Keys) -> Any:
+        if isinstance(container, list | tuple):
+            return type(container)(self.replace(item, (*keys, at)) for at, item in enumerate(container))
         # A key has no entry of its own to refuse, and neither have a state_dict's versions.
-        refusal = self._refusal_for((list(container), getattr(container, "_metadata", None)))
+        refusal = self._refusal_for((list(container), getattr(container, "_metadata", None)), keys)
         if refusal is not None:
             return refusal
         for key in list(container):
-            container[key] = self.replace(container[key])
+            container[key] = self.replace(container[key], (*keys, key))
         return container
 
-    def _refusal_for(self, value: object) -> Refused | None:
+    def _refusal_for(self, value: object, keys: Keys) -> Refused | None:
         found = first_stand_in(value)
-        return None if found is None else Refused(untrusted(self._path, found.name))
+        if found is None:
+            return None
+        place = f"The entry {name_of(keys)!r} of {self._path}" if keys else self._path
+        return Refused(untrusted(place, found.name))
