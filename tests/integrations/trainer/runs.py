@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import peft
 import torch
@@ -93,6 +94,12 @@ def make(folder, *, stock=False, setup="plain", model=None, data=None, callbacks
     kind = transformers.Trainer if stock else Trainer
     args = arguments(folder, **options)
     return kind(model=model, args=args, train_dataset=data, eval_dataset=examples(6), callbacks=callbacks)
+
+
+class WithOwnExport(Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+        Path(output_dir, "own").touch()
 
 
 def tokenizer():

@@ -12,6 +12,8 @@ import transformers
 from tests.integrations.trainer.runs import (
     EXAMPLES,
     Watch,
+    WithOwnExport,
+    arguments,
     assert_same,
     die_while_saving,
     examples,
@@ -107,6 +109,17 @@ def test_all_ranks_pass_over_a_step_that_one_finds_damaged_and_load_the_best_und
     assert first == second
     assert first[0] == 4
     assert first[1] < 6
+
+
+def test_under_fsdp2_save_model_does_not_go_around_a_subclass_that_adds_to_it(tmp_path):
+    def job(rank):
+        args = arguments(tmp_path, fsdp=True, max_steps=1, save_strategy="no")
+        trainer = WithOwnExport(tiny_model(), args, train_dataset=examples())
+        trainer.train()
+        trainer.save_model()
+
+    on_ranks(2, job)
+    assert (tmp_path / "own").exists()
 
 
 def test_no_example_is_lost_or_repeated_when_the_global_batch_changes_with_the_ranks(tmp_path):

@@ -129,6 +129,17 @@ def test_an_unfinished_later_step_does_not_count_in_rotation(run):
     assert steps_in(run) == [10, 12, 100]
 
 
+def test_an_export_among_the_steps_stays_while_the_limit_has_room_for_it(run):
+    tiny_model().save_pretrained(run / "checkpoint-5")
+    resume(run, max_steps=8, save_total_limit=4)
+    assert steps_in(run) == [4, 5, 6, 8]
+
+
+def test_a_run_that_starts_over_is_warned_of_the_higher_steps_of_the_one_before(run):
+    with pytest.warns(RuntimeWarning, match="checkpoint-6 is left from an earlier"):
+        resume(run, None, max_steps=1)
+
+
 def test_a_lost_trainer_state_is_restored_and_an_edited_one_is_used_with_a_warning(run, unbroken):
     path = run / "checkpoint-6" / "trainer_state.json"
     path.write_text("")
@@ -219,6 +230,25 @@ def test_max_steps_is_kept_when_the_global_batch_changes(tmp_path, data):
     assert seen_after(tmp_path, 8, data=data, per_device_train_batch_size=1) == (order[48:56], 12, True)
     assert seen_after(tmp_path, 10, data=data, per_device_train_batch_size=1) == (order[52:56], 12, False)
     assert seen_after(tmp_path, 2, data=data, per_device_train_batch_size=6) == (order[12:132], 12, True)
+
+
+def test_a_stream_goes_on_when_a_run_that_reached_max_steps_is_extended(tmp_path):
+    seen_after(tmp_path, None, data=Stream(), max_steps=2)
+    assert seen_after(tmp_path, 2, data=Stream(), max_steps=3) == (list(range(12, 18)), 3, False)
+    assert seen_after(tmp_path, 3, data=Stream(), max_steps=4) == (list(range(18, 24)), 4, False)
+
+
+def test_the_schedule_ends_with_the_run_when_drop_last_gives_the_same_global_batch_one_more_step(tmp_path):
+    options = {"data": examples(8), "max_steps": -1, "num_train_epochs": 3, "dataloader_drop_last": True}
+    resume(tmp_path, None, **options)
+    options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "warmup_steps": 0}
+    trainer, _ = resume(tmp_path, str(tmp_path / "checkpoint-2"), **options)
+    assert (trainer.state.global_step, trainer.state.epoch, trainer.lr_scheduler.get_last_lr()[0]) == (4, 3, 0)
+
+
+def test_another_model_is_refused_with_a_remedy_that_trainer_has(run):
+    with pytest.raises(zckpt.StateMismatchError, match="train without resume_from_checkpoint"):
+        resume(run, setup="lora")
 
 
 def test_other_data_warns(run):

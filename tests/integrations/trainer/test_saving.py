@@ -3,6 +3,7 @@
 import errno
 import json
 import threading
+import time
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 import zckpt
 from tests.integrations.trainer.runs import (
     Watch,
+    WithOwnExport,
     arguments,
     assert_same,
     examples,
@@ -86,6 +88,44 @@ def test_a_failure_is_raised_at_the_end_of_training_if_no_save_follows(tmp_path,
     before_commit(monkeypatch, 2, no_space)
     with pytest.raises(zckpt.CheckpointError, match="No space"):
         make(tmp_path, max_steps=3, callbacks=[SaveOnlyAtTwo()]).train()
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def test_an_interrupted_run_finishes_its_save_and_a_save_in_the_handler_is_waited_for(tmp_path, monkeypatch):
+    for step in (2, 3):
+        before_commit(monkeypatch, step, lambda: time.sleep(0.2))
+    trainer = make(tmp_path, callbacks=[AfterStep(3, interrupt)])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert zckpt.verify(tmp_path / "checkpoint-2" / "zckpt").ok
+    trainer._save_checkpoint(trainer.model, None)
+    assert zckpt.verify(tmp_path / "checkpoint-3" / "zckpt").ok
+
+
+def test_a_failed_save_is_a_note_on_the_error_that_ends_training_and_troubles_no_later_run(tmp_path, monkeypatch):
+    before_commit(monkeypatch, 2, no_space)
+    with pytest.raises(KeyboardInterrupt, match="No space"):
+        make(tmp_path, callbacks=[AfterStep(3, interrupt)]).train()
+    make(tmp_path, max_steps=1).train()
+
+
+def test_a_step_that_is_saved_again_never_has_one_runs_weights_and_the_others_log(tmp_path, monkeypatch):
+    path = tmp_path / "checkpoint-2" / "trainer_state.json"
+    make(tmp_path, max_steps=2).train()
+    first = path.read_text()
+    make(tmp_path, max_steps=2, model=tiny_model(seed=1)).train()
+    second = path.read_text()
+    assert second != first
+
+    before_commit(monkeypatch, 2, no_space)
+    with pytest.raises(zckpt.CheckpointError, match="No space"):
+        make(tmp_path, max_steps=2, model=tiny_model(seed=2)).train()
+    with pytest.warns(RuntimeWarning, match="has been restored"):
+        make(tmp_path, max_steps=3).train(resume_from_checkpoint=True)
+    assert path.read_text() == second
 
 
 @pytest.mark.parametrize(("limit", "setup"), [(1, "plain"), (2, "plain"), (3, "lora")])
@@ -245,6 +285,27 @@ def test_a_subclass_whose_save_would_be_hidden_is_named(tmp_path):
 
     with pytest.warns(RuntimeWarning, match="TwoOptimizers's own _save_optimizer_and_scheduler"):
         Mixed(tiny_model(), arguments(tmp_path, max_steps=1), train_dataset=examples()).train()
+
+
+def test_a_subclass_that_loads_its_own_optimizer_without_calling_ours_still_gets_the_step(tmp_path):
+    class OwnLoad(Trainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            pass
+
+    first = make(tmp_path, max_steps=4)
+    first.train()
+    second = OwnLoad(tiny_model(seed=7), arguments(tmp_path / "next", max_steps=4), train_dataset=examples())
+    second.train(str(tmp_path / "checkpoint-2"))
+    assert_same(weights(second.model), weights(first.model))
+
+
+def test_a_subclass_that_adds_to_save_model_is_told_how_to_get_its_files_into_a_step(tmp_path):
+    trainer = WithOwnExport(tiny_model(), arguments(tmp_path, max_steps=1), train_dataset=examples())
+    with pytest.warns(RuntimeWarning, match=r"WithOwnExport\._save.*export_checkpoints"):
+        trainer.train()
+    trainer.export_checkpoints = True
+    trainer.train()
+    assert (tmp_path / "checkpoint-1" / "own").exists()
 
 
 def test_a_hook_that_is_gone_is_named(tmp_path, monkeypatch):

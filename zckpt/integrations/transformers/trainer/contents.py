@@ -90,7 +90,15 @@ def _load(checkpoint: zckpt.Checkpoint, state: dict[str, Any], include: str | No
     rename = None
     if "engine" in checkpoint.metadata["entries"]:  # the other way round, zckpt finds the engine by itself
         rename = {f"engine/{name}": name for name in ("model", "optim") if name in state}
-    report = zckpt.load(checkpoint.path, state, reshard=True, cast=True, include=include, rename=rename)
+    try:
+        report = zckpt.load(checkpoint.path, state, reshard=True, cast=True, include=include, rename=rename)
+    except zckpt.StateMismatchError as error:
+        error.add_note(
+            "Trainer has no such options: it needs the model, the trainable parameters and the optimizer that saved "
+            "the step. To go on with others, load the weights with zckpt.load, and train without "
+            "resume_from_checkpoint."
+        )
+        raise
     if report.cast:
         warn(f"{len(report.cast)} tensors of {report.path}, such as {report.cast[0]}, were cast to this run's dtype.")
 

@@ -65,6 +65,11 @@ def steps_in(run: Path) -> list[Path]:
     return sorted(found, key=_number)
 
 
+def finished_steps_after(folder: Path) -> list[Path]:
+    """The finished steps of the same run with a higher number, the lowest first."""
+    return [step for step in steps_in(folder.parent) if _number(step) > _number(folder) and is_finished(step)]
+
+
 def _number(folder: Path) -> int:
     return int(folder.name.removeprefix("checkpoint-"))
 
@@ -84,6 +89,25 @@ def prepare(folder: Path) -> None:
             locate(path, None).remove()
         else:
             path.unlink()
+
+
+def withdraw_trainer_state(folder: Path) -> bool:
+    """If a save replaces a checkpoint, remove its trainer_state.json until the commit. Returns whether it did.
+
+    After a kill, the new file would lie beside the old weights. A missing one is restored from the checkpoint's copy.
+    """
+    if not _is_committed(folder):
+        return False
+    (folder / TRAINER_STATE).unlink()
+    return True
+
+
+def put_back_trainer_state(folder: Path, text: str) -> None:
+    """Undo `withdraw_trainer_state` once the new checkpoint has committed."""
+    try:
+        (folder / TRAINER_STATE).write_bytes(text.encode())
+    except OSError as error:  # the save itself has succeeded, and a resume restores the file
+        log.warning("Could not write %s: %s", folder / TRAINER_STATE, error)
 
 
 def disown(folder: Path) -> None:
@@ -119,13 +143,14 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
 
 
 def _surplus(newest: Path, limit: int, best: str | None) -> list[Path]:
+    """Unfinished folders go first, but only for the limit's sake too: one may be a user's own export."""
     kept = {newest.name}
     if best is not None:
         kept.add(Path(best).name)
     steps = steps_in(newest.parent)
     finished = [folder for folder in steps if is_finished(folder)]
     finished.sort(key=lambda folder: folder.stat().st_mtime_ns)
-    removable = [folder for folder in finished if folder.name not in kept]
-    too_many = max(0, len(finished) - limit)
     abandoned = [folder for folder in steps if folder not in finished and _number(folder) < _number(newest)]
-    return abandoned + removable[:too_many]
+    counted = abandoned + finished
+    too_many = max(0, len(counted) - limit)
+    return [folder for folder in counted if folder.name not in kept][:too_many]

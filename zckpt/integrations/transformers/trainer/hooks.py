@@ -40,6 +40,14 @@ def require_hooks() -> None:
             )
 
 
+def own_exports(trainer: type, mixin: type) -> list[str]:
+    """The methods with which subclasses change what `save_model` writes, and which the mixin may go around."""
+    classes = trainer.__mro__[: trainer.__mro__.index(transformers.Trainer)]
+    found = [f"{base.__name__}._save" for base in classes if "_save" in vars(base)]
+    behind = classes[classes.index(mixin) + 1 :]
+    return found + [f"{base.__name__}.save_model" for base in behind if "save_model" in vars(base)]
+
+
 def warn_of_hidden_overrides(trainer: type, mixin: type) -> None:
     """A class that stands between the mixin and Trainer may save state of its own in a method that is not called."""
     classes = trainer.__mro__

@@ -39,6 +39,8 @@ class CheckpointMixin(transformers.Trainer):
 
     #: The zckpt step that `train` resumes from.
     __resumed: Path | None = None
+    #: Whether that step has been loaded into the model and the optimizer.
+    __is_loaded = False
     __course: Course | None = None
     #: Whether Trainer's `_save_checkpoint` is running with its heavy parts switched off.
     __is_keeping_books = False
@@ -57,13 +59,13 @@ class CheckpointMixin(transformers.Trainer):
             resuming.refuse_our_step(resume_from_checkpoint, self.__run, setup)
             return super().train(resume_from_checkpoint, *args, **kwargs)
         hooks.warn_of_hidden_overrides(type(self), CheckpointMixin)
-        self._zckpt_saver.wait()
         if resume_from_checkpoint is True:
             resume_from_checkpoint = str(resuming.newest_good_step(all_ranks(), self.__run))
         if resume_from_checkpoint and resuming.open_step(all_ranks(), Path(resume_from_checkpoint)):
             self.__resumed = Path(resume_from_checkpoint)
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            with self._zckpt_saver.training():
+                return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.__resumed = None
 
@@ -96,6 +98,7 @@ class CheckpointMixin(transformers.Trainer):
         if pushes or self.export_checkpoints:
             self.save_model(str(folder), _internal_call=True)
         else:
+            self.__warn_of_own_exports()
             exporting.save_configs(self, folder)
         with self.__keeping_books():
             super()._save_checkpoint(model, trial)
@@ -104,6 +107,14 @@ class CheckpointMixin(transformers.Trainer):
             self._zckpt_saver.wait()
         if pushes:
             self._push_from_checkpoint(str(folder))
+
+    def __warn_of_own_exports(self) -> None:
+        methods = hooks.own_exports(type(self), CheckpointMixin)
+        if methods:
+            self.__warn_once(
+                f"zckpt's checkpoints do not call {', '.join(methods)}. If they need files that this code writes, set "
+                "trainer.export_checkpoints = True."
+            )
 
     @contextlib.contextmanager
     def __keeping_books(self) -> Iterator[None]:
@@ -117,7 +128,7 @@ class CheckpointMixin(transformers.Trainer):
 
     def __may_go_on(self) -> bool:
         # A save after SIGTERM also sets `should_training_stop`, and counts as done when it returns.
-        if self.control.should_training_stop or not self.is_in_train:
+        if self.control.should_training_stop or not self._zckpt_saver.is_training:
             return False
         if self.background_saves is not None:
             return self.background_saves
@@ -145,7 +156,8 @@ class CheckpointMixin(transformers.Trainer):
         """As Trainer's: write a folder for `from_pretrained`. Under FSDP2 no rank gathers the whole model for it."""
         if self.__is_keeping_books:
             return
-        if setups.unsupported_setup(self) or not exporting.is_sharded(self):
+        has_own_export = bool(hooks.own_exports(type(self), CheckpointMixin))
+        if has_own_export or setups.unsupported_setup(self) or not exporting.is_sharded(self):
             super().save_model(output_dir, _internal_call=_internal_call)
             return
         exporting.save_sharded(self, Path(output_dir or self.__run))
@@ -171,18 +183,28 @@ class CheckpointMixin(transformers.Trainer):
         if self.__resumed is None:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        contents.load_training(self, self.__resumed)
+        self.__load_once(self.__resumed)
         # A subclass may have files of its own. Trainer finds none, and minds that only under DeepSpeed.
         with _changed(self, is_deepspeed_enabled=False):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         prepare: Callable[..., Any] = super()._prepare_for_training
-        if self.__resumed is None or not self.is_deepspeed_enabled:
+        if self.__resumed is None:
             return prepare(max_steps, train_dataloader, resume_from_checkpoint)
-        prepared = prepare(max_steps, train_dataloader, None)  # or it would ask DeepSpeed to load
-        self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        self.__is_loaded = False
+        if self.is_deepspeed_enabled:
+            prepared = prepare(max_steps, train_dataloader, None)  # or it would ask DeepSpeed to load
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        else:
+            prepared = prepare(max_steps, train_dataloader, resume_from_checkpoint)
+        self.__load_once(self.__resumed)  # a subclass's _load_optimizer_and_scheduler need not have called ours
         return prepared
+
+    def __load_once(self, folder: Path) -> None:
+        if not self.__is_loaded:
+            contents.load_training(self, folder)
+            self.__is_loaded = True
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self.__resumed is None:

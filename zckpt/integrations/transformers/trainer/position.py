@@ -64,9 +64,9 @@ def resumed(new: Course, saved: Batching, *, step: int, epochs: float, counts_ep
             "position in it from the step alone, and may repeat or skip examples."
         )
         return new
-    epoch = int(epochs)
-    batches = round((epochs - epoch) * saved.batches_per_epoch)
-    if (saved.examples_per_batch, saved.batches_per_step) != (now.examples_per_batch, now.batches_per_step):
+    epoch, batches = _batches_done(saved, epochs)
+    is_cut_anew = (saved.examples_per_batch, saved.batches_per_step) != (now.examples_per_batch, now.batches_per_step)
+    if is_cut_anew:
         whole_steps = batches * saved.examples_per_batch // now.global_batch
         batches = whole_steps * now.batches_per_step
     steps_in_epoch = batches // now.batches_per_step
@@ -75,7 +75,7 @@ def resumed(new: Course, saved: Batching, *, step: int, epochs: float, counts_ep
     if now.examples is None:
         extent = _longer_epochs(new.extent, max(0, steps_in_epoch - step), now.batches_per_step)
     else:
-        if saved.global_batch != now.global_batch:
+        if is_cut_anew:  # with drop_last, even the same global batch may give another number of steps
             extra_steps = step - (epoch * new.extent.steps_per_epoch + steps_in_epoch)
         extent = _shifted(new.extent, extra_steps, counts_epochs)
 
@@ -88,6 +88,15 @@ def resumed(new: Course, saved: Batching, *, step: int, epochs: float, counts_ep
         )
     batching = dataclasses.replace(now, batches_per_epoch=extent.batches_per_epoch, extra_steps=extra_steps)
     return Course(extent, batching, start=(epoch, batches))
+
+
+def _batches_done(saved: Batching, epochs: float) -> tuple[int, int]:
+    """The epoch that the saved run was in, and how many of its batches it had trained on."""
+    epoch = int(epochs)
+    if saved.examples is None and 0 < epoch == epochs:
+        # Trainer counts a stream's epoch as whole when it reaches max_steps. The stream itself may go on.
+        epoch -= 1
+    return epoch, round((epochs - epoch) * saved.batches_per_epoch)
 
 
 def _shifted(extent: Extent, extra_steps: int, counts_epochs: bool) -> Extent:
