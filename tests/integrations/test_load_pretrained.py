@@ -126,7 +126,7 @@ def test_models_go_from_the_hub_into_fsdp2_and_back_out_no_larger(tmp_path):
 def test_flan_t5_loads_once_its_head_is_untied_as_the_error_says():
     name = "google/flan-t5-small"
     model = on_meta(name, AutoModelForSeq2SeqLM)
-    with pytest.raises(zckpt.StateMismatchError, match="'lm_head.weight' are one tensor") as caught:
+    with pytest.raises(zckpt.StateMismatchError, match=r"'lm_head\.weight' are one tensor") as caught:
         load_pretrained(model, name)
     exec(str(caught.value).partition("as in: ")[2], {"model": model, "torch": torch})
     load_pretrained(model, name)
