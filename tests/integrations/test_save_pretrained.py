@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import core_model_loading as loading
@@ -119,6 +119,8 @@ def export_in_every_way(rank, root):
     for name, model in models.items():
         save_pretrained(model, root / name)
     save_pretrained(models["mixtral/fsdp"], root / "sharded", max_shard_size="20KB", dtype=torch.bfloat16)
+    fsdp1 = FullyShardedDataParallel(build("llama"), device_id=torch.device("cpu"))
+    save_pretrained(fsdp1, root / "fsdp1", max_shard_size="20KB")
 
     unequal = build("llama")
     unequal.model.norm.weight.data[0] += rank == 2
@@ -171,6 +173,12 @@ def test_shards_and_a_cast(exported, tmp_path):
     assert ours["weight_map"].keys() == stock["weight_map"].keys()
     assert len(set(ours["weight_map"].values())) == 4
     assert_opens_as(exported / "sharded", model)
+
+
+def test_fsdp1_is_exported_and_counted_whole(exported):
+    assert_opens_as(exported / "fsdp1", build("llama"))
+    index = json.loads((exported / "fsdp1/model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_parameters"] == build("llama").num_parameters()
 
 
 def test_a_refusal_leaves_nothing(exported):
@@ -270,6 +278,7 @@ def test_quantized_weights_are_refused_by_name(tmp_path):
     ("arguments", "message"),
     [
         ({"dtype": "int8"}, "dtype is 'int8'"),
+        ({"dtype": "float8_e4m3fn"}, "cannot build a model"),
         ({"max_shard_size": "big"}, "max_shard_size is 'big'"),
         ({"folder": __file__}, "is not a folder"),
     ],

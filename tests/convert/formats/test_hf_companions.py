@@ -41,6 +41,11 @@ def test_the_configuration_follows_a_cast(folder):
     assert (folder / "out/config.json").read_text().split() == json.dumps(CONFIG, indent=2).replace("32", "16").split()
 
 
+def test_the_configuration_never_names_8_bit_floats(folder):
+    convert(folder, dtype="float8_e4m3fn")
+    assert json.loads((folder / "out/config.json").read_text()) == CONFIG
+
+
 @pytest.mark.parametrize("limit", [8, 1000])
 def test_a_tie_is_stored_once_and_comes_back(folder, limit):
     convert(folder, drop_ties=True, max_shard_size=limit)

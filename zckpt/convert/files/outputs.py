@@ -245,8 +245,8 @@ def _move_files_in(draft: str, path: str, kind: FolderKind) -> None:
     make_durable(path)
 
 
-def _entry_points_last(draft: str, kind: FolderKind) -> list[str]:
-    return sorted(names_in(draft), key=lambda name: name in kind.entry_points)
+def _entry_points_last(folder: str, kind: FolderKind) -> list[str]:
+    return sorted(names_in(folder), key=lambda name: name in kind.entry_points)
 
 
 def _is_busy(folder: str) -> bool:
@@ -261,21 +261,35 @@ def _replace_files(draft: str, path: str, kind: FolderKind) -> None:
 
     If only one file changes, as with new weights of the same model, a single rename does it.
     """
-    names = _entry_points_last(draft, kind)
     changed = _changed(draft, path, kind)
-    if len(changed) > 1:
-        for name in set(kind.entry_points) & set(names_in(path)):
-            os.unlink(f"{path}/{name}")
-        make_durable(path)
-    for name in changed:
-        if name in kind.entry_points:
-            make_durable(path)
-        os.replace(f"{draft}/{name}", f"{path}/{name}")
+    if len(changed) == 1:
+        os.replace(f"{draft}/{changed[0]}", f"{path}/{changed[0]}")
+    else:
+        _exchange_files(draft, path, kind, changed)
     make_durable(path)
     for name in names_in(path):
-        if kind.own.fullmatch(name) and name not in names:
+        if kind.own.fullmatch(name) and name not in changed:
             os.unlink(f"{path}/{name}")
     make_durable(path)
+
+
+def _exchange_files(draft: str, path: str, kind: FolderKind, changed: list[str]) -> None:
+    """Move the old files beside the draft, and then the new ones in. After an error all go back."""
+
+    def move(source: str, target: str) -> None:
+        os.rename(source, target)
+        undo.callback(os.rename, target, source)
+
+    with contextlib.ExitStack() as undo:
+        for name in reversed(_entry_points_last(path, kind)):
+            if kind.own.fullmatch(name) or name in changed:
+                move(f"{path}/{name}", f"{os.path.dirname(draft)}/old-{name}")
+        make_durable(path)
+        for name in changed:
+            if name in kind.entry_points:
+                make_durable(path)
+            move(f"{draft}/{name}", f"{path}/{name}")
+        undo.pop_all()
 
 
 def _changed(draft: str, path: str, kind: FolderKind) -> list[str]:

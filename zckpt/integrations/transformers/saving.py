@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import functools
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -19,7 +21,7 @@ from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.buffers import Piece
 from zckpt.engine.state.tensors import Tensor
 from zckpt.errors import UnsupportedValueError, UsageError
-from zckpt.format.dtypes import is_float
+from zckpt.format.dtypes import ITEMSIZE, is_float
 from zckpt.integrations.transformers import saving_layout
 from zckpt.plan.boxes import shape_of
 from zckpt.storage import Path
@@ -43,7 +45,7 @@ def save_pretrained(
     together and durably, or not at all. They replace any that the folder has; its other files stay.
 
     Args:
-        model: A `PreTrainedModel`. It may be compiled, inside DDP, or sharded by FSDP2 or tensor parallelism.
+        model: A `PreTrainedModel`. It may be compiled, inside DDP, or sharded by FSDP or tensor parallelism.
         folder: A path on a file system that all ranks share.
         dtype: Cast floating-point tensors to this type, except those that `from_pretrained` would keep in float32.
         max_shard_size: The most tensor bytes in one file, as a number or as text such as "5GB".
@@ -66,7 +68,9 @@ def save_pretrained(
 
     def describe() -> Export:
         inner = _unwrapped(model)
-        tensors = _tensors(model, inner, runtime.adapter(team.size))
+        entries = _entries(model, runtime.adapter(team.size))
+        left_out = saving_layout.names_to_leave_out(inner, entries)
+        tensors = {name: tensor for name, tensor in entries.items() if name not in left_out}
         new_dtype = None
         if dtype is not None:
             new_dtype = dtype_name(dtype)
@@ -75,7 +79,7 @@ def save_pretrained(
             folder=folder,
             tensors=saving_layout.as_in_files(inner, tensors),
             max_shard_size=parse_size(max_shard_size),
-            summary={"total_parameters": inner.num_parameters()},
+            summary={"total_parameters": _count_parameters(model, entries)},
             write_companions=functools.partial(_write_configs, inner, new_dtype),
         )
 
@@ -107,8 +111,8 @@ def _unwrapped(model: nn.Module) -> PreTrainedModel:
     return inner
 
 
-def _tensors(model: nn.Module, inner: PreTrainedModel, adapter: Adapter) -> dict[str, Tensor]:
-    """This rank's pieces of the entries to write, by their names without wrappers."""
+def _entries(model: nn.Module, adapter: Adapter) -> dict[str, Tensor]:
+    """This rank's pieces of the entries of `state_dict`, by their names without wrappers."""
     holder = adapter.holder(model)
     assert holder is not None
     entries = holder.contents()
@@ -117,11 +121,20 @@ def _tensors(model: nn.Module, inner: PreTrainedModel, adapter: Adapter) -> dict
             raise UnsupportedValueError(
                 f"{name!r} is not a plain tensor, so safetensors cannot hold it. Use the model's own save_pretrained."
             )
-    left_out = saving_layout.names_to_leave_out(inner, entries)
-    return {name: tensor for name, tensor in entries.items() if name not in left_out}
+    return dict(entries)
+
+
+def _count_parameters(model: nn.Module, entries: Mapping[str, Tensor]) -> int:
+    """Under FSDP1, the model's `num_parameters` counts only this rank's share."""
+    members = ModuleTree(model).members
+    buffers = {one.clean + name for one in members for name, _ in one.module.named_buffers(recurse=False)}
+    shapes = {tensor.identity or name: tensor.shape for name, tensor in entries.items() if name not in buffers}
+    return sum(map(math.prod, shapes.values()))
 
 
 def _cast(model: PreTrainedModel, tensors: dict[str, Tensor], dtype: str, overflowed: set[str]) -> dict[str, Tensor]:
+    if ITEMSIZE[dtype] == 1:
+        raise UsageError(f"dtype is {dtype!r}, in which from_pretrained cannot build a model. Pass a wider one.")
     stays_float32 = saving_layout.stays_float32(model, dtype)
     cast = dict(tensors)
     for name, tensor in tensors.items():

@@ -7,7 +7,6 @@ tensors, which move no element and only note where each piece ends up.
 All names of transformers that an export needs, and that it does not document, are touched here.
 """
 
-import importlib
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +17,8 @@ import torch
 from zckpt.convert.formats.hf_export import rearranging
 from zckpt.engine.results import log
 from zckpt.engine.state.tensors import Tensor
-from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.errors import UnsupportedValueError
+from zckpt.integrations.transformers.lookup import member, module_of
 from zckpt.torch.tensors.describe import DTYPES
 
 
@@ -27,8 +27,8 @@ def names_to_leave_out(model: Any, tensors: Mapping[str, Tensor]) -> set[str]:
 
     Any other tie is written under each name, since `from_pretrained` would give a missing one random values.
     """
-    names = set(_member(model, "_keys_to_ignore_on_save") or ())
-    for target, source in _member(model, "get_expanded_tied_weights_keys")(all_submodels=True).items():
+    names = set(member(model, "_keys_to_ignore_on_save") or ())
+    for target, source in member(model, "get_expanded_tied_weights_keys")(all_submodels=True).items():
         if target == source or target not in tensors or source not in tensors or source in names:
             continue
         if tensors[target].identity == tensors[source].identity:
@@ -38,13 +38,13 @@ def names_to_leave_out(model: Any, tensors: Mapping[str, Tensor]) -> set[str]:
 
 def stays_float32(model: Any, dtype: str) -> Callable[[str], bool]:
     """A test for the names that `from_pretrained` keeps in float32 when it is asked for `dtype`."""
-    patterns = [glob.replace("*", ".*") for glob in _member(model, "_get_dtype_plan")(DTYPES[dtype])]
+    patterns = [glob.replace("*", ".*") for glob in member(model, "_get_dtype_plan")(DTYPES[dtype])]
     return lambda name: any(re.search(pattern, name) for pattern in patterns)
 
 
 def as_in_files(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors as the stock `save_pretrained` would write them, or else in a form that `from_pretrained` takes."""
-    revert = _member(_loading(), "revert_weight_conversion")
+    revert = member(module_of("core_model_loading"), "revert_weight_conversion")
     try:
         reverted = revert(model, {name: _StandIn(tensor) for name, tensor in tensors.items()})
         return {name: stand_in.tensor for name, stand_in in reverted.items()}
@@ -61,30 +61,17 @@ def as_in_files(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _converted_on_load(model: Any, tensors: Mapping[str, Tensor]) -> list[str]:
     """The model's own names that `from_pretrained` would not take as they are, if it met them in a file."""
-    loading = _loading()
-    mapping = _member(importlib.import_module("transformers.conversion_mapping"), "get_model_conversion_mapping")(model)
-    renamings = [one for one in mapping if isinstance(one, _member(loading, "WeightRenaming"))]
-    converters = [one for one in mapping if isinstance(one, _member(loading, "WeightConverter"))]
+    loading = module_of("core_model_loading")
+    mapping = member(module_of("conversion_mapping"), "get_model_conversion_mapping")(model)
+    renamings = [one for one in mapping if isinstance(one, member(loading, "WeightRenaming"))]
+    converters = [one for one in mapping if isinstance(one, member(loading, "WeightConverter"))]
     converted = []
     for name in tensors:
-        target, pattern = _member(loading, "rename_source_key")(name, renamings, converters)
+        target, pattern = member(loading, "rename_source_key")(name, renamings, converters)
         # A name that would be converted into none of the model's is taken as it is.
         if target in tensors and (target != name or pattern is not None):
             converted.append(name)
     return converted
-
-
-def _loading() -> Any:
-    return importlib.import_module("transformers.core_model_loading")
-
-
-def _member(owner: Any, name: str) -> Any:
-    if not hasattr(owner, name):
-        raise UsageError(
-            f"save_pretrained needs {name} of transformers, which the installed version lacks. Install transformers "
-            "5.27, or use the model's own save_pretrained."
-        )
-    return getattr(owner, name)
 
 
 class _StandIn:

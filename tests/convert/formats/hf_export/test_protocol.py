@@ -196,6 +196,30 @@ def test_the_folders_other_files_stay(tmp_path, monkeypatch, is_cwd, old_limit, 
     assert os.path.isdir(os.getcwd())
 
 
+@pytest.mark.parametrize("failing_call", range(8))
+def test_an_export_in_the_working_directory_comes_back_if_a_rename_fails(tmp_path, monkeypatch, failing_call):
+    write(tmp_path, SMALL, "old", 1)
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.chdir(tmp_path)
+    effects = [mock.DEFAULT] * 20
+    effects[failing_call] = OSError(errno.EIO, "Input/output error")
+    with mock.patch("os.rename", wraps=os.rename, side_effect=effects), pytest.raises(zckpt.CheckpointError):
+        write(tmp_path, NEWER, "new", 1)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_cache_of_the_hub_is_not_written_to(tmp_path):
+    with pytest.raises(zckpt.CheckpointError, match="would pass for the published model"):
+        write(tmp_path / "models--org--name/snapshots/0123", SMALL)
+    assert not os.listdir(tmp_path)
+
+
+def test_an_adapter_that_stays_in_the_folder_is_named(tmp_path, caplog):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    write(tmp_path, SMALL)
+    assert "apply on top of the new weights" in caplog.text
+
+
 def test_a_configuration_comes_back_if_the_weights_cannot_follow_it(tmp_path):
     (tmp_path / "config.json").write_text("old")
     full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))

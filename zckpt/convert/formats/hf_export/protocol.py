@@ -9,6 +9,7 @@
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from zckpt.convert.formats.hf_export import catalog, segments
 from zckpt.convert.formats.hf_export.catalog import Catalog, Holdings, Region, Spec
 from zckpt.convert.formats.hf_export.segments import Entry
 from zckpt.convert.formats.hf_export.writing import Sample, Writer
-from zckpt.convert.formats.hf_folder import KIND
+from zckpt.convert.formats.hf_folder import KIND, companions
 from zckpt.convert.formats.hf_folder import writer as hf_writer
 from zckpt.convert.formats.safetensors_file import writer as safetensors_writer
 from zckpt.engine.ranks.failures import require_same
@@ -37,6 +38,7 @@ from zckpt.storage import Path, locate
 from zckpt.storage.descriptors import Descriptor
 
 _METADATA = {"format": "pt"}
+_IN_HUB_CACHE = re.compile(r"/models--[^/]+/snapshots/")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +101,11 @@ def _arguments(job: Export) -> tuple[bytes, int]:
     storage = locate(job.folder)
     if storage.remote:
         raise UsageError(f"{storage.url} is a URL. Export to a disk that all ranks share, and upload the folder.")
+    if _IN_HUB_CACHE.search(storage.url):
+        raise UsageError(
+            f"{storage.url} is in the cache of the Hugging Face hub, where the export would pass for the published "
+            "model. Choose another folder."
+        )
     return os.fsencode(storage.url), job.max_shard_size
 
 
@@ -144,6 +151,7 @@ class _Draft:
         sizes = {name: sum(entry.spec.nbytes for entry in file.entries) for name, file in self._files.items()}
         self._draft = outputs.FolderDraft(destination.url, KIND, overwrite=True, prefers_in_place=True)
         destination.require_space(sum(sizes.values()))
+        companions.warn_of_adapter(destination.url)
         folder = self._draft.path
         self._job.write_companions(folder)
         outputs.sync_files(folder)

@@ -7,7 +7,9 @@ from typing import Any
 from zckpt.convert.files.inputs import Folder, interpreting
 from zckpt.convert.files.sources.model_files import CONFIG, is_companion
 from zckpt.convert.request import Request
+from zckpt.convert.state.contents import log
 from zckpt.errors import CheckpointExistsError, UsageError
+from zckpt.format.dtypes import ITEMSIZE
 
 
 def read(request: Request) -> dict[str, bytes]:
@@ -25,12 +27,25 @@ def read(request: Request) -> dict[str, bytes]:
             f"The configuration in {folder.path} ties no weights, so from_pretrained would give random values to the "
             "names that are left out. Leave out drop_ties (--drop-ties)."
         )
-    adapted = _adapted(config, request.dtype)
+    dtype = request.dtype
+    if dtype is not None and ITEMSIZE[dtype] == 1:
+        dtype = None  # transformers cannot build a model of 8-bit floats
+    adapted = _adapted(config, dtype)
     if adapted != config:
         files[CONFIG] = json.dumps(adapted, indent=2).encode() + b"\n"
     if not request.overwrite:
         _require_no_other_contents(request.destination.url, files)
     return files
+
+
+def warn_of_adapter(folder: str) -> None:
+    """For a folder that gets new weights. If they have the adapter merged in, it would count twice."""
+    if os.path.exists(f"{folder}/adapter_config.json"):
+        log.warning(
+            "%s has a PEFT adapter, which from_pretrained will apply on top of the new weights. Unless that is meant, "
+            "move adapter_config.json away.",
+            folder,
+        )
 
 
 def _adapted(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:

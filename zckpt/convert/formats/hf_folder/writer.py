@@ -27,6 +27,7 @@ def write(inventory: Inventory, request: Request) -> None:
             some(nested),
         )
     small_files = companions.read(request)
+    companions.warn_of_adapter(request.destination.url)
     stored = inventory.tensors
     if request.drop_ties:
         # In a `state_dict`, the first name is that of the embedding, to which transformers ties the others.

@@ -5,15 +5,13 @@ takes a skeleton (`skeleton.py`), never the user's model.
 """
 
 import copy
-import importlib
 from collections.abc import Collection, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import transformers
-
-from zckpt.errors import UnsupportedValueError, UsageError
+from zckpt.errors import UnsupportedValueError
 from zckpt.integrations.transformers.loading.recipes import Recipe
+from zckpt.integrations.transformers.lookup import member, module_of
 
 _FLAG = "_is_hf_initialized"
 
@@ -33,22 +31,19 @@ def convert(skeleton: Any, saved: Mapping[str, Recipe], names: Collection[str], 
 
     Without rules, only the prefix of the base model is added or removed.
     """
-    loading = _module("core_model_loading")
-    rules = _member(_module("conversion_mapping"), "get_model_conversion_mapping")(skeleton) if with_rules else []
-    renamings = [rule for rule in rules if isinstance(rule, _member(loading, "WeightRenaming"))]
-    converters = [rule for rule in rules if isinstance(rule, _member(loading, "WeightConverter"))]
+    loading = module_of("core_model_loading")
+    rules = member(module_of("conversion_mapping"), "get_model_conversion_mapping")(skeleton) if with_rules else []
+    renamings = [rule for rule in rules if isinstance(rule, member(loading, "WeightRenaming"))]
+    converters = [rule for rule in rules if isinstance(rule, member(loading, "WeightConverter"))]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    rename, prefix, known = (
-        _member(loading, "rename_source_key"),
-        skeleton.base_model_prefix,
-        dict.fromkeys(names, True),
-    )
+    rename = member(loading, "rename_source_key")
+    known = dict.fromkeys(names, True)
 
     recipes: dict[str, Recipe] = {}
     unused = set()
     pending: dict[str, Any] = {}
-    for key in sorted(saved, key=_member(loading, "dot_natural_key")):  # so that expert 10 follows expert 9
-        name, pattern = rename(key, renamings, converters, prefix, known)
+    for key in sorted(saved, key=member(loading, "dot_natural_key")):  # so that expert 10 follows expert 9
+        name, pattern = rename(key, renamings, converters, skeleton.base_model_prefix, known)
         if key in known and (name not in known or not with_rules):
             name, pattern = key, None
         if name not in known:
@@ -87,13 +82,13 @@ def remember_rules(model: Any, rules: list[Any]) -> None:
 def worth_a_warning(skeleton: Any, missing: Iterable[str], unused: Iterable[str]) -> tuple[set[str], set[str]]:
     """The missing and the unused names, without those that the model declares obsolete or optional."""
     keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unused))
-    _member(skeleton, "_adjust_missing_and_unexpected_keys")(keys)
+    member(skeleton, "_adjust_missing_and_unexpected_keys")(keys)
     return keys.missing_keys, keys.unexpected_keys
 
 
 def declared_ties(skeleton: Any) -> dict[str, str]:
     """The names that the configuration ties, each with the name that it is tied to."""
-    return dict(_member(skeleton, "get_expanded_tied_weights_keys")(all_submodels=True))
+    return dict(member(skeleton, "get_expanded_tied_weights_keys")(all_submodels=True))
 
 
 def initialize(skeleton: Any, names: Collection[str]) -> None:
@@ -107,29 +102,9 @@ def initialize(skeleton: Any, names: Collection[str]) -> None:
         path = name.split(".")
         for depth in range(len(path)):
             setattr(skeleton.get_submodule(".".join(path[:depth])), _FLAG, False)
-    _member(skeleton, "initialize_weights")()
+    member(skeleton, "initialize_weights")()
 
 
 def extra_weight_files(config: Any) -> tuple[str, ...]:
     """Files of weights that a few models read besides the usual ones."""
     return tuple(getattr(type(config), "extra_files", ()))
-
-
-def _module(name: str) -> Any:
-    try:
-        return importlib.import_module(f"transformers.{name}")
-    except ImportError as error:
-        raise _too_different(name) from error
-
-
-def _member(owner: Any, name: str) -> Any:
-    if not hasattr(owner, name):
-        raise _too_different(name)
-    return getattr(owner, name)
-
-
-def _too_different(name: str) -> UsageError:
-    return UsageError(
-        f"load_pretrained needs {name!r}, which transformers {transformers.__version__} lacks. "
-        "Install transformers 5.27, with which it was tested."
-    )
