@@ -49,7 +49,7 @@ def test_loose_tensors_go_into_the_only_module_and_only_there(tmp_path):
     zckpt.load(tmp_path / "w.pt", state)
     assert_same(state["net"], net(0))
     assert (state["epoch"], state["noise"].tolist()) == (3, [1, 1])
-    with pytest.raises(zckpt.StateMismatchError, match="teacher: missing"):
+    with pytest.raises(zckpt.StateMismatchError, match=r"teacher: missing.*\nAt its top level.*'0\.weight'"):
         zckpt.load(tmp_path / "w.pt", {"student": net(1), "teacher": net(2)})
 
 
@@ -81,6 +81,13 @@ def test_an_entry_that_cannot_be_read_stops_only_a_load_that_asks_for_it(tmp_pat
     assert_same(state["model"], net(1))
     zckpt.load(tmp_path / "w.pt", state, trust_pickle=True, exclude="hook")
     assert_same(state["model"], net(0))
+
+
+def test_what_needs_a_zckpt_checkpoint_says_to_convert_first(tmp_path):
+    save_file(net(0).state_dict(), tmp_path / "model.safetensors")
+    for source in (tmp_path, tmp_path / "model.safetensors"):
+        with pytest.raises(zckpt.CheckpointNotFoundError, match="convert it first"):
+            zckpt.verify(source)
 
 
 def test_an_opened_file_slices_and_pickles_but_is_no_zarr_group(tmp_path):

@@ -63,6 +63,9 @@ def _advice(storage: Storage) -> str:
         steps = [name for name in storage.children() if name.startswith("step_")]
         if steps:
             return f"It looks like a run's directory: name a checkpoint inside it, such as {steps[-1]}."
+    with contextlib.suppress(OSError):
+        if storage.listing().files or storage.as_file().size:
+            return "What lies there is not in zckpt's format. Check the path, or convert it first."
     return "Check the path."
 
 

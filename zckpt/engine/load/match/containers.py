@@ -5,6 +5,7 @@ from typing import Any
 
 from zckpt.engine.load.match.classes.keys import saved_entries
 from zckpt.engine.load.match.classes.supply import Supply
+from zckpt.engine.load.match.findings import some
 from zckpt.engine.load.match.finish import Finish, Unchanged, all_unchanged, filling
 from zckpt.engine.load.match.kinds import is_irreplaceable, loads_in_place, unknown_type_in
 from zckpt.engine.load.match.matching import Matching, Place, Rule
@@ -23,6 +24,9 @@ def match_top_level(matcher: Matching, state: Mapping, node: Node) -> Finish:
     if not state:
         return _match_by_saved(matcher, state, saved, node, place.under(Rule.SAVED_DECIDES))
     finishes = _match_own_entries(matcher, state, saved, place)
+    if state.keys() - saved.keys() and _only_saved(saved, state):
+        others = some(map(str, _only_saved(saved, state)))
+        matcher.findings.hints.append(f"At its top level, the checkpoint has {others}, which the state has not.")
     lists_tensors = any(map(matcher.adapter.is_tensor, state.values()))
     for key in _only_saved(saved, state):
         if lists_tensors and tag_of(saved[key]) == "tensor":
