@@ -176,6 +176,13 @@ def test_the_weights_load_without_trust_in_what_lies_beside_them(tmp_path, as_zi
     zckpt.load(path, {"model": model}, trust_pickle=True)  # though no checkpoint can hold a class as a key
 
 
+def test_a_trusted_class_that_is_not_installed_is_no_damage(tmp_path):
+    torch.save({"args": argparse.Namespace()}, path := tmp_path / "in.pt")
+    rewritten(path, {"data.pkl": lambda data: data.replace(b"argparse", b"their_script")})
+    with pytest.raises(zckpt.CheckpointError, match=r"'their_script\.Namespace', which cannot be imported"):
+        zckpt.open(path, trust_pickle=True)
+
+
 def test_an_allowed_class_never_gets_a_stand_in(tmp_path):
     torch.save({"object": Doubler(np.float64(1))}, tmp_path / "in.pt")
     with torch.serialization.safe_globals([Doubler]), pytest.raises(zckpt.CheckpointError, match=r"numpy.*trust_"):

@@ -24,6 +24,7 @@ from zckpt.convert.formats.torch_file import tensors
 from zckpt.convert.formats.torch_file.pending import DICTS, Pending, made_real, made_stored
 from zckpt.convert.formats.torch_file.pickles import untrusted
 from zckpt.convert.formats.torch_file.stand_ins import StandIn, StandIns, first_stand_in
+from zckpt.errors import CheckpointError
 
 # Protocol 0 has only text for a persistent id, so it holds the `str` of torch's tuple.
 _STORAGE_AS_TEXT = re.compile(r"\('storage', <class '(?P<module>[\w.]+)\.(?P<name>\w+)'>, (?P<rest>[^()]{0,200})\)")
@@ -85,7 +86,13 @@ class Unpickler(_Base):  # type: ignore[misc]
             return allowed
         if not self._trusted:
             raise untrusted(self._place, full_name)
-        return super().find_class(module, name)
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError) as error:
+            raise CheckpointError(
+                f"{self._place} holds a pickle that needs {full_name!r:.200}, which cannot be imported: {error}. "
+                "Make it importable, or leave out trust_pickle to read only the entries that need no trust."
+            ) from error
 
     def persistent_load(self, pid: Any) -> Any:
         """A storage. The old format also has an id for each class of module, with its source beside it."""
