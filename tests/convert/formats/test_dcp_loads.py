@@ -78,6 +78,14 @@ def test_damage_names_the_file_and_leaves_the_state_as_it_was(tmp_path, damage, 
     assert not any(one.any() for one in state.values())
 
 
+def test_a_damaged_value_is_not_passed_over_as_a_mismatch(tmp_path):
+    dcp.save({"note": "original"}, checkpoint_id=tmp_path)
+    file = tmp_path / "__0_0.distcp"
+    file.write_bytes(file.read_bytes().replace(b"original", b"replaced"))
+    with pytest.raises(zckpt.CorruptCheckpointError, match=r"__0_0\.distcp.*note"):
+        zckpt.load(tmp_path, {"note": ""}, strict=False)
+
+
 def test_a_damaged_side_file_is_an_error_for_a_load(tmp_path):
     dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path)
     torch.save({"epoch": 2}, tmp_path / "meta.pt")

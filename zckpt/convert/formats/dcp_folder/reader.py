@@ -13,7 +13,7 @@ from zckpt.convert.request import ReadOptions
 from zckpt.convert.state import envelope
 from zckpt.convert.state.contents import Contents, Refused, Stored, warn_of_other_files
 from zckpt.convert.state.inventory import take_apart
-from zckpt.errors import CheckpointError, UnsupportedValueError
+from zckpt.errors import CheckpointError, CorruptCheckpointError, UnsupportedValueError
 from zckpt.format.dtypes import ITEMSIZE
 from zckpt.format.names import name_of
 from zckpt.threads import run_all, thread_count
@@ -25,6 +25,8 @@ def read(file: InputFile, options: ReadOptions) -> Contents:
     with interpreting(file.path, KIND):
         listing = metadata.decode(file.whole().readall(), file.path, trusted=options.trust_pickle)
         values = _read_items(DataFiles(file, listing, options), listing, remote=folder.remote)
+        if not options.converting and not options.trust_pickle:
+            _require_intact(values)
         known = {file.name, *listing.files}
         if megatron.has_written(folder):
             known.add(megatron.CONFIG)
@@ -60,6 +62,16 @@ def _read_item(files: DataFiles, name: str, item: TensorItem | Place) -> object:
         remedy = "Choose a subtree without it (--subtree)"
         return Refused(UnsupportedValueError(f"{name!r} has the dtype {item.dtype}, which zckpt lacks. {remedy}."))
     return stored_tensor(files, name, item)
+
+
+def _require_intact(values: dict[str, object]) -> None:
+    """A load would take a damaged value for one that does not fit, which `strict=False` passes over.
+
+    A trusted pickle may fail for reasons of its own, which look the same.
+    """
+    for value in values.values():
+        if isinstance(value, Refused) and isinstance(value.error, CorruptCheckpointError):
+            raise value.error
 
 
 def _other_files(folder: Folder, known: set[str]) -> set[str]:

@@ -5,15 +5,12 @@ sharded. Both frameworks merge that file into the top level of the state, and so
 read is an error only for a load that asks for it. A conversion leaves it out with a warning.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
-from zckpt.convert.files.inputs import Folder, InputFile
+from zckpt.convert.files.inputs import Folder
 from zckpt.convert.formats import torch_file
-from zckpt.convert.formats.torch_file import pickles
-from zckpt.convert.formats.torch_file.tensors import allowed_globals
 from zckpt.convert.request import ReadOptions
-from zckpt.convert.state.contents import Contents, Refused, log
+from zckpt.convert.state.contents import Contents, log
 from zckpt.convert.state.inventory import check_convertible
 from zckpt.errors import CheckpointError, CorruptCheckpointError
 
@@ -26,7 +23,7 @@ def merge_into(state: dict[Any, Any], folder: Folder, options: ReadOptions) -> s
     for name in found:
         path = f"{folder.path}/{name}"
         try:
-            contents = _read(folder.open(name), options)
+            contents = torch_file.read(folder.open(name), options)
         except CheckpointError as error:
             if isinstance(error, CorruptCheckpointError) and not options.converting:
                 raise
@@ -38,41 +35,6 @@ def merge_into(state: dict[Any, Any], folder: Folder, options: ReadOptions) -> s
 
 def _done(options: ReadOptions) -> str:
     return "converted" if options.converting else "read"
-
-
-def _read(file: InputFile, options: ReadOptions) -> Contents:
-    """One object that needs trust, such as Megatron's `args`, does not cost the file's other entries."""
-    try:
-        return torch_file.read(file, options)
-    except CheckpointError as error:
-        if options.trust_pickle or isinstance(error, CorruptCheckpointError):
-            raise
-        try:
-            return _read_around_objects(file, options)
-        except CheckpointError:
-            raise error from None
-
-
-def _read_around_objects(file: InputFile, options: ReadOptions) -> Contents:
-    allowed = allowed_globals()
-    contents = torch_file.read(file, options, lambda name: None if name in allowed else torch_file.stand_in(name))
-    for key, value in contents.state.items():
-        needed = next(_stand_ins_in(value, set()), None)
-        if needed is not None:
-            contents.state[key] = Refused(pickles.untrusted(file.path, needed))
-    return contents
-
-
-def _stand_ins_in(value: Any, seen: set[int]) -> Iterator[str]:
-    """The names of the classes and functions that stand-ins have taken the place of, anywhere in a value."""
-    kind = value if isinstance(value, type) else type(value)
-    if issubclass(kind, torch_file.StandIn):
-        yield kind.name
-    elif isinstance(value, dict | list | tuple | set) and id(value) not in seen:
-        seen.add(id(value))
-        members = [*value, *dict.values(value)] if isinstance(value, dict) else value
-        for member in members:
-            yield from _stand_ins_in(member, seen)
 
 
 def _merge(state: dict[Any, Any], contents: Contents, path: str, options: ReadOptions) -> None:

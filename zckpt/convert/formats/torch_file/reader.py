@@ -41,12 +41,13 @@ def _load(window: Window, label: str, options: ReadOptions, stand_ins: StandIns 
     return records.load(trusted=options.trust_pickle, stand_ins=stand_ins), records
 
 
-def read(file: InputFile, options: ReadOptions, stand_ins: StandIns | None = None) -> Contents:
+def read(file: InputFile, options: ReadOptions) -> Contents:
     """The state that was saved. A module gives its `state_dict()`, and any other value gets a name.
 
     An entry that needs more trust than the options give is `Refused`.
     """
-    if stand_ins is None and not options.trust_pickle:
+    stand_ins = None
+    if not options.trust_pickle:
         stand_ins = refusals.for_all_that_needs_trust()
     with interpreting(file.path, _KIND):
         loaded, records = _load(file.whole(), file.path, options, stand_ins)
