@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 import zckpt
@@ -32,6 +33,19 @@ def saved(tmp_path):
 def test_a_flat_state_serves_any_grouping_of_parameters_with_equal_options(tmp_path, saved):
     resumed = job(1, [(["1.bias"], 1.0), (["1.weight", "0.weight"], 1.0), (["0.bias"], 1.0)])
     zckpt.load(tmp_path / "ckpt", resumed)
+    assert [step(resumed), step(resumed)] == [step(saved), step(saved)]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_rates_that_are_tensors_are_compared_by_value(tmp_path):
+    def groups(*rates):
+        return zip([["0.weight", "1.weight"], ["0.bias", "1.bias"]], map(torch.tensor, rates), strict=True)
+
+    saved, resumed = job(0, groups(0.1, 0.3)), job(1, groups(1.0, 1.0))
+    step(saved)
+    flat = get_optimizer_state_dict(*saved.values(), options=StateDictOptions(flatten_optimizer_state_dict=True))
+    dcp.save(saved | {"optim": flat}, checkpoint_id=tmp_path)
+    zckpt.load(tmp_path, resumed)
     assert [step(resumed), step(resumed)] == [step(saved), step(saved)]
 
 

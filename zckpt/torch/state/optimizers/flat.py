@@ -11,13 +11,16 @@ Which parameters shared a group is lost. Those with equal options are put into o
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from zckpt.format.values import Node, canonical, entries, with_entries
+import numpy as np
+
+from zckpt.engine.load.match.saved import SavedTree
+from zckpt.format.values import Node, canonical, elements, entries, tag_of, with_entries
 
 _STATE = "state."
 _GROUPS = "param_groups."
 
 
-def nested(node: Node) -> Node:
+def nested(tree: SavedTree, node: Node) -> Node:
     """The node in the form of torch's `state_dict`, if it is a flat optimizer's. Any other comes back as it is."""
     saved = entries(node) or {}
     flat = {key: child for key, child in saved.items() if isinstance(key, str) and key.startswith((_STATE, _GROUPS))}
@@ -36,15 +39,26 @@ def nested(node: Node) -> Node:
                 return node  # its state has dicts in it, whose keys cannot be told from a name
             states[name][entry] = child
     state = {name: _mapping(own) for name, own in states.items()}
-    return {"state": _mapping(state), "param_groups": _groups(options)}
+    return {"state": _mapping(state), "param_groups": _groups(tree, options)}
 
 
-def _groups(options: Mapping[str, dict[Hashable, Node]]) -> list[Node]:
-    members: dict[bytes, list[str]] = defaultdict(list)
+def _groups(tree: SavedTree, options: Mapping[str, dict[Hashable, Node]]) -> list[Node]:
+    members: dict[Hashable, list[str]] = defaultdict(list)
     for name, own in options.items():
         own.pop("param_names", None)  # those of the whole group
-        members[canonical(_mapping(own))].append(name)
+        members[frozenset((key, _by_value(tree, option)) for key, option in own.items())].append(name)
     return [_mapping(options[names[0]] | {"params": names}) for names in members.values()]
+
+
+def _by_value(tree: SavedTree, option: Node) -> Hashable:
+    """Equal for equal options. A rate that is a tensor was saved under a name of its own for each parameter."""
+    if tag_of(option) == "tensor":
+        array = np.asarray(tree.peek(option))
+        return array.dtype, array.shape, array.tobytes()
+    items = elements(option)
+    if items is not None:
+        return tuple(_by_value(tree, item) for item in items)
+    return canonical(option)
 
 
 def _mapping(items: Mapping[str, Node] | Mapping[Hashable, Node]) -> Node:

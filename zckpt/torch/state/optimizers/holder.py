@@ -121,7 +121,7 @@ class OptimizerHolder(MatchingHolder):
         return [{group_of[name] for name in names if name in group_of} for names in self._names]
 
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
-        node = flat.nested(node)
+        node = flat.nested(matcher.saved, node)
         # Only then is a name that no hook has converted an error in the model, rather than a new parameter.
         is_whole_load = matcher.selection.strict and not matcher.selection.is_partial
         place, saved = place.under(Rule.SAVED_DECIDES), self._parse(node, may_guess=is_whole_load)
