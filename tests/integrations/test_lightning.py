@@ -174,6 +174,22 @@ def test_a_config_among_the_arguments_comes_back_unless_it_would_call_a_resolver
     assert load_from_checkpoint(Typed, tmp_path / "c", cfg=config({"b": 2})).hparams.cfg.b == 2
 
 
+def test_an_instantiator_in_a_checkpoint_is_not_called_unasked(tmp_path):
+    saved = Typed(Settings(3, Kind.WIDE))
+    saved.hparams["_instantiator"] = "lightning.pytorch.cli.instantiate_module"
+    save_with_the_plug_in(saved, tmp_path / "c")
+    with pytest.raises(zckpt.CheckpointError, match="If you trust its author, pass _instantiator="):
+        load_from_checkpoint(Typed, tmp_path / "c")
+    assert load_from_checkpoint(Typed, tmp_path / "c", _instantiator=None).hparams.settings == saved.hparams.settings
+
+
+def test_the_plug_in_warns_of_a_class_that_a_callback_will_not_get_back(tmp_path):
+    CheckpointIO().save_checkpoint({"callbacks": {"Mine": {"settings": Settings(3, None)}}}, tmp_path / "c")
+    with pytest.warns(RuntimeWarning, match="callbacks/Mine/settings.*plain data"):
+        loaded = CheckpointIO().load_checkpoint(tmp_path / "c")
+    assert loaded == {"callbacks": {"Mine": {"settings": {"width": 3, "kind": None}}}}
+
+
 def test_a_name_that_lightning_has_lost_is_named(tmp_path, monkeypatch):
     save_with_the_plug_in(Typed(Settings(3, Kind.WIDE)), tmp_path / "c")
     monkeypatch.delattr("lightning.pytorch.core.saving._load_state")

@@ -1,10 +1,14 @@
 """Real Trainers with FSDP2 and tensor parallelism. The right answer is a run that was never interrupted."""
 
+import dataclasses
+import enum
 import errno
+import functools
 import os
 import signal
 import threading
 import traceback
+import warnings
 from unittest import mock
 
 import lightning.pytorch as pl
@@ -20,9 +24,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import zckpt
 from tests.support.ranks import Died, on_ranks, outcomes
+from zckpt.engine.save import background
 from zckpt.engine.save.protocol import Save
 from zckpt.integrations.lightning import ModelParallelStrategy, load_from_checkpoint
-from zckpt.torch import CheckpointIO
+from zckpt.torch import CheckpointIO, ElasticSampler
 
 DATA = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 SCORES = [5.0, 2.0, 3.0, 1.0, 4.0, 6.0]
@@ -65,6 +70,15 @@ class OneCycle(Model):
 
 def with_persistent_workers(data, batch_size):
     return DataLoader(data, batch_size, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+
+
+def shuffled(data, batch_size):
+    return StatefulDataLoader(data, batch_size, shuffle=True)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(DATA[torch.distributed.get_rank() :: 4])
 
 
 def on_batch(action):
@@ -158,6 +172,14 @@ def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks(tmp_path):
     assert {name: whole(tensor) for name, tensor in model.state_dict().items()} == states[6][0]
 
 
+def keepers_for_everywhere(folder):
+    return [
+        ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1),
+        ModelCheckpoint(folder, "ended-{step}", save_on_train_epoch_end=True, save_top_k=-1),
+        ModelCheckpoint(folder, "validated-{step}", monitor="epoch", save_on_train_epoch_end=False, save_top_k=-1),
+    ]
+
+
 def resumes_exactly_from_everywhere(folder):
     """From inside an epoch and from its last step, from after a validation, and from the end of an epoch."""
     everywhere = ["step=6", "step=4", "validated-step=4", "ended-step=4"]
@@ -166,18 +188,92 @@ def resumes_exactly_from_everywhere(folder):
         ({"loader": StatefulDataLoader, "tensor": 2, "limit_train_batches": 4}, everywhere),
         ({"loader": DataLoader}, everywhere[1:]),
         ({"loader": StatefulDataLoader, "model": OneCycle}, ["step=6", "ended-step=4"]),
+        ({"loader": shuffled, "use_distributed_sampler": False, "max_epochs": 2}, ["ended-step=8"]),
+        ({"loader": lambda _, size: StatefulDataLoader(Stream(), size)}, ["ended-step=2"]),
         ({"loader": with_persistent_workers, "max_epochs": 2}, ["ended-step=4"]),
     ]
     for number, (options, names) in enumerate(cases):
         own = folder / str(number)
-        keepers = [
-            ModelCheckpoint(own, "{step}", every_n_train_steps=2, save_top_k=-1),
-            ModelCheckpoint(own, "ended-{step}", save_on_train_epoch_end=True, save_top_k=-1),
-            ModelCheckpoint(own, "validated-{step}", monitor="epoch", save_on_train_epoch_end=False, save_top_k=-1),
-        ]
-        expected = outcome(fit(own, *keepers, **options))
+        expected = outcome(fit(own, *keepers_for_everywhere(own), **options))
         for name in names:
             assert outcome(fit(own, seed=1, resume=own / f"{name}.ckpt", **options)) == expected, (options, name)
+
+
+def warns_of_a_shuffle_that_lightning_hides(folder):
+    fit(folder, every_step(folder), loader=shuffled, max_steps=1)
+    with pytest.warns(RuntimeWarning, match="order of the samples is not restored"):
+        fit(folder, resume=folder / "last.ckpt", loader=shuffled, max_steps=2)
+
+
+def samples_of(folder, *callbacks, tensor, **options):
+    """The samples that all ranks train on in each epoch, and the epochs that end in a validation."""
+    seen, validated = [], []
+    noting = pl.callbacks.LambdaCallback(
+        on_train_batch_start=lambda trainer, _, batch, __: seen.append((trainer.current_epoch, batch[:, 0].tolist())),
+        on_validation_end=lambda trainer, _: validated.append(trainer.current_epoch),
+    )
+
+    def loader(data, size):
+        return StatefulDataLoader(data, size, sampler=ElasticSampler(data, 2 // tensor, rank // tensor))
+
+    rank, everyones = torch.distributed.get_rank(), [None, None]
+    fit(folder, noting, *callbacks, tensor=tensor, loader=loader, max_epochs=2, **options)
+    torch.distributed.all_gather_object(everyones, seen)
+    batches = [batch for own in everyones[::tensor] for batch in own]
+    return [sorted(one for at, batch in batches if at == epoch for one in batch) for epoch in (0, 1)], validated
+
+
+def takes_each_sample_once_on_another_mesh(folder):
+    order = [DATA[index, 0].item() for index in ElasticSampler(DATA, 1, 0)]
+    cases = {
+        (1, 2): {"step=2": 8, "step=4": 16, "validated-step=4": 16, "ended-step=4": 16},
+        (2, 1): {"step=6": 12, "step=8": 16},
+    }
+    for (before, after), taken_by_name in cases.items():
+        own = folder / str(before)
+        samples_of(own, *keepers_for_everywhere(own), tensor=before)
+        for name, taken in taken_by_name.items():
+            with pytest.warns(RuntimeWarning, match="So the random generators are not restored"):
+                samples, validated = samples_of(own, tensor=after, resume=own / f"{name}.ckpt")
+            assert samples == [sorted(order[taken:]), sorted(order)], (before, name)
+            assert taken == len(DATA) or validated == [0, 1]
+
+
+class Phase(enum.Enum):
+    WARM_UP = 1
+    DECAY = 2
+
+
+@dataclasses.dataclass
+class Plan:
+    phase: Phase = Phase.WARM_UP
+
+
+class Planner(pl.Callback):
+    def __init__(self, plan):
+        self.plan = plan
+
+    def state_dict(self):
+        return {"plan": self.plan}
+
+    def load_state_dict(self, state):
+        self.plan = state["plan"]
+
+
+def gives_callbacks_their_classes_and_allows_changed_hyperparameters(folder):
+    def with_options(**fields):
+        model = Model()
+        model.hparams["options"] = dataclasses.make_dataclass("Options", fields)(**fields)
+        return model
+
+    saved = Planner(Plan(Phase.DECAY))
+    fit(folder, every_step(folder), saved, model=lambda: with_options(phase=Phase.DECAY), max_steps=1)
+    for action, fields in [("error", {"phase": Phase.DECAY}), ("ignore", {"added": 1})]:
+        resumed, model = Planner(Plan()), functools.partial(with_options, **fields)
+        with warnings.catch_warnings():
+            warnings.simplefilter(action, RuntimeWarning)
+            fit(folder, resumed, model=model, resume=folder / "last.ckpt", max_steps=1)
+        assert resumed.plan == saved.plan
 
 
 class Configured(Model):
@@ -235,6 +331,37 @@ def trains_on_while_it_saves_and_keeps_the_old_checkpoint_if_that_fails(folder):
     assert [path.name for path in folder.glob("[!.]*")] == ["step=2.ckpt"]
 
 
+def does_not_reuse_the_name_of_a_running_save(folder):
+    """Each background save runs only once something waits for it."""
+    run, wait, is_awaited = Save.run, background.wait_until_idle, threading.Event()
+
+    def run_when_awaited(save):
+        assert is_awaited.wait(100)
+        return run(save)
+
+    def wait_and_tell():
+        is_awaited.set()
+        wait()
+        is_awaited.clear()
+
+    keeper = ModelCheckpoint(folder, "best", monitor="score", save_top_k=2)
+    with (
+        mock.patch.object(Save, "run", run_when_awaited),
+        mock.patch("zckpt.integrations.lightning.strategy.saves", wraps=background, wait_until_idle=wait_and_tell),
+    ):
+        fit(folder, keeper, strategy=in_background, max_epochs=2)
+    assert [zckpt.open(folder / name).step for name in ("best.ckpt", "best-v1.ckpt")] == [4, 8]
+
+
+def finishes_a_save_that_another_caller_asks_for(folder):
+    def save(trainer):
+        with mock.patch.object(background, "async_save", side_effect=AssertionError):
+            trainer.save_checkpoint(folder / "hpc_ckpt_1.ckpt")
+        assert zckpt.open(folder / "hpc_ckpt_1.ckpt").step == 0
+
+    fit(folder, every_step(folder), on_batch(save), strategy=in_background, max_steps=1)
+
+
 def takes_over_from_lightnings_own_strategy(folder):
     stock = pl.strategies.ModelParallelStrategy
     for name, strategy in [("sharded", stock), ("full", lambda *sizes: stock(*sizes, False))]:
@@ -280,6 +407,19 @@ def lets_hooks_change_the_checkpoint(folder):
         fit(folder, resume=folder / "epoch=0.ckpt")
 
 
+def keeps_the_lowest_ranks_tensor_if_asked(folder):
+    def with_buffer():
+        model = Partial()
+        model.register_buffer("mean", torch.tensor(float(torch.distributed.get_rank())))
+        return model
+
+    with pytest.raises(zckpt.ReplicaMismatchError, match="replicas='lowest'"):
+        fit(folder, every_step(folder), model=with_buffer, max_steps=1)
+    lowest = functools.partial(ModelParallelStrategy, replicas="lowest")
+    fit(folder, every_step(folder), model=with_buffer, strategy=lowest, max_steps=1)
+    assert zckpt.open(folder / "last.ckpt")["state_dict/mean"][...] == 0
+
+
 def refuses_what_it_cannot_resume_from(folder):
     trainer = fit(folder, max_epochs=1, strategy=in_background)
     trainer.save_checkpoint(folder / "weights.ckpt", weights_only=True)
@@ -295,6 +435,12 @@ def refuses_what_it_cannot_resume_from(folder):
 
 SCENARIOS = [
     resumes_exactly_from_everywhere,
+    warns_of_a_shuffle_that_lightning_hides,
+    takes_each_sample_once_on_another_mesh,
+    gives_callbacks_their_classes_and_allows_changed_hyperparameters,
+    does_not_reuse_the_name_of_a_running_save,
+    finishes_a_save_that_another_caller_asks_for,
+    keeps_the_lowest_ranks_tensor_if_asked,
     resumes_with_a_hydra_config,
     keeps_the_best_and_the_last,
     trains_on_while_it_saves_and_keeps_the_old_checkpoint_if_that_fails,

@@ -27,19 +27,35 @@ if TYPE_CHECKING:
 else:
     StockStrategy = _import_lightning().strategies.ModelParallelStrategy
 
-__all__ = ["Position", "StockStrategy", "construct", "forget_training_loaders", "position_of", "take_loader_states"]
+__all__ = [
+    "Position",
+    "StockStrategy",
+    "construct",
+    "forget_training_loaders",
+    "position_of",
+    "set_batches_done",
+    "take_loader_states",
+    "wraps_random_sampler",
+]
 
 _BASES = ("LightningModule", "LightningDataModule")
+_INSTANTIATOR = "_instantiator"
 
 
-def construct(cls: type, checkpoint: dict[str, Any], strict: bool | None, arguments: dict[str, Any]) -> Any:
+def construct(cls: Any, checkpoint: dict[str, Any], strict: bool | None, arguments: dict[str, Any]) -> Any:
     """What `load_from_checkpoint` does once it has read the file."""
     package = next(base.__module__ for base in cls.__mro__ if base.__name__ in _BASES).partition(".core.")[0]
     load_state = getattr(importlib.import_module(f"{package}.core.saving"), "_load_state", None)
     if load_state is None:
         raise _gone("_load_state")
     checkpoint, _ = importlib.import_module(f"{package}.utilities.migration").migrate_checkpoint(checkpoint)
-    return load_state(cls, checkpoint, strict=strict, **arguments)
+    if _INSTANTIATOR in checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] and _INSTANTIATOR not in arguments:
+        raise UsageError(
+            "The checkpoint asks for LightningCLI's instantiator, which imports and calls whatever its hyperparameters "
+            f"name. If you trust its author, pass {_INSTANTIATOR}='{package}.cli.instantiate_module'. To have the "
+            f"class called with the saved values as they are, pass {_INSTANTIATOR}=None."
+        )
+    return load_state(cls, checkpoint, strict=strict, **{_INSTANTIATOR: None, **arguments})
 
 
 def take_loader_states(checkpoint: dict[str, Any]) -> list[Any]:
@@ -76,6 +92,23 @@ def position_of(checkpoint: dict[str, Any]) -> Position:
     is_batch_completed = batches["current"]["completed"] == batches["current"]["processed"]
     is_validating = is_batch_completed and epochs["processed"] < epochs["started"]
     return Position(epochs["started"], is_mid_epoch=False, has_spare_iterator=is_validating)
+
+
+def set_batches_done(trainer: Any, count: int) -> None:
+    """Change Lightning's count of the batches of this epoch, by which it tells when the epoch ends."""
+    try:
+        counters = trainer.fit_loop.epoch_loop.batch_progress.current
+        change = count - counters.ready
+        for stage in ("ready", "started", "processed", "completed"):
+            setattr(counters, stage, getattr(counters, stage) + change)
+    except AttributeError as error:
+        raise _gone("the counters in fit_loop.epoch_loop.batch_progress") from error
+
+
+def wraps_random_sampler(sampler: Any) -> bool:
+    """Whether this is Lightning's `DistributedSamplerWrapper`, around a sampler whose order no epoch decides."""
+    inner = getattr(getattr(sampler, "dataset", None), "_sampler", None)
+    return hasattr(inner, "generator") and not hasattr(inner, "set_epoch")
 
 
 def _inside(checkpoint: dict[str, Any], *keys: str) -> Any:

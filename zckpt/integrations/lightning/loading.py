@@ -6,14 +6,15 @@ import typing
 from typing import Any
 
 from zckpt.engine.load.match.classes.supply import Schema, Supply
-from zckpt.engine.load.match.finish import Finish, filling
-from zckpt.engine.load.match.matching import Matching, MatchingHolder, Place, Rule
+from zckpt.engine.load.match.finish import Finish
+from zckpt.engine.load.match.matching import Matching, Place
 from zckpt.errors import UsageError
 from zckpt.format.classes import omega
 from zckpt.format.values import Node, entries, with_entries
 from zckpt.integrations.lightning import framework
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.torch.adapters import lightning_io
+from zckpt.torch.adapters.lightning_values import Entry
 
 
 def load_from_checkpoint(
@@ -50,13 +51,12 @@ def load_from_checkpoint(
     saved = lightning_io.entries_of(storage)
     others = ("optimizer_states", lightning_io.PER_RANK, key)
     checkpoint: dict[str, Any] = dict.fromkeys(name for name in saved if name not in others)
-    hyperparameters = _Hyperparameters(cls, set(arguments))
     # They may be one argument, such as a Hydra config, for which the caller has given another.
     is_replaced = any(name == saved.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) for name in arguments)
     if key in saved and not is_replaced:
-        checkpoint[key] = hyperparameters
+        checkpoint[key] = _Hyperparameters(cls, set(arguments))
     lightning_io.read_alone(storage, saved, checkpoint, "full")
-    checkpoint[key] = hyperparameters.values
+    checkpoint.setdefault(key, {})
     if omega.is_config(type(checkpoint[key])):
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_TYPE] = type(checkpoint[key])
     checkpoint[key].update(arguments)
@@ -66,24 +66,18 @@ def load_from_checkpoint(
     return made
 
 
-class _Hyperparameters(MatchingHolder):
+class _Hyperparameters(Entry):
     """Builds the saved arguments of a class, but for those that are `given`, with the classes that it supplies."""
 
     def __init__(self, cls: type, given: set[str]) -> None:
-        super().__init__(cls)
+        super().__init__(Supply(*_classes_of_arguments(cls)))
         self._given = given
-        self.values: Any = {}
-
-    def restore(self, contents: Any) -> None:
-        self.values = contents
 
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
         saved = entries(node)
         if saved is not None:
             node = with_entries(node, [(name, item) for name, item in saved.items() if name not in self._given])
-        supply = Supply(*_classes_of_arguments(self.owner))
-        contents = matcher.new_value(node, place._replace(rule=Rule.SAVED_DECIDES, supply=supply))
-        return filling(self, self.restore, contents)
+        return super().match(matcher, node, place)
 
 
 def _classes_of_arguments(cls: type) -> list[Any]:

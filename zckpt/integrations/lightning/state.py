@@ -5,6 +5,7 @@
 | `state_dict` | The module itself or, if a hook has changed the dict, its tensors |
 | `optimizer_states` | The optimizers themselves, which zckpt stores by parameter name |
 | The generators and the loaders' states | Each rank's own, under `PER_RANK`, with the mesh that they belong to |
+| The position of an `ElasticSampler` | Also under `PER_RANK`, but one for all ranks and any mesh |
 | All others | Rank 0's, as with Lightning's own strategy. The other ranks add only their shards of tensors. |
 """
 
@@ -15,6 +16,7 @@ from typing import Any
 from msgspec import Struct
 from torch import nn
 
+from zckpt.engine.load.match.classes.supply import Supply
 from zckpt.engine.results import warn
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.holders import Holder
@@ -22,7 +24,9 @@ from zckpt.engine.state.wrappers import PerRank, RngState
 from zckpt.format.names import Keys, name_of
 from zckpt.format.values import entries
 from zckpt.integrations.lightning import framework
+from zckpt.integrations.lightning.resuming import SavedData
 from zckpt.storage.base import Storage
+from zckpt.torch.adapters import lightning_values
 from zckpt.torch.adapters.lightning_io import PER_RANK, entries_of, storable
 from zckpt.torch.runtime import TorchRuntime
 from zckpt.torch.state.adapter import TorchAdapter
@@ -40,9 +44,10 @@ def entries_of_model(model: nn.Module) -> dict[Any, Any]:
     return dict(Entries(ModuleTree(model).unwrapped(), (MODEL,)).values)
 
 
-def to_save(checkpoint: dict[str, Any], rank: int, mesh: list[int]) -> dict[str, Any]:
+def to_save(checkpoint: dict[str, Any], rank: int, mesh: list[int], position: dict[str, Any] | None) -> dict[str, Any]:
     """This rank's state for a save. The checkpoint loses the states of its loaders."""
-    own = {"mesh": mesh, "rng": RngState(), "loaders": PerRank(framework.take_loader_states(checkpoint))}
+    loaders = PerRank(framework.take_loader_states(checkpoint))
+    own = {"mesh": mesh, "position": position, "rng": RngState(), "loaders": loaders}
     state = storable(checkpoint)
     if rank != 0:
         state = _shards_in(state) | {key: state[key] for key in (MODEL, OPTIMIZERS) if key in state}
@@ -62,6 +67,7 @@ class Outline(Struct, frozen=True):
     """What all ranks must know of a checkpoint before they can load it."""
 
     keys: list[str]
+    keys_with_classes: list[str]
     #: The entries of `state_dict` that only the checkpoint or only the model has.
     unmatched: list[str]
     #: None where the checkpoint has no per-rank values, as with `CheckpointIO`.
@@ -73,29 +79,31 @@ def outline_of(storage: Storage, model: nn.Module) -> Outline:
     saved = entries_of(storage)
     unmatched = entries_of_model(model).keys() ^ (entries(saved.get(MODEL)) or {}).keys()
     mesh = (entries(saved.get(PER_RANK)) or {}).get("mesh")
-    return Outline(list(saved), sorted(map(str, unmatched)), mesh)
+    return Outline(list(saved), lightning_values.keys_with_classes(saved), sorted(map(str, unmatched)), mesh)
 
 
-def to_load(outline: Outline, model: nn.Module, optimizers: Sequence[Any], mesh: list[int]) -> dict[str, Any]:
+def to_load(
+    outline: Outline, model: nn.Module, optimizers: Sequence[Any], mesh: list[int], classes: Supply
+) -> dict[str, Any]:
     """The state for a load. Without optimizers, as for validation, it has nothing that only training needs."""
     state: dict[str, Any] = dict.fromkeys(key for key in outline.keys if key not in (OPTIMIZERS, PER_RANK))
+    state |= {key: lightning_values.Entry(classes) for key in outline.keys_with_classes if key in state}
     state[MODEL] = model
     if not optimizers:
         return state
     state[OPTIMIZERS] = list(optimizers)
+    if outline.mesh is not None:
+        state[PER_RANK] = {"mesh": None, "position": None}
     if outline.mesh == mesh:
-        state[PER_RANK] = {"mesh": None, "rng": RngState(), "loaders": PerRank(None)}
-    elif outline.mesh is not None:
-        warn(
-            f"The checkpoint was saved with the data- and tensor-parallel sizes {outline.mesh}, and they are now "
-            f"{mesh}. So the random generators and the data loaders' states are not restored."
-        )
+        state[PER_RANK] |= {"rng": RngState(), "loaders": PerRank(None)}
     return state
 
 
 def to_exclude(outline: Outline, state: dict[str, Any], is_strict: bool) -> list[str]:
     """Patterns for what a load into `state` passes over."""
     paths: list[Keys] = [(key,) for key in outline.keys if key not in state]
+    if PER_RANK in state:
+        paths += [(PER_RANK, key) for key in ("rng", "loaders") if key not in state[PER_RANK]]
     if not is_strict:
         paths += [(MODEL, name) for name in outline.unmatched]
     return [glob.escape(name_of(keys)) for keys in paths]
@@ -103,14 +111,25 @@ def to_exclude(outline: Outline, state: dict[str, Any], is_strict: bool) -> list
 
 def loaded(state: dict[str, Any]) -> dict[str, Any]:
     """What Lightning has yet to restore, once the model, the optimizers and the generators are loaded."""
-    return {key: value for key, value in state.items() if key not in (MODEL, OPTIMIZERS, PER_RANK)}
+    values = lightning_values.values_of(state)
+    return {key: value for key, value in values.items() if key not in (MODEL, OPTIMIZERS, PER_RANK)}
 
 
-def loader_states(state: dict[str, Any]) -> list[Any]:
-    """This rank's, after a load."""
-    if PER_RANK not in state:
-        return []
-    return list(state[PER_RANK]["loaders"].value)
+def saved_data(state: dict[str, Any], mesh: list[int]) -> SavedData:
+    """What a load has given this rank of its training loaders. Warns of what another mesh cannot have."""
+    own = state.get(PER_RANK)
+    if own is None:
+        return SavedData(None, None)
+    if own["mesh"] == mesh:
+        return SavedData(list(own["loaders"].value), None)
+    lost = "the random generators"
+    if own["position"] is None:
+        lost += " and the data loaders' states"
+    warn(
+        f"The checkpoint was saved with the data- and tensor-parallel sizes {own['mesh']}, and they are now "
+        f"{mesh}. So {lost} are not restored."
+    )
+    return SavedData(None, own["position"])
 
 
 def is_unchanged(found: object, original: Mapping[Any, Any]) -> bool:

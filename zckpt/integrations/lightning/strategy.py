@@ -1,31 +1,24 @@
 """Lightning's `ModelParallelStrategy`, with zckpt in the place of DCP."""
 
-import contextlib
-import dataclasses
+import functools
 import inspect
 import os
-import re
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from zckpt.convert.files import outputs
 from zckpt.engine.load.protocol import Load, LoadRequest
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import SaveResult, warn
 from zckpt.engine.save import background as saves
 from zckpt.engine.save.protocol import SaveRequest
+from zckpt.engine.state.adapter import Adapter
 from zckpt.errors import StateMismatchError, UsageError
-from zckpt.integrations.lightning import framework, state
-from zckpt.integrations.lightning.resuming import Resumption
+from zckpt.integrations.lightning import framework, resuming, state, stock_files
 from zckpt.integrations.lightning.state import MODEL, OPTIMIZERS
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.local import attempts
-from zckpt.storage.local.commit import OWN_FILES, holds_checkpoint
-from zckpt.torch.adapters import lightning_io
+from zckpt.torch.adapters import lightning_io, lightning_values
 from zckpt.torch.runtime import TorchRuntime
-
-# The files of a checkpoint that Lightning's own strategy wrote, or zckpt.
-_CHECKPOINT_FILES = re.compile(rf"meta\.pt|\.metadata|.*\.distcp|{OWN_FILES.pattern}")
 
 
 class ModelParallelStrategy(framework.StockStrategy):
@@ -34,9 +27,10 @@ class ModelParallelStrategy(framework.StockStrategy):
     It takes the arguments of Lightning's strategy of this name, and the following.
 
     Args:
-        background: While the trainer runs, go on as soon as the state has been copied, as `zckpt.async_save` does.
+        background: After a save by `ModelCheckpoint`, go on as soon as the state has been copied.
         compression: As for `zckpt.save`.
         packed: As for `zckpt.save`.
+        replicas: As for `zckpt.save`.
         verify: As for `zckpt.load`.
         storage_options: As for `zckpt.save`.
 
@@ -51,6 +45,7 @@ class ModelParallelStrategy(framework.StockStrategy):
         background: bool = False,
         compression: Literal["zstd", "lz4"] | None = None,
         packed: bool = False,
+        replicas: Literal["compare", "lowest"] = "compare",
         verify: Literal["full", "fast"] = "full",
         storage_options: StorageOptions = None,
         **kwargs: Any,
@@ -65,12 +60,24 @@ class ModelParallelStrategy(framework.StockStrategy):
         self._background = background
         self._compression = compression
         self._packed = packed
+        self._replicas = replicas
         self._verify = verify
         self._storage_options = storage_options
         #: What `lightning_module_state_dict` last gave, until it is saved.
         self._model_entries: dict[Any, Any] = {}
         self._pending: Future[SaveResult] | None = None
-        self._resumption: Resumption | None = None
+        self._resumption: resuming.Resumption | None = None
+
+    def setup(self, trainer: Any) -> None:
+        """Have each `ModelCheckpoint` wait before it chooses a name, or it would take that of a running save."""
+        super().setup(trainer)
+        if self._background:
+            for keeper in self._keepers():
+                keeper.file_exists = functools.partial(self._file_exists, keeper)
+
+    def _file_exists(self, keeper: Any, filepath: Path, trainer: Any) -> Any:
+        self._wait()
+        return type(keeper).file_exists(keeper, filepath, trainer)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The module's own sharded tensors."""
@@ -85,8 +92,11 @@ class ModelParallelStrategy(framework.StockStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
         """Write atomically, in place of any checkpoint at rank 0's `filepath`. Every rank must call this."""
         assert self.model is not None
-        path, replaces_other_kind = self.broadcast((filepath, _is_other_kind(filepath)))
-        own = state.to_save(checkpoint, self.global_rank, self._mesh())
+        runtime = state.SavingRuntime(self.model)
+        on_rank_zero = (filepath, stock_files.is_in_the_way(filepath), self._may_go_on(filepath))
+        path, replaces_other_kind, may_go_on = self.broadcast(on_rank_zero)
+        position = resuming.elastic_position(self._trainer().train_dataloader, runtime.adapter(self.world_size))
+        own = state.to_save(checkpoint, self.global_rank, self._mesh(), position)
         if state.is_unchanged(own.get(MODEL), self._model_entries):
             own[MODEL] = self.model
         self._model_entries = {}
@@ -97,24 +107,29 @@ class ModelParallelStrategy(framework.StockStrategy):
             compression=self._compression,
             packed=self._packed,
             overwrite=True,
+            replicas=self._replicas,
             storage_options={**(self._storage_options or {}), **(storage_options or {})},
         )
         self._wait()
-        runtime = state.SavingRuntime(self.model)
         with lightning_io.explaining_hyperparameters():
             if replaces_other_kind:
-                _save_and_swap(runtime, request, os.path.abspath(path))
-            elif self._may_go_on():
+                stock_files.save_and_swap(runtime, request, os.path.abspath(path))
+            elif may_go_on:
                 self._pending = saves.async_save(runtime, runtime.communicator(None, None), request)
             else:
                 saves.save(runtime, runtime.communicator(None, None), request)
 
-    def _may_go_on(self) -> bool:
-        """Whether a save may return before its checkpoint exists."""
-        trainer = self._trainer()
-        if not self._background or trainer.state.status != "running":
+    def _may_go_on(self, path: Path) -> bool:
+        """Whether a save may return before its checkpoint exists.
+
+        Only one by `ModelCheckpoint` may. Other callers use the checkpoint at once, or have SLURM end the job.
+        """
+        if not self._background or self._trainer().state.status != "running":
             return False
-        if any(getattr(callback, "save_last", None) == "link" for callback in trainer.checkpoint_callbacks):
+        keepers = self._keepers()
+        if not any(path in (one.best_model_path, one.last_model_path, *one.best_k_models) for one in keepers):
+            return False
+        if any(one.save_last == "link" for one in keepers):
             warn(
                 "With save_last='link', checkpoints are not saved in the background: Lightning would link to one that "
                 "does not exist yet, and find none after a crash. Use save_last=True."
@@ -145,7 +160,7 @@ class ModelParallelStrategy(framework.StockStrategy):
         self._pending.add_done_callback(remove_if_committed)
 
     def _remove(self, path: Path) -> None:
-        if _is_stock_folder(path):
+        if stock_files.is_folder(path):
             attempts.discard(os.path.abspath(path))
         else:
             lightning_io.CheckpointIO(storage_options=self._storage_options).remove_checkpoint(path)
@@ -158,13 +173,14 @@ class ModelParallelStrategy(framework.StockStrategy):
         model = self.model
         assert model is not None
         self._wait()
-        path, is_stock = self.broadcast((checkpoint_path, _is_stock(checkpoint_path)))
+        path, is_stock = self.broadcast((checkpoint_path, stock_files.is_checkpoint(checkpoint_path)))
         if is_stock:
             return super().load_checkpoint(os.fspath(path), weights_only)
         runtime = TorchRuntime()
         team = Team(runtime.communicator(None, None))
         adapter = runtime.adapter(team.size)
-        trains = self._trainer().state.fn == "fit"
+        trainer = self._trainer()
+        trains = trainer.state.fn == "fit"
         outline = team.lead(
             "agree to load",
             lambda: state.outline_of(locate(path, self._storage_options), model),
@@ -175,21 +191,24 @@ class ModelParallelStrategy(framework.StockStrategy):
                 f"{path} has only the weights, as with save_weights_only=True, so training cannot resume from it. "
                 "Choose another checkpoint, or start anew from load_from_checkpoint."
             )
-        own = state.to_load(outline, model, self.optimizers if trains else [], self._mesh())
+        owners = [one for one in (trainer.lightning_module, trainer.datamodule, *trainer.callbacks) if one is not None]
+        classes = lightning_values.classes_of(owners)
+        own = state.to_load(outline, model, self.optimizers if trains else [], self._mesh(), classes)
         request = LoadRequest(
             path=path,
             state=own,
             reshard=True,
             verify=self._verify,
-            exclude=state.to_exclude(outline, own, self._trainer().lightning_module.strict_loading),
+            exclude=state.to_exclude(outline, own, trainer.lightning_module.strict_loading),
             storage_options=self._storage_options,
         )
         lightning_io.register_with_lightning()
-        Load(team, adapter, request).run()
+        _load(team, adapter, request)
         checkpoint = state.loaded(own)
         if trains and "loops" in checkpoint:
-            self._resumption = Resumption(adapter, framework.position_of(checkpoint), state.loader_states(own))
-            framework.forget_training_loaders(self._trainer())
+            data = state.saved_data(own, self._mesh())
+            self._resumption = resuming.Resumption(trainer, adapter, framework.position_of(checkpoint), data)
+            framework.forget_training_loaders(trainer)
         return checkpoint
 
     def process_dataloader(self, dataloader: object) -> object:
@@ -208,6 +227,8 @@ class ModelParallelStrategy(framework.StockStrategy):
     def teardown(self) -> None:
         """Wait for the background save, so that `fit` returns only once it has committed."""
         self._resumption = None
+        for keeper in self._keepers():
+            vars(keeper).pop("file_exists", None)
         try:
             self._wait()
         finally:
@@ -216,34 +237,22 @@ class ModelParallelStrategy(framework.StockStrategy):
     def _mesh(self) -> list[int]:
         return list(self.device_mesh.shape)
 
+    def _keepers(self) -> list[Any]:
+        """The trainer's `ModelCheckpoint` callbacks, of whichever Lightning package."""
+        return [one for one in self._trainer().checkpoint_callbacks if hasattr(one, "best_k_models")]
+
     def _trainer(self) -> Any:
         assert self.lightning_module is not None
         return self.lightning_module.trainer
 
 
-def _is_stock_folder(path: Path) -> bool:
-    return os.path.isfile(os.path.join(path, "meta.pt")) and not holds_checkpoint(os.fspath(path))
-
-
-def _is_stock(path: Path) -> bool:
-    """Whether Lightning wrote a checkpoint without zckpt."""
-    return os.path.isfile(path) or _is_stock_folder(path)
-
-
-def _is_other_kind(path: Path) -> bool:
-    """Whether `path` has what a save would refuse to replace, or a link whose target it would replace."""
-    return _is_stock(path) or os.path.islink(path)
-
-
-def _save_and_swap(runtime: TorchRuntime, request: SaveRequest, path: str) -> None:
-    """Save to a hidden folder, which then takes the place of what is at `path`."""
-    team = Team(runtime.communicator(None, None))
-    with contextlib.ExitStack() as swap:
-
-        def begin() -> bytes:
-            draft = swap.enter_context(outputs.in_place_of_link(path, _CHECKPOINT_FILES))
-            return os.fsencode(draft)
-
-        draft = os.fsdecode(team.lead("begin", begin, decision=bytes))
-        saves.save(runtime, team.communicator, dataclasses.replace(request, path=draft))
-        team.lead("commit", swap.close)
+def _load(team: Team, adapter: Adapter, request: LoadRequest) -> None:
+    """Only hooks see the saved hyperparameters. So if their classes have changed, they come as plain data."""
+    try:
+        Load(team, adapter, request).run()
+    except StateMismatchError:
+        keys = [key for key in lightning_values.HYPERPARAMETERS if request.state.get(key) is not None]
+        if not keys:
+            raise
+        request.state.update(dict.fromkeys(keys))
+        Load(team, adapter, request).run()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from zckpt.engine.chunks.source import Source
+from zckpt.engine.load.match.classes.supply import Supply
 from zckpt.engine.load.protocol import Load, LoadRequest
 from zckpt.engine.ranks.communicator import Solo
 from zckpt.engine.ranks.team import Team
@@ -26,6 +27,7 @@ from zckpt.format.values import Node, entries
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
 from zckpt.torch import internals
+from zckpt.torch.adapters import lightning_values
 from zckpt.torch.runtime import TorchRuntime
 from zckpt.torch.state.adapter import TorchAdapter
 
@@ -124,6 +126,9 @@ class CheckpointIO(plugins.CheckpointIO):
         storage = locate(path, self._storage_options)
         saved = entries_of(storage)
         checkpoint = dict.fromkeys(key for key in saved if key != PER_RANK)
+        for key in lightning_values.keys_with_classes(saved):
+            if key in checkpoint and key not in lightning_values.HYPERPARAMETERS:
+                checkpoint[key] = lightning_values.Entry(Supply())  # a plug-in sees no class, so this only warns
         made = read_alone(storage, saved, checkpoint, self._verify)
         if map_location is None or torch.device(map_location).type == "cpu":
             return checkpoint
@@ -188,6 +193,7 @@ def read_alone(storage: Storage, saved: Iterable[Any], checkpoint: dict[str, Any
     request = LoadRequest(path=storage, state=checkpoint, reshard=True, verify=verify, exclude=others)
     adapter = _Collecting()
     Load(Team(Solo()), adapter, request).run()
+    checkpoint.update(lightning_values.values_of(checkpoint))
     return adapter.made
 
 
