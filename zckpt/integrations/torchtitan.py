@@ -34,6 +34,7 @@ _HOOKS = {
     "dcp_save": ["state_dict", "checkpoint_id", "async_mode", "enable_garbage_collection", "to_hf"],
     "_load_checkpoint": ["states", "checkpoint_id", "from_hf", "from_quantized"],
     "_is_resumable_checkpoint": ["checkpoint_dir"],
+    "_is_valid_checkpoint": ["checkpoint_dir"],
     "_find_load_step": ["folder", "max_step"],
     "_create_checkpoint_id": ["step", "folder"],
 }
@@ -102,6 +103,10 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
 
     def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
         return self._is_dcp(checkpoint_dir) or locate(checkpoint_dir).holds_checkpoint()
+
+    def _is_valid_checkpoint(self, checkpoint_dir: str) -> bool:
+        """Rotation deletes every step for which this is false."""
+        return locate(checkpoint_dir).holds_checkpoint() or bool(super()._is_valid_checkpoint(checkpoint_dir))
 
     def _is_dcp(self, folder: str) -> bool:
         return bool(super()._is_resumable_checkpoint(folder))

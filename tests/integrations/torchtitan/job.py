@@ -179,6 +179,28 @@ def run(rank, folder, *, through_dcp=False, steps=7, seed=1, kill_at=None, train
     return states, [str(one.message) for one in seen if one.category is RuntimeWarning]
 
 
+def run_stages(rank, folder, stages):
+    """The manager alone, with the layers of a pipeline. Resumes, or saves one step. Returns this rank's state."""
+    parts = [torch.nn.ModuleDict({f"layer{number}": torch.nn.Linear(2, 2)}) for number in stages[rank]]
+    optimizers = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*")]).build(model_parts=parts)
+    manager = CheckpointManager.Config(interval=1).build(
+        model_parts=parts,
+        optimizers=optimizers,
+        lr_schedulers=LRSchedulersContainer.Config(warmup_steps=2).build(optimizers=optimizers, training_steps=9),
+        ema=None,
+        extra_states={},
+        sd_adapter=None,
+        base_folder=str(folder),
+    )
+    if not manager.load():
+        sum(param.square().sum() for part in parts for param in part.parameters()).backward()
+        optimizers.step()
+        manager.save(1)
+    manager.close()
+    state = manager.states["model"].state_dict() | optimizers.state_dict()
+    return {name: _plain(value) for name, value in state.items()}
+
+
 def run_without(rank, folder, hook):
     delattr(stock.BaseCheckpointManager, hook)
     run(rank, folder)

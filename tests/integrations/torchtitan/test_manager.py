@@ -57,6 +57,12 @@ def test_another_number_of_ranks_gets_the_same_state_and_trains_on(train, unbrok
         assert without_loader(own[6]) == without_loader(unbroken[1][0][6])
 
 
+def test_pipeline_stages_resume_with_their_layers_dealt_out_anew(launch, tmp_path):
+    first, second = launch(2, "run_stages", tmp_path, [[0, 2], [1, 3]])
+    small, large = launch(2, "run_stages", tmp_path, [[3], [0, 1, 2]])
+    assert small | large == first | second
+
+
 def test_a_loader_that_cannot_resume_on_other_ranks_names_the_remedy(launch, stopped):
     (outcome,) = launch(1, "run", stopped)
     assert "data-parallel degree" in outcome.message
