@@ -71,6 +71,21 @@ def test_a_placeholder_without_values_is_never_read(tmp_path, caplog):
     assert "only placeholders for 'idle'" in caplog.text
 
 
+def test_a_parameter_that_was_frozen_in_the_middle_of_the_run_keeps_its_master(tmp_path):
+    rounded = WEIGHTS["row"].bfloat16()
+    frozen = {"frozen_param_shapes": {"row": rounded.shape}, "frozen_param_fragments": {"row": rounded}}
+    write_zero_3(tmp_path / "tag", ranks=1, **frozen)
+    assert zckpt.open(tmp_path / "tag")["model/row"].dtype == np.float32
+
+
+def test_the_remedy_for_missing_optimizer_files_gives_the_weights(tmp_path):
+    file = tmp_path / "mp_rank_00_model_states.pt"
+    torch.save({"module": WEIGHTS, "param_shapes": [SHAPES], "dp_world_size": 2}, file)
+    with pytest.raises(zckpt.CheckpointError, match=f"For only the weights.*{file.name}"):
+        zckpt.open(tmp_path)
+    np.testing.assert_array_equal(zckpt.open(file)["module/row"][...], WEIGHTS["row"])
+
+
 def test_an_optimizer_of_another_step_is_a_doubt(tmp_path, caplog):
     write_zero_3(tmp_path / "tag", global_steps=9)
     zckpt.open(tmp_path / "tag")

@@ -127,14 +127,17 @@ def require_ranks(folder: Folder, names: FileNames, ranks: int) -> None:
             )
         if len(found) < ranks:
             lacking = [rank for rank in range(min(ranks, len(found) + 5)) if rank not in found]
-            raise _missing(folder, [template.format(rank) for rank in lacking])
+            raise _missing(folder, [template.format(rank) for rank in lacking], has_weights=not names.is_zero_3)
 
 
-def _missing(folder: Folder, names: list[str]) -> CheckpointError:
-    return CorruptCheckpointError(
+def _missing(folder: Folder, names: list[str], *, has_weights: bool = False) -> CheckpointError:
+    text = (
         f"The DeepSpeed ZeRO checkpoint {folder.path} lacks {', '.join(names)}: the save did not finish, or that lies "
         "on another node's disk. Bring the files of all ranks together, or use another checkpoint."
     )
+    if has_weights:
+        text += f" For only the weights, in the precision of training, name {_ONE_MODEL_FILE} and take its 'module'."
+    return CorruptCheckpointError(text)
 
 
 def _two_saves(folder: Folder, one: str, other: str) -> CheckpointError:

@@ -1,12 +1,11 @@
 """Unpickle the files of all ranks, and compare the values in them. Their tensors stay on the disk."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from zckpt.convert.files.inputs import Folder
 from zckpt.convert.formats import torch_file
-from zckpt.convert.formats.torch_file import StandIn, stand_in
+from zckpt.convert.formats.torch_file import StandIn, first_stand_in, stand_in
 from zckpt.convert.formats.torch_file.pickles import untrusted
 from zckpt.convert.formats.torch_file.tensors import allowed_globals
 from zckpt.convert.request import ReadOptions
@@ -52,21 +51,13 @@ def read_files(folder: Folder, names: list[str], options: ReadOptions, needed_ke
 
 def or_refused(value: Any, path: str) -> Any:
     """A value from the file at `path`, or a `Refused` if there is a stand-in anywhere in it."""
-    name = next(_stand_in_names(value, set()), None)
-    if name is None:
+    found = first_stand_in(value)
+    if found is None:
         return value
+    name = found.name
     if name.startswith("deepspeed."):
         return Refused(UnsupportedValueError(f"{path} holds a {name}, which zckpt cannot read. Leave that entry out."))
     return Refused(untrusted(path, name))
-
-
-def _stand_in_names(value: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(value, StandIn) or (isinstance(value, type) and issubclass(value, StandIn)):
-        yield value.name
-    elif isinstance(value, dict | list | tuple | set | frozenset) and id(value) not in seen:
-        seen.add(id(value))
-        for item in (*value, *value.values()) if isinstance(value, dict) else value:
-            yield from _stand_in_names(item, seen)
 
 
 def is_same(one: Any, other: Any) -> bool:

@@ -36,7 +36,7 @@ def with_masters(file: RankFile, masters: dict[str, Stored]) -> dict[Any, Any]:
 def from_partitions(files: Sequence[RankFile], masters: dict[str, Stored]) -> dict[Any, Any]:
     """For ZeRO-3, whose model files have a placeholder for each parameter. The buffers are rank 0's."""
     first = files[0]
-    real = masters | _frozen(files)
+    real = _frozen(files) | masters  # a parameter that was frozen in the middle of the run has both
     ties = first.values.get("shared_params") or {}
     real |= {name: real[source] for name, source in ties.items() if source in real}
     model: dict[Any, Any] = copy.copy(first.values["module"])
