@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import warnings
 
 import pytest
 import torch
@@ -265,6 +266,50 @@ def check_earlier_programs(folder):
     assert_same(weights_of(other), weights_of(engine) | {"gain": before["gain"]})
 
 
+def check_accumulation(folder):
+    engine = engine_for(2, gradient_accumulation_steps=2)
+    train(engine, 2)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        zckpt.save(folder / "boundary", {"engine": engine})
+        losses = train(engine, 4)
+        zckpt.load(folder / "boundary", {"engine": engine})
+    assert train(engine, 5)[:4] == losses
+    with pytest.warns(RuntimeWarning, match="without the gradients"):
+        zckpt.save(folder / "midway", {"engine": engine})
+    with pytest.warns(RuntimeWarning, match="gradients from before the load"):
+        zckpt.load(folder / "boundary", {"engine": engine})
+
+
+def check_compiled_engine(folder):
+    engine, other = engine_for(2, "bfloat16"), engine_for(3, "bfloat16", seed=1)
+    train(engine, 2)
+    compiled = torch._dynamo.optimize("eager")  # `start` has disabled torch.compile
+    zckpt.save(folder / "compiled", {"engine": compiled(engine)})
+    zckpt.load(folder / "compiled", {"engine": compiled(other)})
+    assert_same(state_of(other), state_of(engine))
+    assert other.global_steps == 2
+
+
+def check_inner_optimizer_beside_the_engine(folder):
+    engine = engine_for(0, "bfloat16")
+    with pytest.warns(RuntimeWarning, match="no masters.*Leave the optimizer out"):
+        zckpt.save(folder / "beside", {"engine": engine, "optim": engine.basic_optimizer})
+    engine = engine_for(3)
+    with pytest.raises(zckpt.CheckpointError, match="Leave the optimizer out"):
+        zckpt.save(folder / "refused", {"engine": engine, "optim": engine.basic_optimizer})
+
+
+def check_attributes_of_older_versions(folder):
+    """Versions up to 0.18 lack these."""
+    engine, other = engine_for(2), engine_for(2, seed=1)
+    train(engine, 2)
+    expected = state_of(engine)
+    del engine.optimizer.parameter_alignment, engine.optimizer.round_robin_bit16_offsets
+    zckpt.save(folder / "older", {"engine": engine})
+    zckpt.load(folder / "older", {"engine": other})
+    assert_same(state_of(other), expected)
+
+
 def check_unsupported_engines(folder):
     engine = engine_for(3, zero={"zero_hpz_partition_size": 2})
     assert why_not_whole(engine, TorchAdapter(2)) == "hpZ"
@@ -292,6 +337,10 @@ def test_other_states_and_partial_loads_are_right_or_refused(tmp_path):
         check_refused_loads(tmp_path)
         check_odd_model(tmp_path)
         check_earlier_programs(tmp_path)
+        check_accumulation(tmp_path)
+        check_compiled_engine(tmp_path)
+        check_inner_optimizer_beside_the_engine(tmp_path)
+        check_attributes_of_older_versions(tmp_path)
         check_unsupported_engines(tmp_path)
 
     on_ranks(2, job)

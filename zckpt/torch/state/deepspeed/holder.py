@@ -32,18 +32,25 @@ from zckpt.torch.state.modules.holder import ModuleHolder
 
 _OPTIONAL = ("loss_scaler", "grad_scaler", *internals.COUNTERS)
 _OWN_CHECKPOINTS = "Use the engine's save_checkpoint and load_checkpoint"
+_BASE_IS_LISTED = (
+    "The state has a DeepSpeed engine and also the optimizer inside it, which steps only flattened masters without "
+    "names. Leave the optimizer out: the engine includes it."
+)
 
 
 def engine_or_module(module: ModuleHolder, adapter: Adapter, in_state: Container[int]) -> Holder:
     """The holder for a module that may be an engine. `in_state` has the ids of all values in the state."""
-    engine = module.owner
+    engine = module.entries.tree.by_clean[""].module  # torch.compile may have wrapped it
     if not internals.is_engine(engine):
         return module
-    optimizers = (engine.optimizer, internals.base_optimizer(engine))
-    is_listed_apart = any(one is not None and id(one) in in_state for one in optimizers)
-    if is_listed_apart and not internals.partitions_weights(engine):
+    if _is_listed(engine.optimizer, in_state) and not internals.partitions_weights(engine):
         return module
-    return EngineHolder(module, adapter)
+    is_base_listed = _is_listed(internals.base_optimizer(engine), in_state)
+    return EngineHolder(engine, module, adapter, is_base_listed=is_base_listed)
+
+
+def _is_listed(optimizer: object, in_state: Container[int]) -> bool:
+    return optimizer is not None and id(optimizer) in in_state
 
 
 def why_not_whole(engine: Any, adapter: Adapter) -> str | None:
@@ -60,9 +67,10 @@ def why_not_whole(engine: Any, adapter: Adapter) -> str | None:
 class EngineHolder(MatchingHolder, WholeJob):
     """An engine. `as_module` is the holder that takes it for a module whose one child is called `module`."""
 
-    def __init__(self, as_module: ModuleHolder, adapter: Adapter) -> None:
-        super().__init__(as_module.owner)
-        self._as_module, self._adapter = as_module, adapter
+    def __init__(self, engine: Any, as_module: ModuleHolder, adapter: Adapter, *, is_base_listed: bool) -> None:
+        """`is_base_listed` says that the state also has the optimizer that DeepSpeed has given its masters to."""
+        super().__init__(engine)
+        self._as_module, self._adapter, self._is_base_listed = as_module, adapter, is_base_listed
 
     def known_keys(self) -> Iterable[Hashable]:
         return self._as_module.known_keys()
@@ -73,6 +81,8 @@ class EngineHolder(MatchingHolder, WholeJob):
 
     def _parts(self, model_keys: Keys) -> Parts:
         """Under ZeRO-3, an engine that cannot be taken apart has no weights of its own to fall back on."""
+        if self._is_base_listed and internals.partitions_weights(self.owner):
+            raise UnsupportedValueError(_BASE_IS_LISTED)
         parts = Parts(self.owner, model_keys, self._adapter)
         if parts.unsupported is not None and internals.partitions_weights(self.owner):
             raise _refusal(parts.unsupported)
@@ -80,16 +90,33 @@ class EngineHolder(MatchingHolder, WholeJob):
 
     def contents(self) -> Any:
         parts = self._parts(())
-        if parts.unsupported is None:
-            self.class_name = ENGINE_CLASS
-            return parts.by_name()
-        warn(
-            f"Of a DeepSpeed engine with {parts.unsupported}, zckpt saves only the model's own weights, without "
-            f"masters or optimizer. {_OWN_CHECKPOINTS} to resume it."
-        )
-        return self._as_module.contents()
+        if parts.unsupported is not None:
+            warn(
+                f"Of a DeepSpeed engine with {parts.unsupported}, zckpt saves only the model's own weights, without "
+                f"masters or optimizer. {_OWN_CHECKPOINTS} to resume it."
+            )
+            return self._as_module.contents()
+        if self._is_base_listed:
+            warn(f"This checkpoint will have no masters, and so cannot be resumed exactly. {_BASE_IS_LISTED}")
+            return self._as_module.contents()
+        if internals.pending_micro_batches(self.owner):
+            warn(
+                "The DeepSpeed engine is saved between two optimizer steps, without the gradients that it has "
+                "accumulated. To resume exactly, save right after the step in which global_steps goes up."
+            )
+        self.class_name = ENGINE_CLASS
+        return parts.by_name()
 
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
+        finish = self._match(matcher, node, place)
+        if not isinstance(finish, Unchanged) and internals.pending_micro_batches(self.owner):
+            matcher.findings.warnings.append(
+                f"The DeepSpeed engine {place.name!r} is between two optimizer steps. Its next one will use the "
+                "gradients from before the load. To avoid that, finish the accumulation first, and then load."
+            )
+        return finish
+
+    def _match(self, matcher: Matching, node: Node, place: Place) -> Finish:
         saved = entries(node) or {}
         is_whole = entries(saved.get("model")) is not None or entries(saved.get("optim")) is not None
         parts = self._parts((*place.keys, "model") if is_whole else place.keys)

@@ -99,9 +99,10 @@ def unsupported_feature(engine: Any) -> str | None:
     wrapper, name = engine.optimizer, _wrapper_name(engine)
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
     is_zero_3 = partitions_weights(engine)
+    has_autotp = hasattr(engine, "autotp_size") and engine.autotp_size() > 1  # older versions cannot train with it
     features = {
         "pipeline parallelism": engine.pipeline_parallelism,
-        "tensor parallelism": engine.mp_world_size > 1 or (name is not None and engine.autotp_size() > 1),
+        "tensor parallelism": engine.mp_world_size > 1 or (name is not None and has_autotp),
         "MoE layers": engine.has_moe_layers,
         f"the optimizer {name}": name not in (None, _ZERO_3_ALONE, *_WITH_MASTERS),
         "Muon": name and any(group.get("use_muon") for group in getattr(wrapper, "param_groups", ())),
@@ -130,7 +131,10 @@ def masters(engine: Any) -> list[Master]:
     if name == _ZERO_2:
         # A parameter's `_hp_mapping` would not do: it ignores the order that `round_robin_gradients` gives.
         for at, flat in enumerate(wrapper.single_partition_of_fp32_groups):
-            params, starts = wrapper.round_robin_bit16_groups[at], wrapper.round_robin_bit16_offsets[at]
+            params = wrapper.round_robin_bit16_groups[at]
+            starts = _starts(params)
+            if hasattr(wrapper, "parameter_alignment"):  # older versions leave no gaps
+                starts = wrapper.round_robin_bit16_offsets[at]
             found.append(_part_of_group(flat, at, params, starts, dist.get_rank(wrapper.real_dp_process_group[at])))
     elif name == _BFLOAT16:
         for at, flat in enumerate(wrapper.fp32_groups_flat_partition):
@@ -208,8 +212,8 @@ def refresh_weights(engine: Any) -> None:
 def require_refresh(engine: Any) -> None:
     """Look up the methods that end a load, so that a missing one is noticed while the engine is still unchanged."""
     needed = {
-        _ZERO_2: ("update_lp_params", "_relink_hp_params_optimizer_state"),
-        _BFLOAT16: ("update_lp_params", "_relink_hp_params_optimizer_state"),
+        _ZERO_2: ("update_lp_params", "_lazy_init_hp_params_optimizer_state"),
+        _BFLOAT16: ("update_lp_params", "_lazy_init_hp_params_optimizer_state"),
         _ZERO_3: ("checkpoint_event_prologue", "checkpoint_event_epilogue", "fp16_partitioned_groups_flat"),
         _ZERO_3_ALONE: ("partition_all_parameters",),
     }
@@ -220,8 +224,22 @@ def require_refresh(engine: Any) -> None:
 @_private_names()
 def relink_moments(engine: Any) -> None:
     """Point `safe_get_full_optimizer_state` and its like at the base optimizer's new tensors."""
-    if _wrapper_name(engine) in (_ZERO_2, _BFLOAT16):
-        engine.optimizer._relink_hp_params_optimizer_state()
+    if _wrapper_name(engine) not in (_ZERO_2, _BFLOAT16):
+        return
+    wrapper = engine.optimizer
+    wrapper._hp_optimizer_states_linked = False
+    if any(wrapper.optimizer.state.values()):  # otherwise the first step links them
+        wrapper._lazy_init_hp_params_optimizer_state()
+
+
+@_private_names()
+def pending_micro_batches(engine: Any) -> int:
+    """How many have added to the gradients since the last optimizer step. 0 if the loop keeps that count itself."""
+    if engine._is_gradient_accumulation_boundary is not None:
+        return 0
+    if hasattr(engine, "managed_gradient_accumulation") and not engine.managed_gradient_accumulation():
+        return int(engine._unmanaged_backward_count)
+    return int(engine.micro_steps % engine.gradient_accumulation_steps())
 
 
 @_private_names()
@@ -236,15 +254,17 @@ def dynamic_loss_scaler(engine: Any) -> Any:
     wrapper, name = engine.optimizer, _wrapper_name(engine)
     if name in (_ZERO_2, _ZERO_3) and wrapper.loss_scaler.dynamic:
         return wrapper.loss_scaler
-    if name in (_FUSED, _UNFUSED) and wrapper.loss_scale_config.dynamic_loss_scale:
-        return wrapper.loss_scale_config
-    return None
+    if name not in (_FUSED, _UNFUSED):
+        return None
+    scaler = getattr(wrapper, "loss_scale_config", wrapper)  # in older versions the wrapper has the attributes
+    return scaler if scaler.dynamic_loss_scale else None
 
 
 @_private_names()
 def loss_scaler_state(scaler: Any) -> dict[str, Any]:
-    """The values of `SCALER_STATE`."""
-    return {name: getattr(scaler, name) for name in SCALER_STATE}
+    """The values of `SCALER_STATE`. At stage 0, older versions have no hysteresis."""
+    names = [name for name in SCALER_STATE if name != "cur_hysteresis" or hasattr(scaler, name)]
+    return {name: getattr(scaler, name) for name in names}
 
 
 def autocast_scaler(engine: Any) -> Any:
