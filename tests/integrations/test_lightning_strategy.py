@@ -81,6 +81,26 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(DATA[torch.distributed.get_rank() :: 4])
 
 
+class Drifting(torch.utils.data.Dataset):
+    """Has a state that outlasts an epoch."""
+
+    def __init__(self):
+        self.reads = 0
+
+    def __len__(self):
+        return len(DATA)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return DATA[index] + self.reads / 8
+
+    def state_dict(self):
+        return {"reads": self.reads}
+
+    def load_state_dict(self, state):
+        self.reads = state["reads"]
+
+
 def on_batch(action):
     return pl.callbacks.LambdaCallback(on_train_batch_start=lambda trainer, *_: action(trainer))
 
@@ -190,6 +210,7 @@ def resumes_exactly_from_everywhere(folder):
         ({"loader": StatefulDataLoader, "model": OneCycle}, ["step=6", "ended-step=4"]),
         ({"loader": shuffled, "use_distributed_sampler": False, "max_epochs": 2}, ["ended-step=8"]),
         ({"loader": lambda _, size: StatefulDataLoader(Stream(), size)}, ["ended-step=2"]),
+        ({"loader": lambda _, size: StatefulDataLoader(Drifting(), size), "max_epochs": 2}, everywhere[1:]),
         ({"loader": with_persistent_workers, "max_epochs": 2}, ["ended-step=4"]),
     ]
     for number, (options, names) in enumerate(cases):

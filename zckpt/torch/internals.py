@@ -278,11 +278,6 @@ def sampler_progress(state: Mapping[str, Any]) -> SamplerProgress | None:
     return SamplerProgress(outer.get("sampler_iter_state", outer), state.get("_steps_since_snapshot", 0))
 
 
-def as_unfinished(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A StatefulDataLoader's state, marked so that loading it starts no next pass."""
-    return {**state, "_iterator_finished": False}
-
-
 def reset_loader(loader: Any) -> None:
     """Forget a load that no iterator has used yet, which loading an empty state does not."""
     loader.next_iter_state = None

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from zckpt.engine.results import warn
 from zckpt.engine.state.adapter import Adapter
+from zckpt.engine.state.holders import has_state_dict
 from zckpt.errors import StateMismatchError
 from zckpt.integrations.lightning import framework
-from zckpt.torch import internals
 from zckpt.torch.state.loaders import loader_holder
 from zckpt.torch.state.loaders import sampler as samplers
+from zckpt.torch.state.loaders.accelerate_internals import as_finished
 from zckpt.torch.state.loaders.elastic import ElasticLoaderHolder
 from zckpt.torch.state.loaders.stateful import POSITION, LoaderHolder, sampler_of
 
@@ -66,17 +67,15 @@ class Resumption:
         _warn_of_hidden_shuffle(loader)
         if self._position.is_mid_epoch:
             loader.load_state_dict(state)
-        elif not _samplers_with_epochs(loader):  # one that is told the epoch needs no more to start it
-            self._load_ended_pass(loader, state)
+        elif has_state_dict(getattr(loader, "dataset", None)) or not _samplers_with_epochs(loader):
+            self._load_ended_pass(loader, state)  # any other needs only the epoch
 
     def _load_ended_pass(self, loader: Any, state: Any) -> None:
-        """torchdata's loader would go on with that pass, and so make an empty epoch."""
-        if not isinstance(loader_holder(loader, self._adapter), LoaderHolder):
+        if isinstance(loader_holder(loader, self._adapter), LoaderHolder):
+            # Unless it is told, torchdata's loader goes on with that pass, and so makes an empty epoch.
+            LoaderHolder(loader, self._adapter).restore(as_finished(state))
+        else:
             loader.load_state_dict(state)
-            return
-        loader.load_state_dict(internals.as_unfinished(state))
-        with self._adapter.rng_preserved():
-            iter(loader)  # gives the sampler and the dataset their states, and leaves the next pass to Lightning
 
     def _prepare_on_other_mesh(self, loader: Any) -> None:
         """An epoch may have another number of batches now, so Lightning's count must follow."""
