@@ -22,10 +22,16 @@ _DEEPSPEED_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")
 _PASS_THE_ENGINE = "Put the engine in the state in place of the model and the optimizer, as in {'engine': engine}"
 
 
+def is_placeholder(param: torch.Tensor) -> bool:
+    """Whether ZeRO-3 has partitioned a parameter, and not gathered it."""
+    full_shape = vars(param).get("ds_shape")
+    return full_shape is not None and tuple(full_shape) != tuple(param.shape)
+
+
 def require_real_values(param: torch.Tensor, name: str) -> None:
     """Refuse a parameter that is only a placeholder, for saving and for loading."""
-    full_shape = vars(param).get("ds_shape")
-    if full_shape is not None and tuple(full_shape) != tuple(param.shape):
+    if is_placeholder(param):
+        full_shape = vars(param)["ds_shape"]
         raise UnsupportedValueError(
             f"{name!r} is a placeholder: DeepSpeed's ZeRO-3 keeps its {list(full_shape)} values in partitions, which "
             f"only the engine can reach. {_PASS_THE_ENGINE}."
