@@ -199,6 +199,7 @@ def test_a_step_opens_with_from_pretrained_once_it_is_exported_or_converted(tmp_
         transformers.AutoModelForCausalLM.from_pretrained(step)
     zckpt.convert(step / "zckpt", tmp_path / "checkpoint-2", to="hf", subtree="model")
     assert_same(weights(transformers.AutoModelForCausalLM.from_pretrained(step)), weights(second.model))
+    assert json.loads((step / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]  # servers go by it
 
 
 def test_a_step_is_pushed_with_its_model_and_only_once_it_is_complete(tmp_path):

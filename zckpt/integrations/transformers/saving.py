@@ -79,8 +79,13 @@ def save_pretrained(
             folder=folder,
             tensors=saving_layout.as_in_files(inner, tensors),
             max_shard_size=parse_size(max_shard_size),
+<<<<<<< ours
             summary={"total_parameters": _count_parameters(model, entries)},
             write_companions=functools.partial(_write_configs, inner, new_dtype),
+=======
+            summary={"total_parameters": inner.num_parameters()},
+            write_companions=functools.partial(write_configs, inner, new_dtype),
+>>>>>>> theirs
         )
 
     export(team, describe)
@@ -149,7 +154,7 @@ def _cast(model: PreTrainedModel, tensors: dict[str, Tensor], dtype: str, overfl
     return cast
 
 
-def _write_configs(model: PreTrainedModel, new_dtype: str | None, folder: str) -> None:
+def write_configs(model: PreTrainedModel, new_dtype: str | None, folder: str) -> None:
     """The files that the model's own `save_pretrained` writes beside the weights. Its configuration stays as it is."""
     config: Any = copy.deepcopy(model.config)
     config.dtype = DTYPE_NAMES[model.dtype]

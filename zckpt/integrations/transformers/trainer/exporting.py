@@ -1,6 +1,5 @@
 """The files that `from_pretrained` opens."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +7,8 @@ import torch
 import transformers
 from torch.distributed.fsdp import FSDPModule
 from transformers.trainer import TRAINING_ARGS_NAME
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from zckpt.integrations.transformers.saving import save_pretrained
+from zckpt.integrations.transformers.saving import save_pretrained, write_configs
 from zckpt.integrations.transformers.trainer.contents import has_adapters
 
 
@@ -50,8 +48,4 @@ def save_configs(trainer: transformers.Trainer, folder: Path) -> None:
     model = _bare_model(trainer)
     if not trainer.args.should_save or has_adapters(model) or not isinstance(model, transformers.PreTrainedModel):
         return
-    config = copy.deepcopy(model.config)
-    config.dtype = model.dtype
-    config.to_json_file(folder / CONFIG_NAME)
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+    write_configs(model, None, str(folder))
