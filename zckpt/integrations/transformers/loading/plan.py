@@ -45,11 +45,12 @@ def make_plan(skeleton: Skeleton, entries: Mapping[str, Any], source: Pretrained
     elsewhere = {*ties, *ties.values()} - entries.keys()
     names = {*entries, *in_extra_state, *elsewhere}
     converted = internals.convert(skeleton.model, source.tensors, names, with_rules=not source.is_state)
-    recipes = converted.recipes
     tensors = {name: tensor for name, tensor in skeleton.originals.items() if name in entries}
+    recipes = dict(converted.recipes)
     _share_among_ties(recipes, tensors, ties)
-    borrowed = {name: recipes.pop(name) for name in elsewhere & recipes.keys()}
-    unused = converted.unused | {name for name, recipe in borrowed.items() if recipe not in recipes.values()}
+    recipes = {name: recipe for name, recipe in recipes.items() if name not in elsewhere}
+    used = set(recipes.values())
+    unused = converted.unused | {name for name, recipe in converted.recipes.items() if recipe not in used}
     missing = [name for name in tensors if name not in recipes]
     if len(missing) > len(tensors) / 2:
         raise StateMismatchError(
