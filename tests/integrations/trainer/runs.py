@@ -1,9 +1,12 @@
 """Tiny real training runs. The right answer is always that of transformers' own Trainer."""
 
+import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
+import accelerate.utils.other
 import peft
 import torch
 import torch.distributed as dist
@@ -18,6 +21,10 @@ from zckpt.storage.local.commit import LocalAttempt
 # Each rank would take seconds to import these.
 SLOW_IMPORTS = ["peft", "transformers.models.llama.modeling_llama", "zckpt.integrations.transformers.trainer"]
 ranks.CONTEXT.set_forkserver_preload([*ranks.PRELOAD, *SLOW_IMPORTS])
+# Accelerate would import DeepSpeed on each rank, only to see that the model is no engine.
+accelerate.utils.other.is_deepspeed_available = lambda: "deepspeed" in sys.modules
+# Each `train` collects garbage. With all these modules to look through, that takes longer than the training.
+gc.freeze()
 
 EXAMPLES = 60
 

@@ -93,7 +93,7 @@ def test_a_bad_last_step_is_passed_over_and_saved_anew(run, unbroken, harm):
     assert watch.first_step == 4
     assert_same(state_of(trainer), unbroken[1][12])
     assert len(list(run.glob("_damaged-checkpoint-6-*"))) == (harm in (flip_a_bit, without_manifest))
-    again, _ = resume(run, str(run / "checkpoint-6"))
+    again, _ = resume(run, str(run / "checkpoint-6"), save_strategy="no")
     assert_same(state_of(again), unbroken[1][12])
 
 
@@ -144,7 +144,7 @@ def test_a_lost_trainer_state_is_restored_and_an_edited_one_is_used_with_a_warni
     path = run / "checkpoint-6" / "trainer_state.json"
     path.write_text("")
     with pytest.warns(RuntimeWarning, match="has been restored"):
-        trainer, _ = resume(run)
+        trainer, _ = resume(run, save_strategy="no")
     assert_same(state_of(trainer), unbroken[1][12])
     path.write_text(json.dumps(json.loads(path.read_text()) | {"save_steps": 7}))
     with pytest.warns(RuntimeWarning, match="has changed since it was saved"):
@@ -162,10 +162,10 @@ def test_a_run_of_trainers_own_goes_on_in_zckpt(unbroken, tmp_path):
 
 
 def test_save_only_model_saves_no_more_and_its_resume_warns(tmp_path, unbroken):
-    make(tmp_path, save_only_model=True).train()
+    make(tmp_path, save_only_model=True, save_steps=4).train()
     assert set(zckpt.open(tmp_path / "checkpoint-4" / "zckpt").state) == {"model", "trainer_state"}
     with pytest.warns(RuntimeWarning, match="save_only_model"):
-        _, watch = resume(tmp_path, str(tmp_path / "checkpoint-4"))
+        _, watch = resume(tmp_path, str(tmp_path / "checkpoint-4"), max_steps=5, save_strategy="no")
     assert_same(watch.states[4]["model"], unbroken[1][4]["model"])
     assert watch.states[4]["moments"] == {}
 
@@ -189,7 +189,7 @@ class Counter(transformers.TrainerCallback, transformers.trainer_callback.Export
 
 def test_the_scaler_and_stateful_callbacks_go_on(tmp_path):
     def train(resume_from):
-        trainer = make(tmp_path, callbacks=[Counter()], restore_callback_states_from_checkpoint=True)
+        trainer = make(tmp_path, callbacks=[Counter()], save_steps=8, restore_callback_states_from_checkpoint=True)
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=5)
         trainer.train(resume_from)
         return trainer.accelerator.scaler.state_dict(), trainer.pop_callback(Counter).count, weights(trainer.model)
@@ -225,11 +225,12 @@ def test_epochs_are_kept_through_two_changes_of_the_global_batch_and_a_plain_res
 
 @pytest.mark.parametrize("data", [examples(), Stream()], ids=["list", "stream"])
 def test_max_steps_is_kept_when_the_global_batch_changes(tmp_path, data):
-    order, _, _ = seen_after(tmp_path / "long", None, data=data, max_steps=30, save_steps=100)
+    order, _, _ = seen_after(tmp_path / "long", None, data=data, max_steps=22, save_strategy="no")
     seen_after(tmp_path, None, data=data)
     assert seen_after(tmp_path, 8, data=data, per_device_train_batch_size=1) == (order[48:56], 12, True)
     assert seen_after(tmp_path, 10, data=data, per_device_train_batch_size=1) == (order[52:56], 12, False)
-    assert seen_after(tmp_path, 2, data=data, per_device_train_batch_size=6) == (order[12:132], 12, True)
+    larger = {"per_device_train_batch_size": 6, "save_strategy": "no"}
+    assert seen_after(tmp_path, 2, data=data, **larger) == (order[12:132], 12, True)
 
 
 def test_a_stream_goes_on_when_a_run_that_reached_max_steps_is_extended(tmp_path):
@@ -253,4 +254,4 @@ def test_another_model_is_refused_with_a_remedy_that_trainer_has(run):
 
 def test_other_data_warns(run):
     with pytest.warns(RuntimeWarning, match=f"had {EXAMPLES} examples, and now has 30"):
-        resume(run, data=examples(30))
+        resume(run, data=examples(30), max_steps=7)
