@@ -113,6 +113,7 @@ def tokenizer():
     import tokenizers
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(64)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
 
 

@@ -12,6 +12,7 @@ import zckpt
 from tests.integrations.trainer.runs import (
     EXAMPLES,
     Watch,
+    arguments,
     assert_same,
     examples,
     flip_a_bit,
@@ -19,8 +20,10 @@ from tests.integrations.trainer.runs import (
     state_of,
     steps_in,
     tiny_model,
+    tokenizer,
     weights,
 )
+from zckpt.integrations.transformers import CheckpointMixin
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +200,32 @@ def test_the_scaler_and_stateful_callbacks_go_on(tmp_path):
     expected = train(None)
     assert (expected[0]["scale"], expected[1]) == (2.0**18, 12)
     assert_same(train(str(tmp_path / "checkpoint-8")), expected)
+
+
+def test_trls_dpo_goes_on_against_its_reference_model(tmp_path):
+    import datasets
+    import trl
+
+    pairs = [{"prompt": f"w{word}", "chosen": f" w{word + 1}", "rejected": f" w{word + 9}"} for word in range(3, 33)]
+
+    def train(kind, folder, resume_from=None):
+        trainer = kind(
+            tiny_model(seed=7 if resume_from else 0),
+            ref_model=tiny_model(),
+            args=arguments(tmp_path / folder, trl.DPOConfig, max_steps=4),
+            train_dataset=datasets.Dataset.from_list(pairs),
+            processing_class=tokenizer(),
+        )
+        trainer.train(resume_from)
+        return state_of(trainer)
+
+    class DPOTrainer(CheckpointMixin, trl.DPOTrainer):
+        pass
+
+    expected = train(trl.DPOTrainer, "stock")
+    assert len(set(expected["losses"])) > 1
+    train(DPOTrainer, "first")
+    assert_same(train(DPOTrainer, "second", str(tmp_path / "first" / "checkpoint-2")), expected)
 
 
 class Stream(torch.utils.data.IterableDataset):
