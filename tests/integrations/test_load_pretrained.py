@@ -388,3 +388,18 @@ def test_splits_and_transpositions_are_followed_and_other_conversions_refused(tm
     assert_same(model, followed.from_pretrained(tmp_path))
     with pytest.raises(zckpt.CheckpointError, match=r"layers\.0\.mlp\.gate_proj\.weight.* by Interleave and Chunk"):
         load_pretrained(refused, tmp_path)
+
+
+def test_the_model_of_a_saved_deepspeed_engine_is_found(tmp_path):
+    saved, model = (AutoModelForCausalLM.from_config(llama()) for _ in range(2))
+    zckpt.save(tmp_path / "step", {"engine": {"model": saved, "global_steps": 3}})
+    load_pretrained(model, tmp_path / "step")
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def test_the_placeholders_of_zero_3_are_not_taken_for_other_sizes(tmp_path):
+    model = AutoModelForCausalLM.from_config(llama())
+    for param in model.parameters():
+        param.ds_shape, param.data = param.shape, torch.empty(0)
+    with pytest.raises(zckpt.CheckpointError, match="ZeRO-3"):
+        load_pretrained(model, write(tmp_path, llama()), ignore_mismatched_sizes=True)

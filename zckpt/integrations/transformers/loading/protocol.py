@@ -30,6 +30,7 @@ from zckpt.torch.state.modules.entries import Entries
 from zckpt.torch.state.modules.meta import real_device
 from zckpt.torch.state.modules.swapping import give_memory
 from zckpt.torch.state.modules.tree import ModuleTree
+from zckpt.torch.tensors import frameworks
 from zckpt.torch.tensors.describe import is_dtensor
 from zckpt.torch.tensors.placements import local_boxes
 
@@ -112,7 +113,7 @@ def load_pretrained(
             reshard=True,
             exclude=left_out,
             cast=True,
-            derive=functools.partial(_derive, plan, source.prefix),
+            derive=functools.partial(_derive, plan, f"{ENTRY}/" if source.is_state else ""),
             device=device,
             group=group,
             timeout=timeout,
@@ -140,6 +141,11 @@ def _tree_of(model: nn.Module) -> ModuleTree:
         )
     if any(torch_internals.is_fsdp1(member.module) for member in tree.members):
         raise UnsupportedValueError("The model is inside FSDP1. Load it before it is wrapped, or use fully_shard.")
+    if any(map(frameworks.is_placeholder, model.parameters())):
+        raise UnsupportedValueError(
+            "DeepSpeed's ZeRO-3 has partitioned the model. Load it before that, or use zckpt.load(folder, "
+            "{'engine': engine})."
+        )
     require_unquantized(getattr(inner.config, "quantization_config", None), "The model")
     extra_files = internals.extra_weight_files(inner.config)
     if extra_files:

@@ -17,6 +17,8 @@ from zckpt.torch.tensors.describe import DTYPES
 
 #: The entry of the state that the model is loaded as.
 ENTRY = "model"
+#: Where a training state has its model: by itself, or in a DeepSpeed engine, as Trainer saves one.
+_STATE_PREFIXES = (f"{ENTRY}/", "engine/model/")
 
 _HUB_NAME = re.compile(r"(?:hf://)?(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[^/]+))?")
 _MAX_JSON_BYTES = 64 << 20
@@ -52,7 +54,7 @@ def open_pretrained(
     if config.get("transformers_weights"):
         path += f"/{config['transformers_weights']}"
     saved = open_source(path, storage_options, trust_pickle=False).manifest.state_tensors()
-    prefix = f"{ENTRY}/" if any(name.startswith(f"{ENTRY}/") for name in saved) else ""
+    prefix = next((one for one in _STATE_PREFIXES if any(name.startswith(one) for name in saved)), "")
     tensors = {
         name.removeprefix(prefix): Recipe.of_saved(name, info.shape, DTYPES[info.dtype])
         for name, info in saved.items()
