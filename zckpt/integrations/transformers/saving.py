@@ -79,13 +79,8 @@ def save_pretrained(
             folder=folder,
             tensors=saving_layout.as_in_files(inner, tensors),
             max_shard_size=parse_size(max_shard_size),
-<<<<<<< ours
             summary={"total_parameters": _count_parameters(model, entries)},
-            write_companions=functools.partial(_write_configs, inner, new_dtype),
-=======
-            summary={"total_parameters": inner.num_parameters()},
             write_companions=functools.partial(write_configs, inner, new_dtype),
->>>>>>> theirs
         )
 
     export(team, describe)
