@@ -278,6 +278,11 @@ def sampler_progress(state: Mapping[str, Any]) -> SamplerProgress | None:
     return SamplerProgress(outer.get("sampler_iter_state", outer), state.get("_steps_since_snapshot", 0))
 
 
+def has_ended(state: Mapping[str, Any]) -> bool:
+    """Whether a StatefulDataLoader's state is that after the end of a pass."""
+    return bool(state.get("_iterator_finished"))
+
+
 def reset_loader(loader: Any) -> None:
     """Forget a load that no iterator has used yet, which loading an empty state does not."""
     loader.next_iter_state = None

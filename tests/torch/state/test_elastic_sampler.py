@@ -117,6 +117,24 @@ def test_at_the_end_of_an_epoch_the_loop_may_go_on_with_that_or_the_next(tmp_pat
     assert take(loader) == ([] if is_empty else (order(2) * 2)[: 53 + 3 * (place[0] == 4) : place[0]])
 
 
+@pytest.mark.parametrize("place", [(4, 0), (1, 0)])
+def test_after_a_pass_has_ended_the_samplers_epoch_is_the_next_one(tmp_path, place):
+    zckpt.load(saved_after(tmp_path, None), {"loader": (loader := build(*place))})
+    zckpt.save(tmp_path / "again", {"loader": loader})
+    zckpt.load(tmp_path / "again", {"loader": (loader := build(*place))})
+    assert (loader.sampler.epoch, take(loader)[0]) == (2, order(2)[0])
+
+
+@pytest.mark.parametrize("epoch", [None, 0, 1])
+def test_it_is_not_if_the_loop_has_chosen_an_epoch_since_or_never_does(tmp_path, epoch):
+    take(loader := build(1, 0))
+    if epoch is not None:
+        loader.sampler.set_epoch(epoch)
+    zckpt.save(tmp_path / "c", {"loader": loader})
+    zckpt.load(tmp_path / "c", {"loader": (loader := build(1, 0))})
+    assert take(loader) == order(epoch or 0)
+
+
 def test_a_position_that_was_loaded_and_not_used_is_saved_again(tmp_path):
     zckpt.load(saved_after(tmp_path, 2), {"loader": (loader := build(3, 0))})
     zckpt.save(tmp_path / "again", {"loader": loader})

@@ -34,8 +34,10 @@ class ElasticLoaderHolder(LoaderHolder):
         position = samplers.pending_of(sampler) or self._position_in(state)
         if position is not None and position.epoch < sampler.epoch:  # the loop has left that pass
             position, state = None, _only_generators(state)
+        if position is None:
+            position = samplers.after_pass(sampler) if internals.has_ended(state) else samplers.beginning(sampler)
         own = {"layout": self._layout(), "state": state}
-        return {POSITION: (position or samplers.beginning(sampler))._asdict(), _RANK: PerRank(own)}
+        return {POSITION: position._asdict(), _RANK: PerRank(own)}
 
     def _require_countable(self) -> None:
         loader = self.owner
@@ -108,8 +110,7 @@ class ElasticLoaderHolder(LoaderHolder):
         loader, sampler = self.owner, sampler_of(self.owner)
         has_state = state != _only_generators(state)
         undoing_draws = self._load(state)
-        sampler.epoch = position.epoch
-        samplers.set_pending(sampler, position if position.taken else None)
+        samplers.resume_at(sampler, position)
 
         @contextlib.contextmanager
         def starting() -> Iterator[None]:

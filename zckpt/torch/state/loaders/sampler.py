@@ -47,7 +47,7 @@ class ElasticSampler(DistributedSampler[int]):
 
     Give it to torchdata's `StatefulDataLoader`, and put that loader in the state. The arguments, the order, `len` and
     `set_epoch` are those of `DistributedSampler`. Where not all ranks are data-parallel, pass the size of that group
-    as `num_replicas` and this process's place in it as `rank`. After a load, `epoch` is the saved one.
+    as `num_replicas` and this process's place in it as `rank`. After a load, `epoch` is the one to go on with.
 
     Raises:
         UsageError: `rank` is not below `num_replicas`, or the job has several ranks and no process group yet.
@@ -78,13 +78,15 @@ class ElasticSampler(DistributedSampler[int]):
         super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)  # type: ignore[arg-type]
         self._data = dataset
         self._is_epoch_set = False
+        #: Whether a loader has asked for indices since the epoch was chosen.
+        self._is_epoch_begun = False
         #: Where new iterators begin, while a loader that zckpt has loaded is yet to start.
         self._pending: Position | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A position that was saved in this epoch still holds."""
         super().set_epoch(epoch)
-        self._is_epoch_set = True
+        self._is_epoch_set, self._is_epoch_begun = True, False
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch, also if a part of it has been taken."""
@@ -108,6 +110,20 @@ def _world() -> tuple[int, int]:
 def beginning(sampler: ElasticSampler) -> Position:
     """The start of a sampler's current epoch."""
     return Position(int(sampler.epoch), 0, len(sampler._data), int(sampler.seed), bool(sampler.shuffle))
+
+
+def after_pass(sampler: ElasticSampler) -> Position:
+    """Where a loop goes on after a pass has ended: with the next epoch, unless it has chosen one or never does."""
+    start = beginning(sampler)
+    if sampler._is_epoch_set and sampler._is_epoch_begun:
+        return start._replace(epoch=start.epoch + 1)
+    return start
+
+
+def resume_at(sampler: ElasticSampler, position: Position) -> None:
+    """Take up a position that was loaded."""
+    sampler.epoch, sampler._is_epoch_begun = position.epoch, False
+    set_pending(sampler, position if position.taken else None)
 
 
 def share_of(sampler: ElasticSampler, samples: int) -> int:
@@ -155,6 +171,7 @@ class _Pass(Iterator[int]):
         self._indices: list[int] | None = None  # a loader makes iterators that it never uses
 
     def __next__(self) -> int:
+        self._sampler._is_epoch_begun = True
         if self._count == self._share:
             raise StopIteration
         if self._indices is None:
