@@ -65,6 +65,17 @@ class Login(pydantic.BaseModel):
     pin: str = pydantic.Field("", exclude=True)
 
 
+def test_what_a_pydantic_model_derives_past_its_checks_is_loaded_too(load):
+    class Sized(pydantic.BaseModel, frozen=True):
+        width: int
+
+        def model_post_init(self, context):
+            object.__setattr__(self, "half", self.width // 2)
+
+    load({"size": Sized(width=8)}, state := {"size": Sized(width=2)})
+    assert vars(state["size"]) == {"width": 8, "half": 4}
+
+
 def test_secrets_are_not_written_and_the_states_own_stay(load, tmp_path):
     saved = {"login": Login(user="a", key="hunter2", pin="hunter3")}
     report = load(saved, state := {"login": Login(user="b", key="new", pin="1")})
@@ -149,6 +160,15 @@ def test_a_part_of_a_config_is_saved_with_what_it_refers_to_but_no_secret(load, 
     load({"net": whole(4).net}, state := {"net": whole(8).net})
     assert (state["net"].w, state["net"].k) == (4, "hunter2")
     assert b"hunter" not in stored_bytes(tmp_path)
+
+
+def test_a_part_of_a_config_is_saved_with_the_values_that_it_gives_itself(load):
+    whole = OmegaConf.create(
+        {"lr": 1, "text": r"\\\${a}", "a.b": {"w": 4, "h": "${.w}", "note": "${text}"}, "steps": [{"lr": "${lr}"}]}
+    )
+    for part in (whole["a.b"], OmegaConf.merge(whole["a.b"], {"w": 9}), whole.steps[0]):
+        load({"part": part}, state := {"part": OmegaConf.create()})
+        assert dict(state["part"]) == dict(part)
 
 
 def test_without_a_config_in_the_state_interpolations_warn(load):

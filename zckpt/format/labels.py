@@ -41,8 +41,11 @@ class Label(NamedTuple):
         return f"{self.short_name}({value!r})"
 
     def fits(self, cls: type) -> bool:
-        """Whether a class has this name. Its module does not count, since code moves and a script is `__main__`."""
-        return self.class_name.endswith(f".{cls.__name__}")
+        """Whether a class has this name. Its module does not count, since code moves and a script is `__main__`.
+
+        The classes around it do count: `Adam.Config` is not `SGD.Config`.
+        """
+        return self.class_name.endswith("." + _name_in_module(cls).rpartition("<locals>.")[2])
 
 
 def member_name(value: Any) -> str:
@@ -53,8 +56,12 @@ def member_name(value: Any) -> str:
 def full_name(cls: type) -> str:
     """A class's name with its module, the same in a script and in the processes that it spawns."""
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
+    return f"{module}.{_name_in_module(cls)}"
+
+
+def _name_in_module(cls: type) -> str:
     outer = cls.__qualname__.partition("[")[0].split(".")[:-1]
-    return ".".join([module, *outer, cls.__name__])
+    return ".".join([*outer, cls.__name__])
 
 
 def type_name(kind: str, cls: type) -> str:

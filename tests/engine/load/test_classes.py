@@ -8,7 +8,7 @@ import enum
 import functools
 import sys
 from dataclasses import dataclass, field, make_dataclass
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
 
 import numpy as np
 import pytest
@@ -79,6 +79,42 @@ class Config:
         return 2 * self.dim
 
 
+T = TypeVar("T")
+
+
+@dataclass
+class Stack(Generic[T]):
+    top: T | None = None
+
+
+@dataclass
+class Tower(Stack[Layer]):
+    pass
+
+
+class Best(TypedDict):
+    mode: Mode
+
+
+@dataclass
+class Site:
+    stack: Stack[Layer] | None = None
+    point: NewType("Origin", Point) | None = None
+    best: Best | None = None
+
+
+class Adam:
+    @dataclass
+    class Config:
+        lr: float = 0.0
+
+
+class SGD:
+    @dataclass
+    class Config:
+        lr: float = 0.0
+
+
 FULL = Config(
     32, Layer(2, Mode.TRAIN), Layer(3), [Layer(4), Gated(5, gate=0.5)], {Split.B: Point(1)}, {Level.HIGH}, Access.READ
 )
@@ -92,6 +128,10 @@ PAIRS = {
     "named tuple": (Point(3, Mode.TRAIN), Point(0)),
     "frozen": (Layer(3, Mode.TRAIN), Layer(0)),
     "annotated": (FULL, Config()),
+    "generic": (Stack[Layer](Layer(1)), Stack[Layer]()),
+    "generic base": (Tower(Layer(1)), Tower()),
+    "indirect annotations": (Site(Stack(Layer(1)), Point(1), {"mode": Mode.TRAIN}), Site()),
+    "namesakes": ([Config(2), SGD.Config(1), Adam.Config(2)], [SGD.Config(), Config(), Adam.Config()]),
     "longer list": ([Layer(1), Layer(2, Mode.TRAIN)], [Layer(0)]),
     "tuple": ((Level.LOW, Split.B), (Level.HIGH, Split.A)),
     "set": ({Mode.TRAIN}, {Mode.TEST}),
@@ -160,6 +200,14 @@ def test_tensors_and_objects_inside_are_filled_in_place(load, tmp_path, frozen):
         load({"run": saved}, {"run": dataclasses.replace(own, w=np.zeros(3))})
 
 
+def test_a_dict_with_tensors_and_a_dataclass_fill_each_other(load):
+    run = make_dataclass("Run", ["w", "step"])
+    load({"run": {"w": np.ones(1), "step": 5}}, {"run": (own := run(np.zeros(1), 0))})
+    assert (own.w[0], own.step) == (1, 5)
+    load({"run": own}, {"run": (plain := {"w": np.zeros(1)})})
+    assert (plain["w"][0], plain["step"]) == (1, 5)
+
+
 def test_tensors_under_labels_raise_no_doubts_in_an_object(load):
     def box(value):
         return Box(pair=Point(np.full(1, value)), by_level={Level.LOW: np.full(1, value)})
@@ -183,6 +231,7 @@ MISMATCHES = {
     "renamed": (record("a"), record("b"), "value/b: missing.*\n.*value/a: in the"),
     "tuple field": (Point(1), collections.namedtuple("Point", "x")(0), "value/mode: in the checkpoint"),
     "class": (record("a"), record("a", name="Other"), "has a types.Other, the checkpoint a types.Options"),
+    "outer class": (Adam.Config(), SGD.Config(), "has a .*SGD.Config, the checkpoint a .*Adam.Config"),
     "kind": (Point(1), Layer(1), "has a .*Layer, the checkpoint a .*Point"),
     "enum": (Level.LOW, Split.A, "has a .*Split, the checkpoint a .*Level"),
     "neighbour": ({"a": Level.LOW, "b": Level.LOW}, {"a": Split.A, "b": Level.LOW}, "value/a: .*Split"),
@@ -232,6 +281,8 @@ def test_without_a_class_a_record_is_plain_data(load):
     assert repr(state) == repr({"options": {"a": 0, "b": 1}, "points": [(1, 2)]})
     with pytest.warns(RuntimeWarning, match="'box/options' holds a types.Options.* plain data"):
         load({"box": Box(options=record("a"))}, {"box": Box(options=None)})
+    with pytest.warns(RuntimeWarning, match="'outer/inner' holds a types.Options.* plain data"):
+        load({"outer": holding(record("a"), object)}, {"outer": holding(None, object)})
 
 
 def test_without_a_class_a_member_warns_once(load):

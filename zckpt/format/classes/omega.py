@@ -4,13 +4,14 @@ import contextlib
 import copy
 import re
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from zckpt.format.labels import derives_from
 
 # An interpolation that only looks something up: another key, or a variable of the environment.
 _LOOKUP = re.compile(r"\$\{(oc\.env:[^${}]*|[^${}:]*)\}")
+_OPENING = re.compile(r"(\\*)\$\{")
 _RESOLVER = re.compile(r"\$\{[^}]*:")
 MISSING = "???"
 
@@ -38,17 +39,35 @@ def contents(config: Any) -> Any:
     own = unresolved(config)
     if config._get_parent() is None or not any("${" in text for text in texts_in(own)):
         return own
-    library = _library().OmegaConf
-    root = library.create(_without_resolvers(unresolved(config._get_root())))
-    return _with_references_resolved(own, library.select(root, config._get_full_key(None)))
+    return _with_references_resolved(own, _twin_without_resolvers(config))
 
 
-def _without_resolvers(value: Any) -> Any:
+def _twin_without_resolvers(config: Any) -> Any:
+    """Each of its parents has a twin too. It is not looked up in those, since a copy of a part keeps its parent."""
+    parent = config._get_parent()
+    while parent is not None and not is_config(type(parent)):  # the node of a Union
+        parent = parent._get_parent()
+    if parent is not None:
+        parent = _twin_without_resolvers(parent)
+    plain = _map_texts(_without_resolver, unresolved(config))
+    return _library().OmegaConf.create(plain, parent=parent, flags={"allow_objects": True})
+
+
+def _without_resolver(text: str) -> str:
+    return MISSING if _RESOLVER.search(text) else text
+
+
+def _escaped(text: str) -> str:
+    """What a config must hold to give this very text."""
+    return _OPENING.sub(r"\1\1\\${", text)
+
+
+def _map_texts(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_resolvers(item) for key, item in value.items()}
+        return {key: _map_texts(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(_without_resolvers, value))
-    return MISSING if isinstance(value, str) and _RESOLVER.search(value) else value
+        return type(value)(_map_texts(change, item) for item in value)
+    return change(value) if isinstance(value, str) else value
 
 
 def _with_references_resolved(own: Any, config: Any) -> Any:
@@ -63,10 +82,10 @@ def _with_references_resolved(own: Any, config: Any) -> Any:
         try:
             found = config[key]
             if is_config(type(found)):
-                return _library().OmegaConf.to_container(found, resolve=True, throw_on_missing=True)
+                found = _library().OmegaConf.to_container(found, resolve=True, throw_on_missing=True)
         except _library().errors.OmegaConfBaseException:
             return item
-        return found
+        return _map_texts(_escaped, found)
 
     if isinstance(own, dict):
         return {key: resolved(key) for key in own}

@@ -125,7 +125,7 @@ class _PydanticModel(Record):
         return found | {name: withheld(found[name]) for name in excluded}
 
     def attributes(self, value: Any) -> Fields:
-        found = {name: item for name, item in vars(value).items() if name in type(value).model_fields}
+        found = {name: item for name, item in vars(value).items() if self._is_saved(type(value), name)}
         return found | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
 
     def assign(self, value: Any, attributes: Fields) -> None:
@@ -133,11 +133,14 @@ class _PydanticModel(Record):
         fields = {name: attributes[name] for name in cls.model_fields if name in attributes}
         private = {name: attributes[name] for name in cls.__private_attributes__ if name in attributes}
         extra = {name: item for name, item in attributes.items() if name not in fields and name not in private}
+        allows_extra = cls.model_config.get("extra") == "allow"
+        # What a validator or `model_post_init` has set past pydantic's checks is no extra field.
+        derived = {name: extra.pop(name) for name in list(extra) if name in vars(value) or not allows_extra}
         changed = {name for name, item in fields.items() if not _is_default(item, cls.model_fields[name].default)}
         state = {
-            "__dict__": fields,
+            "__dict__": fields | derived,
             "__pydantic_fields_set__": {*getattr(value, "__pydantic_fields_set__", ()), *changed, *extra},
-            "__pydantic_extra__": extra if cls.model_config.get("extra") == "allow" else None,
+            "__pydantic_extra__": extra if allows_extra else None,
             "__pydantic_private__": private if cls.__private_attributes__ else None,
         }
         value.__setstate__(state)

@@ -14,10 +14,11 @@ Finishes = dict[str, Finish]
 
 
 def match_record(matcher: Matching, target: Any, node: Node, place: Place) -> Finish:
-    """Load a record field by field. It is changed in place, as a dict is, unless it is frozen or an object's own."""
-    cls, saved = type(target), entries(node["value"]) or {}
+    """Load a record from a mapping of fields. It is changed in place, unless it is frozen or an object's own."""
+    cls, saved = type(target), entries(node) or {}
     record = _kind(cls)
     own, before = record.fields(target), record.attributes(target)
+    place = _record_place(place, cls, before, getattr(target, "__dict__", {}).get("__orig_class__"))
     finishes = {
         name: matcher.match(item, saved.get(name, ABSENT), _field_place(place, cls, name)) for name, item in own.items()
     }
@@ -46,6 +47,7 @@ def new_record(matcher: Matching, supplied: Supplied, node: Node, place: Place) 
     cls, example = supplied
     record, saved = _kind(cls), entries(node["value"]) or {}
     examples = {} if example is None else record.attributes(example)
+    place = _record_place(place, cls)
     missing = [name for name in record.declared(cls) if name not in saved and name not in record.local]
     matcher.findings.missing += [place.child(name).name for name in missing]
     unknown = [name for name in saved if name not in examples]
@@ -71,8 +73,14 @@ def _gained(matcher: Matching, cls: type, names: list[Hashable], place: Place, *
     return gained
 
 
+def _record_place(place: Place, cls: type, *sources: Any) -> Place:
+    """With the classes that a generic record's type variables may stand for, as in `class Tower(Stack[Layer])`."""
+    generic_bases = [vars(base).get("__orig_bases__") for base in cls.__mro__]
+    return place._replace(supply=Supply(*sources, *generic_bases, record=place.supply))
+
+
 def _field_place(place: Place, cls: type, name: str) -> Place:
-    return place.child(name)._replace(supply=Supply(Annotation(cls, name), is_complete=True))
+    return place.child(name)._replace(supply=Supply(Annotation(cls, name), is_complete=True, record=place.supply))
 
 
 def _kind(cls: type) -> Record:

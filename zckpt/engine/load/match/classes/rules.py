@@ -2,7 +2,8 @@
 
 | The checkpoint has | The state supplies its class | The state supplies another | It supplies none |
 |---|---|---|---|
-| A record | `records.match_record` | A mismatch | A dict, or a tuple |
+| A record | `records.match_record` | A mismatch | A dict, or a tuple. A dict with tensors or objects is filled |
+| A dict with tensors | | `records.match_record`, if the state has a record | |
 | An OmegaConf container | `configs.match_config` | A mismatch | A dict or list |
 | An Enum's member | The member of that name | A mismatch | Its plain value or an Opaque, with a warning |
 | A secret | The state's own stays | The same | None, with a warning |
@@ -19,7 +20,9 @@ from zckpt.engine.load.match.finish import Finish, Unchanged, any_unchanged, giv
 from zckpt.engine.load.match.fresh import require_registered
 from zckpt.engine.load.match.kinds import loads_in_place
 from zckpt.engine.load.match.matching import Matching, Place, Rule
+from zckpt.engine.load.match.saved import has_tensors
 from zckpt.engine.state.adapter import registered_contents
+from zckpt.engine.state.holders import record_fields
 from zckpt.format import classes, labels
 from zckpt.format.classes import enums, omega, secrets
 from zckpt.format.labels import Label, full_name
@@ -33,14 +36,16 @@ def match_own_class(matcher: Matching, target: Any, node: Node, place: Place) ->
         return _keep_secret(matcher, target, place)
     label = label_of(node)
     if label is None:
+        if _takes_saved_dict(target, node, place):
+            return records.match_record(matcher, target, node, place)
         return None
     kind = classes.kind_of(type(target))
-    if target is None and _is_partly_selected(matcher, label, place):
-        return matcher.match(None, node["value"], place)
-    if kind != label.kind or not label.fits(type(target)):
+    if label.kind in labels.RECORDS and _takes_fields(matcher, target, place):
+        return matcher.match(target, node["value"], place)
+    if kind != label.kind or not _has_class(target, label, place):
         return None
     if kind in labels.RECORDS:
-        return records.match_record(matcher, target, node, place)
+        return records.match_record(matcher, target, node["value"], place)
     if kind == labels.OMEGACONF:
         return configs.match_config(matcher, target, node, place)
     return None
@@ -71,16 +76,36 @@ def warn_of_lost_class(matcher: Matching, target: Any, node: Node, place: Place)
         )
 
 
-def _is_partly_selected(matcher: Matching, label: Label, place: Place) -> bool:
-    """Whether `include` can only name single fields of a record, which then arrive in a dict."""
-    return label.kind in labels.RECORDS and not matcher.selection.takes(place.name)
+def _takes_saved_dict(target: Any, node: Node, place: Place) -> bool:
+    """Whether the target is a record, where an earlier version of the script had a dict with tensors."""
+    if place.in_object or record_fields(target) is None:
+        return False
+    return entries(node) is not None and has_tensors(node)
+
+
+def _takes_fields(matcher: Matching, target: Any, place: Place) -> bool:
+    """Whether a saved record is loaded as a dict: one that waits to be filled, or one of what `include` names."""
+    if target is None:
+        return not matcher.selection.takes(place.name)
+    return isinstance(target, dict) and not place.in_object and loads_in_place(matcher.adapter, target)
+
+
+def _has_class(target: Any, label: Label, place: Place) -> bool:
+    """Whether the label names the target's class, rather than another of that name which may stand there too."""
+    supplied = _supply_for(target, place).find(label)
+    return supplied is not None and supplied.cls is type(target)
+
+
+def _supply_for(target: Any, place: Place) -> Supply:
+    """For a target that has a class of its own."""
+    return Supply(target, outer=place.supply.complete_part())
 
 
 def _replace_object(matcher: Matching, target: Any, label: Label, node: Node, place: Place) -> Finish:
     if label.kind == labels.SECRET:
         return _keep_secret(matcher, target, place, was_saved=True)
     has_class = classes.kind_of(type(target)) is not None
-    supply = Supply(target, outer=place.supply.complete_part()) if has_class else place.supply
+    supply = _supply_for(target, place) if has_class else place.supply
     supplied = supply.find(label)
     if supplied is None:
         expected = [type(target)] if has_class else supply.expected(label.kind)
@@ -116,7 +141,7 @@ def _keep_secret(matcher: Matching, target: Any, place: Place, *, was_saved: boo
 
 
 def _without_class(matcher: Matching, label: Label, node: Node, place: Place) -> Finish:
-    """Plain data. Most code fails at once on a dict in a record's place, but an object's own load may not look."""
+    """Plain data. Most code fails at once on a dict in a record's place, but not if it lies in an object or field."""
 
     def warn(result: str) -> None:
         cause = f" holds a {label.class_name}, and the state does not supply that class"
@@ -137,7 +162,7 @@ def _without_class(matcher: Matching, label: Label, node: Node, place: Place) ->
         texts = omega.texts_in(Decoder().decode(node["value"]))
         if any("${" in text or text == omega.MISSING for text in texts):
             warn("plain containers, in which interpolations and '???' are mere text")
-    if place.in_object:
+    if place.in_object or place.supply.record:
         warn("plain data")
     place = place._replace(rule=Rule.SAVED_DECIDES, supply=Supply())
     if label.kind != labels.NAMED_TUPLE:

@@ -25,10 +25,18 @@ class Supplied(NamedTuple):
 class Supply:
     """The classes in some values and annotations. Few loads need them, so they are looked for only when asked."""
 
-    def __init__(self, *sources: Any, outer: "Supply | None" = None, is_complete: bool = False) -> None:
-        """`outer` is asked next. `is_complete` says that a saved class which is not among these is another one."""
+    def __init__(
+        self, *sources: Any, outer: "Supply | None" = None, is_complete: bool = False, record: "Supply | None" = None
+    ) -> None:
+        """`outer` is asked next. `is_complete` says that a saved class which is not among these is another one.
+
+        Within a field, `record` is the supply of the record that has it. It serves where the field's own annotation
+        names no class, as `Any` or a type variable does.
+        """
         self._sources, self._outer, self._is_complete = sources, outer, is_complete
+        self.record: Supply | None = record or (outer.record if outer else None)
         self._found: dict[type, Supplied] | None = None
+        self._complete_part: Supply | None = None
 
     @staticmethod
     def of_object(owner: Any) -> "Supply":
@@ -37,16 +45,27 @@ class Supply:
 
     def find(self, label: Label) -> Supplied | None:
         """The class that a label names, if the state has it. The one from the same module comes first."""
-        fitting = [one for one in self._of_kind(label.kind) if label.fits(one.cls)]
-        exact = [one for one in fitting if full_name(one.cls) == label.class_name]
-        if fitting:
-            return (exact or fitting)[0]
-        return self._outer.find(label) if self._outer else None
+        first = None
+        for one in self._fitting(label):
+            if full_name(one.cls) == label.class_name:
+                return one
+            first = first or one
+        if first is None and self.record and not self.expected(label.kind):
+            return self.record.find(label)
+        return first
+
+    def _fitting(self, label: Label) -> Iterator[Supplied]:
+        yield from (one for one in self._of_kind(label.kind) if label.fits(one.cls))
+        if self._outer:
+            yield from self._outer._fitting(label)
 
     def complete_part(self) -> "Supply":
         """Without what merely lies near a value, such as its neighbours in a dict."""
-        outer = self._outer.complete_part() if self._outer else None
-        return Supply(*self._sources, outer=outer, is_complete=True) if self._is_complete else Supply(outer=outer)
+        if self._complete_part is None:  # kept, so that a long list is searched once and not for each item
+            outer = self._outer.complete_part() if self._outer else None
+            sources = self._sources if self._is_complete else ()
+            self._complete_part = Supply(*sources, outer=outer, is_complete=self._is_complete)
+        return self._complete_part
 
     def expected(self, kind: str) -> list[type]:
         """The classes that a saved value of this kind must be one of; none if it may be any."""
@@ -119,6 +138,12 @@ def _members(source: Any) -> list[Any]:
         return list(vars(source).values())
     if type(source).__name__ == "TypeAliasType":
         return [source.__value__]
+    if isinstance(source, typing.NewType):
+        return [source.__supertype__]
+    if isinstance(source, typing.TypeVar):
+        return [source.__bound__, *source.__constraints__]
+    if typing.is_typeddict(source):
+        return _annotations(source)
     return [typing.get_origin(source), *typing.get_args(source)]
 
 
