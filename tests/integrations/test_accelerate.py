@@ -1,6 +1,7 @@
 """The recipe in docs/integrations/accelerate.md, and prepared loaders. The right answer is an unbroken run."""
 
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -188,6 +189,8 @@ def check_all_loaders(rank, folder):
     warnings.simplefilter("error", RuntimeWarning)
     multiprocessing.current_process().daemon = False
     multiprocessing.set_start_method("fork", force=True)
+    gc.disable()  # a loader that the collector finds waits 5 s for its persistent workers
+    gc.freeze()  # a first save within an epoch searches the heap, and need not look at what the imports left
     for stateful, dispatching in itertools.product([False, True], repeat=2):
         options = {"use_stateful_dataloader": stateful, "dispatch_batches": dispatching}
         check_resumes(folder, "shuffled", ("start", "first epoch", "second epoch"), **options)
@@ -261,6 +264,23 @@ class TestOneProcess:
         zckpt.save(tmp_path / "c", state := build("in order", 0))
         wanted = take(state)
         assert take({"loader": pickle.loads(pickle.dumps(state["loader"]))}) == wanted
+
+    def test_accelerate_can_still_turn_a_followed_loaders_padding_off(self, tmp_path):
+        loader = accelerate.data_loader.prepare_data_loader(DataLoader(DATA, 2), num_processes=5, process_index=4)
+        zckpt.save(tmp_path / "c", state := {"loader": loader})
+        loader.batch_sampler.even_batches = False  # as `join_uneven_inputs` does
+        assert take(state) == [[8, 9], [18, 19]]
+
+    @pytest.mark.parametrize("options", [{}, {"use_seedable_sampler": True}, {"use_stateful_dataloader": True}])
+    def test_a_loader_is_put_back_when_a_module_refuses(self, tmp_path, options):
+        zckpt.save(tmp_path / "start", state := build("generator", 0, **options))
+        take(state, 4)
+        zckpt.save(tmp_path / "c", state | {"model": (model := new_model())})
+        model.register_load_state_dict_pre_hook(lambda *_: 1 / 0)
+        wanted, state = take(build("generator", 1, **options)), build("generator", 1, **options)
+        with pytest.raises(zckpt.StateMismatchError, match="ZeroDivisionError"):
+            zckpt.load(tmp_path / "c", state | {"model": model})
+        assert take(state) == wanted
 
     def test_a_loop_that_sets_the_next_epoch_gets_all_of_it(self, tmp_path):
         zckpt.save(tmp_path / "c", state := build("in order", 0))

@@ -1,9 +1,11 @@
 """An ElasticSampler's position survives other ranks, batches and workers. DistributedSampler gives the right order."""
 
+import gc
 import itertools
 import multiprocessing
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -48,6 +50,7 @@ def test_the_order_and_the_length_are_those_of_distributed_sampler():
 def allow_workers():
     multiprocessing.current_process().daemon = False
     multiprocessing.set_start_method("fork", force=True)
+    gc.disable()  # a loader that the collector finds waits 5 s for its persistent workers
 
 
 def resume_twice(rank, folder):
@@ -140,6 +143,16 @@ def test_a_position_that_was_loaded_and_not_used_is_saved_again(tmp_path):
     zckpt.save(tmp_path / "again", {"loader": loader})
     zckpt.load(tmp_path / "again", {"loader": (loader := build(1, 0))})
     assert take(loader) == order(1)[16:]
+
+
+def test_the_sampler_is_put_back_when_a_module_refuses(tmp_path):
+    (saved := build(1, 0)).sampler.set_epoch(1)
+    take(saved, 2)
+    zckpt.save(tmp_path / "c", {"loader": saved, "model": (model := torch.nn.Linear(1, 1))})
+    model.register_load_state_dict_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(zckpt.StateMismatchError, match="ZeroDivisionError"):
+        zckpt.load(tmp_path / "c", {"loader": (loader := build(1, 0)), "model": model})
+    assert take(loader) == order(0)
 
 
 def test_torchdatas_own_state_has_the_position_too():

@@ -1,5 +1,6 @@
 """A resumed StatefulDataLoader gives the same batches, and leaves dropout the same random numbers."""
 
+import gc
 import multiprocessing
 
 import pytest
@@ -67,6 +68,7 @@ def test_a_resume_is_exact_before_within_and_after_an_epoch(tmp_path, kind):
 @pytest.mark.parametrize(("kind", "workers"), [("own generator", "workers"), ("stateful distributed", "persistent")])
 def test_a_resume_is_exact_with_workers(tmp_path, kind, workers):
     def job(rank):
+        gc.disable()  # a loader that the collector finds waits 5 s for its persistent workers
         try:
             check_every_pause(tmp_path, kind, workers, [0, 4, 5])
         finally:

@@ -15,13 +15,15 @@ from zckpt.torch.state.loaders.stateful import set_generator, state_of
 Sources: TypeAlias = dict[str, Any]
 #: The sources when the sampler was asked for an iterator, and when that was asked for its first batch.
 Order: TypeAlias = list[Sources]
+_OWN_ATTRIBUTES = ("wrapped", "order", "_adapter", "_replayed", "_left_out")
 
 
 class NotingSampler(BatchSampler):
     """Stands in for a loader's batch sampler, and gives the same batches."""
 
     def __init__(self, batch_sampler: Any, adapter: Adapter) -> None:
-        self.wrapped, self._adapter = batch_sampler, adapter
+        self.wrapped = batch_sampler
+        self._adapter = adapter
         #: That of the latest pass. None if it began before this object was there.
         self.order: Order | None = None
         self._replayed: Order | None = None
@@ -31,6 +33,13 @@ class NotingSampler(BatchSampler):
         if "wrapped" not in vars(self):  # while it is being unpickled
             raise AttributeError(name)
         return getattr(self.wrapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Accelerate sets `even_batches` and `sampler` on what it takes for the batch sampler."""
+        if name in _OWN_ATTRIBUTES:
+            vars(self)[name] = value
+        else:
+            setattr(self.wrapped, name, value)
 
     def __len__(self) -> int:
         return len(self.wrapped)

@@ -29,6 +29,9 @@ _REMEDY = "To prevent this, give the state to CheckpointManager.restore, a load 
 class PreparedLoaderHolder(LoaderHolder):
     """Each rank saves its epoch, the number of batches that it took, and what their order was drawn from."""
 
+    def objects(self) -> list[Any]:
+        return [self.owner, self.owner.base_dataloader, self._sampler(), Tracker.found_in(self.owner)]
+
     def contents(self) -> Any:
         loader = self.owner
         progress = self.tracker().progress(loader)

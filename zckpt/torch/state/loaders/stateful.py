@@ -30,6 +30,9 @@ class LoaderHolder(MatchingHolder):
         super().__init__(loader)
         self._adapter = adapter
 
+    def objects(self) -> list[Any]:
+        return [self.owner, sampler_of(self.owner)]
+
     def contents(self) -> Any:
         generators = {name: state_of(one) for name, one in _generators(self.owner).items()}
         pending = internals.pending_loader_state(self.owner)

@@ -70,6 +70,11 @@ class Tracker:
         tracker: Tracker = vars(loader)[_TRACKER]
         return tracker
 
+    @staticmethod
+    def found_in(loader: Any) -> "Tracker | None":
+        """The loader's tracker, if it has one already."""
+        return vars(loader).get(_TRACKER)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_running": _nothing}
 
