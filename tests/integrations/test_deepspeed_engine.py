@@ -176,6 +176,10 @@ def check_partial_loads(folder):
         zckpt.load(folder / "module", {"engine": inference})
         assert inference(jobs.batch(0)).item() == source(jobs.batch(0)).item()
         zckpt.save(folder / f"inference{stage}", {"engine": inference})
+        engine = engine_for(stage, "bfloat16")
+        with pytest.warns(RuntimeWarning, match="saved without an optimizer"):
+            zckpt.load(folder / f"inference{stage}", {"engine": engine})
+        assert_same(weights_of(engine), weights_of(inference))
 
 
 class Picky(torch.nn.Linear):

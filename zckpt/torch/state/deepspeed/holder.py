@@ -3,8 +3,8 @@
 | Part | Is | A load |
 |---|---|---|
 | `model` | The module's entries, with the masters for its weights | Needs it |
-| `optim` | The optimizer, by parameter name | Needs it |
-| `lr_scheduler` | The scheduler | Needs it |
+| `optim` | The optimizer, by parameter name | Needs it, unless an engine without one was saved |
+| `lr_scheduler` | The scheduler | The same |
 | `loss_scaler`, `grad_scaler` | The scale of a float16 loss | Does without |
 | `global_steps`, `global_samples`, `skipped_steps` | The engine's counters | Does without |
 
@@ -24,7 +24,7 @@ from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.holders import Holder
 from zckpt.errors import UnsupportedValueError
 from zckpt.format.names import Keys
-from zckpt.format.values import Node, entries
+from zckpt.format.values import Node, class_of, entries
 from zckpt.torch.state.deepspeed import internals
 from zckpt.torch.state.deepspeed.parts import Parts
 from zckpt.torch.state.deepspeed.saved import ENGINE_CLASS, follow_module_patterns
@@ -128,7 +128,7 @@ class EngineHolder(MatchingHolder, WholeJob):
         internals.require_refresh(self.owner)
         if is_whole:
             follow_module_patterns(matcher.selection, place.name, place.child("model").name)
-            return self._match_parts(matcher, parts.by_name(), saved, place.under(Rule.STATE_DECIDES))
+            return self._match_parts(matcher, parts.by_name(), node, place.under(Rule.STATE_DECIDES))
         if names_engine and self.owner.optimizer and matcher.selection.takes(place.child("optim").name):
             matcher.findings.warnings.append(
                 f"{place.name!r} was saved as a module, so the DeepSpeed engine gets no optimizer state."
@@ -147,11 +147,18 @@ class EngineHolder(MatchingHolder, WholeJob):
         matcher.findings.skipped += [place.child(key).name for key in parts.by_name() if key != "model"]
         return matcher.match(parts.model, node, place)
 
-    def _match_parts(self, matcher: Matching, own: dict[str, Any], saved: dict[Hashable, Node], place: Place) -> Finish:
+    def _match_parts(self, matcher: Matching, own: dict[str, Any], node: Node, place: Place) -> Finish:
         """Other saved entries are passed over, as at the top level of a state."""
+        saved, optional = entries(node) or {}, set(_OPTIONAL)
+        if class_of(node) == ENGINE_CLASS and "optim" not in saved:  # an engine for inference
+            optional |= {"optim", "lr_scheduler"}
+            if "optim" in own and matcher.selection.takes(place.child("optim").name):
+                matcher.findings.warnings.append(
+                    f"The DeepSpeed engine {place.name!r} was saved without an optimizer, so this one's stays as it is."
+                )
         finishes = {}
         for key, part in own.items():
-            if key in _OPTIONAL and key not in saved:
+            if key in optional and key not in saved:
                 finishes[key] = matcher.skip(part, place.child(key).name)
             else:
                 finishes[key] = matcher.match(part, saved.get(key, ABSENT), place.child(key))
