@@ -73,7 +73,8 @@ class Tracker:
     @staticmethod
     def found_in(loader: Any) -> "Tracker | None":
         """The loader's tracker, if it has one already."""
-        return vars(loader).get(_TRACKER)
+        tracker: Tracker | None = vars(loader).get(_TRACKER)
+        return tracker
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_running": _nothing}
