@@ -73,7 +73,8 @@ def start():
 def engine_for(stage, precision="float32", *, seed=0, model=None, zero=None, make_optimizer=adamw, **config):
     import deepspeed
 
-    model = model or Net(seed)
+    if model is None:
+        model = Net(seed)
     # Under ZeRO-3 the biases stay gathered, and the weights do not.
     zero = {"stage": stage, "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 10} | (zero or {})
     config |= PRECISIONS[precision] | {

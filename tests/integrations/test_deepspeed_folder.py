@@ -8,6 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
 import zckpt
@@ -62,8 +63,20 @@ def write_folders(rank, root):
     engine = engine_for(3)
     engine.save_checkpoint(root / "untrained")
     expected["untrained"] = {"weights": weights_of(engine), "losses": train(engine, 3)}
+    for stage in (2, 3):
+        engine = engine_for(stage, model=wrapped_net(is_compiled=stage == 2))  # ZeRO-3 fails on a compiled root
+        train(engine, 3)
+        engine.save_checkpoint(root / f"wrapped{stage}")
     write_variants(root)
     return expected
+
+
+def wrapped_net(*, is_compiled):
+    model = Net(0)
+    model.hidden, model.frozen = checkpoint_wrapper(model.hidden), checkpoint_wrapper(model.frozen)
+    if not is_compiled:
+        return model
+    return torch._dynamo.disable(model)  # the wrapper of torch.compile, without the wait for a compiler
 
 
 def write_variants(root):
@@ -168,6 +181,15 @@ def test_other_layouts_train_on_alike(root, expected, setup, step):
     zckpt.load(root / setup, state)
     assert_same(state["model"].state_dict(), expected[setup]["weights"])
     assert jobs.train_plain(*state.values(), range(step, step + 3)) == pytest.approx(expected[setup]["losses"], 1e-5)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_names_show_neither_torch_compile_nor_activation_checkpointing(root, expected, stage, caplog):
+    state = plain_state()
+    zckpt.load(root / f"wrapped{stage}", state)
+    found = jobs.state_of_plain(state["model"], state["optim"])
+    torch.testing.assert_close(found, expected[f"{stage}-float32"]["state"])
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(("setup", "why"), [("elastic", "elastic_checkpoint"), ("0-bfloat16", "stage 0 in 16 bits")])

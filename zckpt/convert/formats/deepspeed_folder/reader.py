@@ -8,6 +8,7 @@ from zckpt.convert.files.inputs import Folder, interpreting
 from zckpt.convert.formats.deepspeed_folder import names, weights
 from zckpt.convert.formats.deepspeed_folder.names import FileNames
 from zckpt.convert.formats.deepspeed_folder.rank_files import RankFile, is_same, mixed, or_refused, read_files
+from zckpt.convert.formats.deepspeed_folder.wrappers import without_wrappers
 from zckpt.convert.formats.deepspeed_folder.zero import KIND, ZeroState
 from zckpt.convert.formats.torch_file.pickles import contents_of
 from zckpt.convert.request import ReadOptions
@@ -36,6 +37,7 @@ def read(folder: Folder, options: ReadOptions) -> Contents:
     (first,) = read_files(folder, [found.model[0]], options, "module")
     with interpreting(first.path, KIND):
         _refuse_variants(first)
+        first = without_wrappers(first)
         files = [first]
         if found.optim or found.is_zero_3 or first.values.get("param_shapes"):
             names.require_ranks(folder, found, first.values["dp_world_size"])
@@ -82,6 +84,7 @@ def _refuse_variants(file: RankFile) -> None:
 
 def _other_model_files(folder: Folder, found: FileNames, first: RankFile, options: ReadOptions) -> list[RankFile]:
     files = read_files(folder, [found.model[rank] for rank in range(1, len(found.model))], options, "module")
+    files = list(map(without_wrappers, files))
     for file in files:
         for key in (*COUNTERS, *_DESCRIPTION):
             if not is_same(file.values.get(key), first.values.get(key)):
