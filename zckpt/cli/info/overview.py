@@ -41,8 +41,7 @@ def _summary(subject: Subject, page: Page) -> list[Line]:
         tensors += f" of {len(manifest.state_tensors()):,}"
     elements = count(sum(math.prod(info.shape) for info in arrays), "element")
     nbytes = size(sum(info.nbytes for info in arrays))
-    labels = class_labels(manifest.state)
-    optimizers = [f"{name}: {label}" for name, label in labels.items() if not label.endswith("DeepSpeedEngine")]
+    optimizers = [f"{name}: {label}" for name, label in class_labels(manifest.state).items()]
 
     pairs = [
         ("step", "none" if manifest.step is None else str(manifest.step)),
