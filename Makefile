@@ -19,8 +19,8 @@ test-with-torch: .venv/.dev minio zarrita
 test-without-torch: .venv-readers/.ready
 	ZCKPT_REQUIRE_MINIO= .venv-readers/bin/python -m pytest $(PYTEST)
 
-test-integrations: .venv-integrations/.ready
-	.venv-integrations/bin/python -m pytest $(PYTEST) tests/integrations
+test-integrations: .venv-integrations/.ready minio
+	ZCKPT_MINIO=$(wildcard $(MINIO)) .venv-integrations/bin/python -m pytest $(PYTEST) tests/integrations
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
