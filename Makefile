@@ -6,7 +6,7 @@ NEWEST = $(shell sh .ci/newest-python)
 MINIO = $(or $(ZCKPT_MINIO),$(shell command -v minio),$(CURDIR)/.tools/minio/bin/minio)
 PACKAGING = pyproject.toml setup.py zckpt/format/_sha256.c
 
-.PHONY: demo test test-with-torch test-without-torch test-integrations lint bench release-check cpu-torch minio zarrita
+.PHONY: demo test test-with-torch test-without-torch test-integrations test-cluster lint bench release-check cpu-torch minio zarrita
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
@@ -21,6 +21,9 @@ test-without-torch: .venv-readers/.ready
 
 test-integrations: .venv-integrations/.ready minio
 	ZCKPT_MINIO=$(wildcard $(MINIO)) .venv-integrations/bin/python -m pytest $(PYTEST) tests/integrations
+
+test-cluster: .venv/.dev minio
+	ZCKPT_MINIO=$(wildcard $(MINIO)) .venv/bin/python -m pytest $(PYTEST) tests/cluster
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

@@ -138,6 +138,7 @@ def load(
     trust_pickle: bool = False,
     derive: Derive | None = None,
     device: Any = None,
+    share_reads: bool | None = None,
 ) -> LoadReport:
     """Load a checkpoint into `state`, in place. Every rank of `group` must call this.
 
@@ -163,6 +164,7 @@ def load(
         derive: A function that gets a dict of the saved tensors, unread, and changes it or returns another. It may
             slice, transpose, concatenate and stack them. An optimizer's moments follow. It runs before `rename`.
         device: Give the state's meta tensors memory there. The load must fill each of them entirely.
+        share_reads: Let one of the ranks that need a block fetch it for all of them. By default, on object stores.
 
     Raises:
         CheckpointNotFoundError: There is no checkpoint at `path`.
@@ -193,6 +195,7 @@ def load(
         pad=pad,
         derive=derive,
         device=device,
+        share_reads=share_reads,
         dry_run=dry_run,
         storage_options=storage_options,
         foreign=AnySource(trust_pickle=trust_pickle),

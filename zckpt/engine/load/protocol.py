@@ -46,6 +46,7 @@ class LoadRequest:
     pad: Globs | bool = False
     derive: Derive | None = None
     device: Any = None
+    share_reads: bool | None = None
     dry_run: bool = False
     storage_options: StorageOptions = None
     #: Without it, only a zckpt checkpoint is loaded.

@@ -198,6 +198,7 @@ class Manager:
         pad: Globs | bool = False,
         derive: Derive | None = None,
         device: Any = None,
+        share_reads: bool | None = None,
     ) -> int | None:
         """Load the newest checkpoint that verifies, or just `step`. Returns its step; None if the run has none.
 
@@ -224,6 +225,7 @@ class Manager:
             pad=pad,
             derive=derive,
             device=device,
+            share_reads=share_reads,
         )
         team = self._team()
         restored = Restore(team, type(self)._runtime(), self._runs, request).run(step)
