@@ -106,7 +106,7 @@ def test_a_truncated_file_is_named_and_changes_nothing(exports, tmp_path, to):
         (bytes(4096), "begins with zeros"),
         (b"\n<!DOCTYPE html><title>Sign in", "is a web page"),
         (b"GGUF\x03\0\0\0", "is a GGUF file"),
-        (gzip.compress(b"x"), "is compressed with gzip"),
+        (gzip.compress(b"x", mtime=0), "is compressed with gzip"),
         (pickle.dumps({}), "is a pickle that torch.save did not write"),
         (b"hello", "is damaged, or in none.*begins with b'hello'"),
         (b"version https://git-lfs.github.com/spec/v1\n", ".*LFS"),
