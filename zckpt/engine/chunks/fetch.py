@@ -53,6 +53,8 @@ class Read:
     #: Where its elements go. Each overlap has the number of its piece.
     overlaps: Sequence[Overlap] = ()
     pieces: Sequence[Piece] = ()
+    #: What `fetch` checks its blocks against, in the place of the digest that it was given for all reads.
+    digest: Digest | None = None
 
     @property
     def file_range(self) -> Span:
@@ -138,6 +140,15 @@ def read_stored(source: StoredCheckpoint, read: Read, checks: Sequence[Digest] =
     for digest in checks:
         _check(source, read, read.start, data, digest)
     return data
+
+
+def take_in(source: StoredCheckpoint, read: Read, data: memoryview, digest: Digest, *, copy: bool) -> None:
+    """As `fetch`, for one read whose stored bytes are in memory already."""
+    if len(data) != read.stop - read.start:
+        raise ValueError(f"{len(data)} bytes were given for a read of {read.stop - read.start}")
+    _check(source, read, read.start, data, read.digest or digest)
+    if copy:
+        _scatter(read, read.start, memoryview(inflate(source, read, data)) if source.manifest.compression else data)
 
 
 def inflate(source: StoredCheckpoint, read: Read, frame: memoryview) -> bytes:
@@ -257,7 +268,7 @@ class _Reader:
     def _fill(self, read: Read, start: int, data: memoryview) -> None:
         """Read `data` from `start` bytes into the chunk, and check it."""
         self._read_into(read.entry.offset + start, data)
-        _check(self._source, read, start, data, self._digest)
+        _check(self._source, read, start, data, read.digest or self._digest)
 
 
 def _check(source: StoredCheckpoint, read: Read, start: int, data: memoryview, digest: Digest) -> None:
