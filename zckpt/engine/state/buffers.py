@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import sys
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -21,8 +21,18 @@ COMPRESSION_MEMORY = 160 << 20
 _MADV_WIPEONFORK = 18
 
 
+class CopyQueue(Protocol):
+    """Where the copies to and from a device wait their turn, such as a CUDA stream. Equal queues are the same one."""
+
+    def wait(self) -> None:
+        """Return once all copies that were started are done."""
+
+
 class Buffer(ABC):
     """Elements in some memory or file. Boxes are measured from the buffer's own first element."""
+
+    #: None unless the elements lie on a device. `transfers.py` keeps track of the copies that are in it.
+    queue: CopyQueue | None = None
 
     def view(self, box: Box) -> Array | None:
         """The box without a copy, if it lies in host memory."""
@@ -35,6 +45,14 @@ class Buffer(ABC):
     def write(self, box: Box, values: Array) -> None:
         """Copy `values` into a box of their shape."""
         raise NotImplementedError(f"{type(self).__name__} is read-only")
+
+    def start_read(self, box: Box, out: Array) -> None:
+        """As `read`, but `out` may be incomplete until `queue` has been waited for."""
+        self.read(box, out)
+
+    def start_write(self, box: Box, values: Array) -> None:
+        """As `write`, but `values` must not change until `queue` has been waited for."""
+        self.write(box, values)
 
     @property
     def is_writable(self) -> bool:
