@@ -9,7 +9,7 @@ import contextlib
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from zckpt.errors import CheckpointError, CheckpointExistsError
@@ -68,12 +68,25 @@ class File(ABC):
         return None
 
 
+class Repeatable(Iterable[Bytes]):
+    """The pieces of a file, which `make` can produce anew from the first."""
+
+    def __init__(self, make: Callable[[], Iterator[Bytes]]) -> None:
+        self._make = make
+
+    def __iter__(self) -> Iterator[Bytes]:
+        return self._make()
+
+
 class Sink(ABC):
     """Where one rank puts the files of an attempt. Threads may write different keys at once."""
 
     @abstractmethod
     def write(self, key: str, pieces: Iterable[Bytes]) -> None:
-        """Create a file. Each piece is valid only until the next is taken."""
+        """Create a file. Each piece is valid only until the next is taken.
+
+        An upload that the store breaks off is begun again, unless `pieces` is an iterator. See `Repeatable`.
+        """
 
     @abstractmethod
     def link(self, key: str, source: "Storage", source_key: str) -> bool:

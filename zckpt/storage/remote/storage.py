@@ -204,6 +204,9 @@ class _RemoteSink(Sink):
         self._bucket.copy(source._prefix.key(source_key), self._prefix.key(key), size)
         return True
 
+    def reuse(self, key: str, source: Storage, source_key: str, is_right: Callable[[Storage, str], bool]) -> bool:
+        return self.link(key, source, source_key) and is_right(self._root, key)
+
     def adopt(self, key: str, size: int, is_right: Callable[[Storage, str], bool]) -> bool:
         with self._lock:
             if self._left_over is None:
