@@ -11,4 +11,4 @@ settings.register_profile("thorough", settings.get_profile("quick"), derandomize
 settings.load_profile("quick")
 
 # Without torch, what does not need it still runs.
-collect_ignore = [] if importlib.util.find_spec("torch") else ["torch", "integrations"]
+collect_ignore = [] if importlib.util.find_spec("torch") else ["torch", "integrations", "gpu"]
