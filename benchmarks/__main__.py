@@ -1,6 +1,7 @@
 """Run benchmarks, and print their tables as Markdown."""
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from benchmarks import (
     simulation,
     trainer,
 )
+from benchmarks.chart import draw
 from benchmarks.harness import Settings
+from benchmarks.runs import combine
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -50,17 +53,25 @@ def main() -> None:
         "python -m benchmarks", description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", help="by default, all")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3, help="in each run")
+    parser.add_argument("--runs", type=int, default=3, help="each in new processes; their median is printed")
     parser.add_argument("--folder", type=Path, default=Path("checkpoints"), help="on the disk to measure")
     parser.add_argument("--revision", default=Settings.revision, help="for release; by default, the last release")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {sorted(unknown)}; choose from {list(BENCHMARKS)}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in arguments.names or BENCHMARKS:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            result = BENCHMARKS[name](Settings(Path(folder).resolve(), arguments.rounds, arguments.revision))
-        print(f"## {name}\n\n{BENCHMARKS[name].__doc__}\n\n{result}\n", flush=True)
+    reports: dict[str, list[str]] = {name: [] for name in arguments.names or BENCHMARKS}
+    # The benchmarks take turns, so that a slow minute of the machine does not fall on all runs of one.
+    for run in range(1, arguments.runs + 1):
+        for name, own in reports.items():
+            with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+                own.append(BENCHMARKS[name](Settings(Path(folder).resolve(), arguments.rounds, arguments.revision)))
+            print(f"{name}, run {run} of {arguments.runs}\n\n{own[-1]}\n", file=sys.stderr, flush=True)
+    for name, own in reports.items():
+        print(f"## {name}\n\n{BENCHMARKS[name].__doc__}\n\n{combine(own)}\n")
+    if "gpt2" in reports:
+        draw(combine(reports["gpt2"]), arguments.folder / "gpt2.svg")
 
 
 if __name__ == "__main__":

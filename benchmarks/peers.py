@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import zckpt
-from benchmarks.harness import barrier, sync_tree
+from benchmarks.harness import barrier, once, sync_tree
 from benchmarks.workloads import State
 from zckpt.storage.local.syscalls import sync_folder
 
@@ -48,6 +48,28 @@ class Dcp(Peer):
 
     def load(self, path: Path, state: State) -> None:
         dcp.load(state.tensors, checkpoint_id=path)
+
+
+class TorchCheckpointing(Peer):
+    """Meta's torch_checkpointing, with its synchronous saver, which does not sync. Its resharder needs a GPU."""
+
+    name = "torch_checkpointing"
+
+    def __init__(self) -> None:
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        config = CheckpointManager.Config.with_sync_save()
+        # Its direct writes are not aligned, which ext4 refuses.
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+        self._manager = config.build()
+
+    def save(self, path: Path, state: State) -> None:
+        self._manager.save(str(path), {"state": state.tensors})
+        once(lambda: sync_tree(path))
+
+    def load(self, path: Path, state: State) -> None:
+        self._manager.load(path, into={"state": state.tensors}, strict=True)
 
 
 class _PerRank(Peer):
@@ -213,9 +235,7 @@ def ours_and_dcp(*, packed: bool = False) -> list[list[Peer]]:
 
 
 def everyone() -> list[list[Peer]]:
-    peers = [Raw(), Safetensors(), Tensorstore(), ZarrPython()]
-    return (
-        ours_and_dcp(packed=True)
-        + [[peer] for peer in peers]
-        + ([[Orbax()]] if importlib.util.find_spec("orbax") else [])
-    )
+    peers = [TorchCheckpointing(), Raw(), Safetensors(), Tensorstore(), ZarrPython()]
+    if importlib.util.find_spec("orbax"):
+        peers.append(Orbax())
+    return ours_and_dcp(packed=True) + [[peer] for peer in peers]

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.harness import Samples, Settings, evict, in_turn, once, run, sync_tree, table
 
 LAYERS = 14
-FLOOR = "raw read"
+RAW = "raw read"
 #: Each contender loads into a model on the meta device, from a cold and a warm cache, and into one with memory.
 CASES = {"cold": "From meta, cold, s", "warm": "From meta, warm, s", "again": "Into memory, warm, s"}
 
@@ -75,21 +75,21 @@ CONTENDERS = {
 
 
 def _read_raw(folder: Path, rank: int, kept: dict[Path, np.ndarray]) -> None:
-    """The floor: half of each file in one read call, into memory that is new unless it was `kept`."""
+    """Half of each file in one read call, into memory that is new unless it was `kept`."""
     for path in folder.glob("*.safetensors"):
         half = path.stat().st_size // 2
         with path.open("rb", buffering=0) as file:
             os.preadv(file.fileno(), [kept.setdefault(path, np.empty(half, np.uint8))], rank * half)
 
 
-def _measure_floor(samples: Samples, folder: Path, rank: int) -> None:
+def _measure_raw(samples: Samples, folder: Path, rank: int) -> None:
     kept: dict[Path, np.ndarray] = {}
     for case in CASES:
         if case != "again":
             kept.clear()
         if case == "cold":
             once(lambda: evict(folder))
-        samples.measure(f"{FLOOR}/{case}", lambda: _read_raw(folder, rank, kept))
+        samples.measure(f"{RAW}/{case}", lambda: _read_raw(folder, rank, kept))
 
 
 def _check(model: Any, folder: Path, rank: int) -> None:
@@ -122,7 +122,7 @@ def _contest(rank: int, settings: Settings, layers: int) -> Samples:
                     _discount_model(samples, f"{name}/{case}", model)
                 if case == "cold" and round_ == 0:
                     _check(model, folder, rank)
-        _measure_floor(samples, folder, rank)
+        _measure_raw(samples, folder, rank)
     return samples
 
 
@@ -143,11 +143,11 @@ def pretrained(settings: Settings, layers: int = LAYERS) -> str:
     """A Llama of 1.5 GB, from safetensors into FSDP2 on 2 ranks."""
     samples = run(2, _contest, settings, layers)
     rows = []
-    for name in (*CONTENDERS, FLOOR):
+    for name in (*CONTENDERS, RAW):
         cells = []
         for case in CASES:
             cells += [samples.spread(f"{name}/{case}"), samples.ratio(f"{name}/{case}", f"DCP/{case}")]
-        extra = "" if name == FLOOR else samples.peak(*(f"{name}/{case}" for case in CASES))
+        extra = "" if name == RAW else samples.peak(*(f"{name}/{case}" for case in CASES))
         rows.append([name, *cells, extra])
     head = [title for case in CASES.values() for title in (case, "x DCP")]
     return table(["", *head, "Extra MiB"], rows)

@@ -51,12 +51,11 @@ def report(samples: Samples, operations: tuple[str, ...] = ("save", "cold", "war
 
 def gpt2(settings: Settings) -> str:
     """GPT-2 small with AdamW moments, against every peer."""
-    from benchmarks.chart import draw
-
     samples = run(2, _contest, settings, workloads.gpt2(), 0, peers.everyone)
-    draw(samples, settings.folder.parent / "gpt2.svg")
     to_raw = samples.ratio("zckpt/save", "raw file per rank/save")
-    return f"{report(samples)}\n\nzckpt's save takes {to_raw}x the time of the raw write."
+    to_safetensors = samples.ratio("zckpt, fast/warm", "safetensors per rank/warm")
+    floors = table(["Durable save, x raw file", "Fast load, warm, x safetensors"], [[to_raw, to_safetensors]])
+    return f"{report(samples)}\n\n{floors}"
 
 
 def small_tensors(settings: Settings) -> str:
