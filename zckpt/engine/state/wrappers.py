@@ -113,7 +113,7 @@ class PerRank(Generic[T]):
 
 @dataclass(frozen=True)
 class RngState:
-    """Stands for this rank's global generators: Python's, numpy's, torch's and the current CUDA device's.
+    """Stands for this rank's global generators: Python's, numpy's, torch's and the current accelerator's.
 
     They are restored after all other state. At another world size they are left as they are.
 

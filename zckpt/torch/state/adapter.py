@@ -23,6 +23,7 @@ from zckpt.format.registry import BY_TYPE
 from zckpt.torch import internals
 from zckpt.torch.state.backup import ObjectBackup
 from zckpt.torch.state.deepspeed.holder import engine_or_module
+from zckpt.torch.state.generators import generator_states, set_generator_states
 from zckpt.torch.state.loaders import follow_loaders, loader_holder
 from zckpt.torch.state.modules.holder import ModuleHolder
 from zckpt.torch.state.modules.meta import MetaTensors
@@ -196,14 +197,8 @@ class TorchAdapter(Adapter):
         torch.autograd.graph.increment_version([one for one in plain if not one.is_inference()])
 
     def rng_state(self) -> dict[str, Any]:
-        state = super().rng_state() | {"torch": torch.get_rng_state().numpy().tobytes()}
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
-        return state
+        return super().rng_state() | generator_states()
 
     def set_rng_state(self, state: dict[str, Any]) -> None:
         super().set_rng_state(state)
-        if "torch" in state:
-            torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
-        if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8))
+        set_generator_states(state)

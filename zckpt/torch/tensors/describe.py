@@ -16,7 +16,9 @@ from zckpt.format.dtypes import ITEMSIZE, carrier
 from zckpt.plan.boxes import box_at, slices, volume
 from zckpt.torch import internals
 from zckpt.torch.tensors import frameworks
-from zckpt.torch.tensors.device import BITS, DeviceBuffer
+from zckpt.torch.tensors.devices.addresses import address_of, has_own_memory
+from zckpt.torch.tensors.devices.buffer import DeviceBuffer
+from zckpt.torch.tensors.devices.queues import queue_of, wait_if_pinned
 from zckpt.torch.tensors.placements import LocalBox, local_boxes, local_shape, split_axes
 from zckpt.torch.tensors.subclasses import torchao
 
@@ -59,7 +61,7 @@ class Describer:
         shape, strides = tuple(value.shape), value.stride()
         identity: Hashable = id(value)
         if value.numel() and not (value.is_conj() or value.is_neg()):
-            identity = (value.device, value.data_ptr(), shape, strides, dtype)
+            identity = (address_of(value), shape, strides, dtype)
         buffer, order = _buffer(value, dtype), order_of(shape, strides)
         return Tensor.whole(dtype, shape, buffer, library="torch", order=order, identity=identity, value=value)
 
@@ -78,7 +80,7 @@ class Describer:
             part = local[slices(place)] if len(sharding.boxes) > 1 and volume(box) else local
             pieces.append(Piece(box, _buffer(part, dtype)))
         # A DTensor has no address of its own. Its local tensor has, unless that is empty.
-        identity = (sharding.number, local.device, local.data_ptr(), strides, dtype) if local.numel() else id(value)
+        identity = (sharding.number, address_of(local), strides, dtype) if local.numel() else id(value)
         return Tensor(
             dtype,
             tuple(value.shape),
@@ -125,6 +127,9 @@ def _checked_dtype(value: torch.Tensor, name: str) -> str:
         _check_subclass(value, name)
     if value.is_meta:
         raise unsupported(name, "a meta tensor", "Give it memory first, with to_empty or zckpt.load(..., device=)")
+    if not value.is_cpu and not has_own_memory(value.device):
+        what = f"a tensor on the device {value.device.type!r}, whose memory zckpt cannot reach"
+        raise unsupported(name, what, "Pass a copy on the CPU; after a load, copy that to the device")
     if value.layout != torch.strided or value.is_nested:
         raise unsupported(name, "a sparse or nested tensor", "Use to_dense(), or save its indices and values apart")
     if value.dtype not in DTYPE_NAMES:
@@ -169,11 +174,8 @@ class _HostMemory:
 def _buffer(value: torch.Tensor, dtype: str) -> Buffer:
     if not value.numel():
         return HostBuffer(np.empty(value.shape, carrier(dtype)))
-    has_pending_sign = value.is_conj() or value.is_neg()
-    if value.is_cpu and not has_pending_sign:
-        return HostBuffer(np.asarray(_HostMemory(value, dtype)))
-    value = value.detach()
-    if not has_pending_sign:
-        value = value.view(BITS[ITEMSIZE[dtype]])  # no kernel then looks at what the bits mean
-    # One event for each tensor, since a tensor that was just allocated may be the newest work on the stream.
-    return DeviceBuffer(value, torch.cuda.current_stream(value.device).record_event() if value.is_cuda else None)
+    queue = queue_of(value)
+    if queue is not None:
+        return DeviceBuffer(value, queue)
+    wait_if_pinned(value)
+    return HostBuffer(np.asarray(_HostMemory(value, dtype)))

@@ -9,6 +9,7 @@ from torch import nn
 
 from zckpt.torch import internals
 from zckpt.torch.tensors.describe import is_dtensor
+from zckpt.torch.tensors.devices.addresses import address_of, has_own_memory
 from zckpt.torch.tensors.subclasses import torchao
 from zckpt.torch.tensors.subclasses.inner import inner_tensors, is_subclass, local_part, rebuilt
 
@@ -20,7 +21,9 @@ def plain_part(value: Any) -> torch.Tensor | None:
         return None
     if nn.parameter.is_lazy(value) or internals.is_sharded_tensor(value):
         return None
-    return None if value.is_meta or value.is_nested or value.layout != torch.strided else value
+    if value.is_nested or value.layout != torch.strided:
+        return None
+    return value if value.is_cpu or has_own_memory(value.device) else None
 
 
 def storage_key(value: Any) -> Hashable:
@@ -37,8 +40,8 @@ def is_same_view(one: torch.Tensor, other: Any) -> bool:
     """Whether `other` is `one` in all but identity, as `one.detach()` is."""
 
     def view(tensor: torch.Tensor) -> Hashable:
-        layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        return tensor.device, layout, tensor.is_conj(), tensor.is_neg()
+        layout = tensor.shape, tensor.stride(), tensor.dtype
+        return address_of(tensor), layout, tensor.is_conj(), tensor.is_neg()
 
     if is_subclass(one) and type(one) is type(other) and type(local_part(one)) is type(local_part(other)):
         ours, theirs = inner_tensors(local_part(one)), inner_tensors(local_part(other))
