@@ -188,7 +188,7 @@ class Staging(mmap.mmap):
     @staticmethod
     def allocate(size: int) -> "Staging":
         """At least `size` bytes, in huge pages where the system has them."""
-        memory = Staging(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+        memory = Staging(-1, max(size, 1), access=mmap.ACCESS_COPY)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
