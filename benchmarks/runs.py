@@ -1,7 +1,7 @@
 """One report from the reports of several separate runs.
 
-Each figure in a table becomes the median of the runs' figures. A ratio, in a column headed "x PEER" or the like, also gets its
-range. The ranges of a single run's rounds are left out.
+Each figure in a table becomes the median of the runs' figures. A ratio, in a column headed "x PEER" or the like,
+also gets its range. The ranges of a single run's rounds are left out.
 """
 
 import re
