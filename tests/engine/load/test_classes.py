@@ -230,7 +230,7 @@ MISMATCHES = {
     "removed": (record("a", "b"), record("a"), "value/b: in the checkpoint"),
     "renamed": (record("a"), record("b"), "value/b: missing.*\n.*value/a: in the"),
     "tuple field": (Point(1), collections.namedtuple("Point", "x")(0), "value/mode: in the checkpoint"),
-    "class": (record("a"), record("a", name="Other"), "has a types.Other, the checkpoint a types.Options"),
+    "class": (record("a"), record("a", name="Other"), "has a .*Other, the checkpoint a .*Options"),
     "outer class": (Adam.Config(), SGD.Config(), "has a .*SGD.Config, the checkpoint a .*Adam.Config"),
     "kind": (Point(1), Layer(1), "has a .*Layer, the checkpoint a .*Point"),
     "enum": (Level.LOW, Split.A, "has a .*Split, the checkpoint a .*Level"),
@@ -239,7 +239,7 @@ MISMATCHES = {
     "flag": (Access.WRITE, enum.Flag("Access", ["READ"]).READ, "Access has no member 'WRITE'"),
     "member as key": ({Mode.TRAIN: 1}, {Fewer.TEST: 1}, "no member 'TRAIN'"),
     "member in set": ({Mode.TRAIN}, {Fewer.TEST}, "no member 'TRAIN'"),
-    "class in list": ([Layer(1), Layer(2)], [record("a")], "value/1: the state has a types.Options"),
+    "class in list": ([Layer(1), Layer(2)], [record("a")], "value/1: the state has a .*Options"),
     "annotated class": (holding(Layer(1), Layer), holding(None, Config | None), "value/inner: .*Config, the"),
     "annotated field": (holding(record("a"), object), holding(None, type(record("a", "b"))), "inner/b: missing"),
 }
