@@ -112,6 +112,9 @@ class OptimizerHolder(MatchingHolder):
         listed = [options | {"params": names} for options, names in zip(self._options, self._names, strict=True)]
         return {"state": state | self._general, "param_groups": listed, **self._extras}
 
+    def parameter_entries(self) -> dict[str, str]:
+        return {role.name: name_of(role.keys) for role in self._roles_by_name.values() if role.keys is not None}
+
     def group_origins(self, node: Node) -> list[set[int]] | None:
         """For each group, the positions of the saved groups that its parameters were in. None if names do not tell."""
         saved = self._parse(node, may_guess=False)
