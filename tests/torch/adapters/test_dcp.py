@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager, StagingOptions
+from torch.distributed.checkpoint import staging
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -28,6 +28,9 @@ from zckpt.torch import StorageReader, StorageWriter
 from zckpt.torch.adapters import dcp_frames
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+# torch 2.9 added `use_collectives`, and gave `async_save` its `no_dist` and `async_stager`.
+IS_TORCH_2_8 = torch.__version__ < "2.9"
 
 
 def blocking(state, path, **options):
@@ -209,8 +212,11 @@ def test_fsdp_state_dicts_reshard_and_cross_over(tmp_path):
 def test_the_ranks_are_those_that_dcp_was_given(tmp_path):
     def job(rank):
         pair, found = dist.new_group([1, 2]), []
+        own, _ = dist.new_subgroups(1)
         for save in (blocking, in_background):
             for name, options in ((f"alone{rank}", {"no_dist": True}), ("pair", {"process_group": pair})):
+                if IS_TORCH_2_8 and save is in_background and name != "pair":
+                    options = {"process_group": own}
                 if name != "pair" or rank:
                     path, state = tmp_path / save.__name__ / name, {"mine": zckpt.PerRank(None)}
                     save({"mine": zckpt.PerRank(rank)}, path, **options)
@@ -225,7 +231,8 @@ def test_replicas_that_differ_are_refused_unless_asked(tmp_path):
     def job(rank):
         state = {"mean": torch.full((2,), rank + 5)}
         error = failure(blocking, state, tmp_path / "c")
-        dcp.save(state, storage_writer=StorageWriter(tmp_path / "c", replicas="lowest"), use_collectives=False)
+        options = {} if IS_TORCH_2_8 else {"use_collectives": False}
+        dcp.save(state, storage_writer=StorageWriter(tmp_path / "c", replicas="lowest"), **options)
         return type(error)
 
     assert on_ranks(2, job) == [zckpt.ReplicaMismatchError] * 2
@@ -356,10 +363,20 @@ def test_other_ways_of_staging_are_refused(tmp_path):
     state, path = {"w": torch.ones(1)}, tmp_path / "c"
     with pytest.raises(zckpt.CheckpointError, match="without async_stager"):
         in_background(state, path, async_checkpointer_type=AsyncCheckpointerType.PROCESS)
-    assert "without async_stager" in str(failure(in_background, state, path, async_stager=BlockingAsyncStager()))
     with pytest.raises(zckpt.CheckpointError, match=r"only through dcp\.save"):
         StorageWriter(path).stage(state)
     assert not path.exists()
+
+
+@pytest.mark.skipif(IS_TORCH_2_8, reason="torch 2.8 has no async_stager")
+def test_other_stagers_are_refused(tmp_path):
+    state, path = {"w": torch.ones(1)}, tmp_path / "c"
+    simple = staging.BlockingAsyncStager()
+    assert "without async_stager" in str(failure(in_background, state, path, async_stager=simple))
+    for stager in (simple, staging.DefaultStager(staging.StagingOptions(False, False, False, False))):
+        with pytest.raises(zckpt.CheckpointError, match="without async_stager"):
+            dcp.async_save(**StorageWriter(path).arguments(state), async_stager=stager)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -392,6 +409,8 @@ def test_the_public_route_reshards_within_groups_and_uses_no_collective_of_their
         collectives = pair._get_sequence_number_for_group()
         dcp.load(**StorageReader(tmp_path / "live").arguments(live, group=pair))
         public_in_background(live, tmp_path / "pair", group=pair)
+        public_blocking(live, tmp_path / "blocking", group=pair)
+        in_background(live, tmp_path / "plain", process_group=pair)
         assert pair._get_sequence_number_for_group() == collectives
         return wanted, contents(live), contents(wrapped)
 
@@ -417,7 +436,8 @@ def test_an_untested_torch_has_the_public_route_alone(tmp_path, monkeypatch):
     state = {"w": torch.ones(1), "inner": {"path": Path("saved")}}
     target = {"w": torch.zeros(1), "inner": {"path": Path("own")}}
     with monkeypatch.context() as patch:
-        patch.delattr(dcp_frames, "inspect")
+        if not IS_TORCH_2_8:
+            patch.delattr(dcp_frames, "inspect")
         public_blocking(state, tmp_path / "a")
         public_in_background(state, tmp_path / "b")
         public_load(loaded := copy.deepcopy(target), tmp_path / "b")
@@ -436,9 +456,6 @@ def test_arguments_serve_one_call_and_cannot_be_overridden(tmp_path):
     state, writer = {"w": torch.ones(1)}, StorageWriter(tmp_path / "c", overwrite=True)
     with pytest.raises(TypeError, match="checkpoint_id"):
         dcp.async_save(**writer.arguments(state), checkpoint_id=tmp_path / "other")
-    for stager in (BlockingAsyncStager(), DefaultStager(StagingOptions(False, False, False, False))):
-        with pytest.raises(zckpt.CheckpointError, match="without async_stager"):
-            dcp.async_save(**writer.arguments(state), async_stager=stager)
     assert "passed whole" in str(failure(dcp.save, **writer.arguments(state) | {"planner": None}))
     assert "passed whole" in str(failure(dcp.save, **writer.arguments(state) | {"state_dict": state}))
     assert not list(tmp_path.iterdir())

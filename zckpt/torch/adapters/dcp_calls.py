@@ -1,5 +1,6 @@
 """One call of `dcp.save`, `dcp.async_save` or `dcp.load`, as the user made it."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -17,6 +18,11 @@ from zckpt.torch.runtime import TorchRuntime
 from zckpt.torch.state.objects import DcpStateful
 
 T = TypeVar("T")
+
+#: The key of the only entry in the state that the thread of `dcp.async_save` gets.
+STAGED = "<staged by zckpt>"
+#: False on torch 2.8, whose `dcp.async_save` cannot be told to keep off the process group.
+ASYNC_SAVE_TAKES_NO_DIST = "no_dist" in inspect.signature(dcp.async_save).parameters
 
 
 @dataclass(frozen=True, kw_only=True)

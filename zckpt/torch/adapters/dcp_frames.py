@@ -16,10 +16,10 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.stateful import Stateful
 
 from zckpt.errors import CheckpointError
-from zckpt.torch.adapters.dcp_calls import Call, entry_for, refuse_foreign_staging
+from zckpt.torch.adapters.dcp_calls import ASYNC_SAVE_TAKES_NO_DIST, STAGED, Call, entry_for, refuse_foreign_staging
 from zckpt.torch.adapters.dcp_planners import LoadPlanner
 
-TESTED_VERSIONS = ("2.13", "2.14")
+TESTED_VERSIONS = ("2.8", "2.9", "2.10", "2.11", "2.12", "2.13", "2.14")
 
 _PACKAGE = "torch.distributed.checkpoint"
 
@@ -32,7 +32,8 @@ def _is_tested() -> bool:
 def require_tested_version() -> None:
     """Raise CheckpointError on a torch whose frames may mean something else than they do here."""
     if not _is_tested():
-        raise _cannot_follow(f"a plain writer or reader works only with torch {' and '.join(TESTED_VERSIONS)}")
+        oldest, *_, newest = TESTED_VERSIONS
+        raise _cannot_follow(f"a plain writer or reader works only with torch {oldest} to {newest}")
 
 
 def _cannot_follow(reason: str) -> CheckpointError:
@@ -44,7 +45,7 @@ def _cannot_follow(reason: str) -> CheckpointError:
 
 
 class _Variables(dict[str, Any]):
-    """The local variables of a frame."""
+    """A copy of the local variables of a frame."""
 
     def __missing__(self, name: str) -> Any:
         raise _cannot_follow(f"it has no variable {name!r}")
@@ -113,12 +114,18 @@ def async_save_call() -> Call:
     assert frame.f_back is not None
     decorator = _Variables(frame.f_back.f_locals)
     given = decorator["args"][0] if decorator["args"] else decorator["kwargs"]["state_dict"]
+    if not ASYNC_SAVE_TAKES_NO_DIST:
+        variables["no_dist"] = False
     return _call(given, variables, variables["checkpoint_id"])
 
 
 def is_in_background() -> bool:
     """Whether this is the thread or process that `dcp.async_save` started."""
-    return _is_called_from(f"{_PACKAGE}._async_")
+    if _is_called_from(f"{_PACKAGE}._async_"):
+        return True
+    # The thread of torch 2.8 runs `dcp.save` directly, so there only the state tells.
+    frame = _frame_of(state_dict_saver.save)
+    return frame is not None and STAGED in frame.f_locals.get("state_dict", ())
 
 
 def state_being_saved() -> dict[str, Any]:

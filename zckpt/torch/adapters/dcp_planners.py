@@ -4,7 +4,8 @@ DCP replaces each top-level object of a state by its `state_dict()` before a pla
 that DCP is given holds only an `_Envelope` with the user's own dict.
 
 DCP is also told `no_dist=True`. It would otherwise run collectives on the user's group, and in a background save it
-would do so from a thread, between those of training. The ranks meet on zckpt's private group instead.
+would do so from a thread, between those of training. The ranks meet on zckpt's private group instead. On torch 2.8
+a save cannot be told so, and the writer sets it in DCP's frame.
 """
 
 from dataclasses import dataclass

@@ -26,7 +26,7 @@ class StorageReader(dcp.StorageReader):
         reader = StorageReader("run/step_100")
         dcp.load(**reader.arguments({"model": model, "optim": optim}))
 
-    With torch 2.13 and 2.14, `dcp.load(state, storage_reader=reader)` works too. The ranks are then the ones that DCP
+    With torch 2.8 to 2.14, `dcp.load(state, storage_reader=reader)` works too. The ranks are then the ones that DCP
     was given, and a `checkpoint_id` takes the place of `path`.
 
     A load raises the errors of `zckpt.load`, and UsageError for a missing path or for another planner. DCP wraps them

@@ -17,10 +17,8 @@ from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
 from zckpt.storage import Path, StorageOptions
 from zckpt.torch.adapters import dcp_calls, dcp_frames, dcp_planners
+from zckpt.torch.adapters.dcp_calls import ASYNC_SAVE_TAKES_NO_DIST, STAGED
 from zckpt.torch.runtime import TorchRuntime
-
-# The key of the only entry in the state that the thread of `dcp.async_save` gets.
-_STAGED = "<staged by zckpt>"
 
 
 class _Staged(dict[str, Any]):
@@ -43,7 +41,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
         writer = StorageWriter("run/step_100", step=100)
         dcp.save(**writer.arguments({"model": model, "optim": optim}))
 
-    With torch 2.13 and 2.14, `dcp.save(state, storage_writer=writer)` works too. The ranks are then the ones that DCP
+    With torch 2.8 to 2.14, `dcp.save(state, storage_writer=writer)` works too. The ranks are then the ones that DCP
     was given, and a `checkpoint_id` takes the place of `path`.
 
     A save raises the errors of `zckpt.save`, and UsageError for a missing path or for another planner or stager. DCP
@@ -80,7 +78,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
         self._reads_frames = True
 
     def arguments(self, state: dict[Any, Any], *, group: "dist.ProcessGroup | None" = None) -> dict[str, Any]:
-        """All the keyword arguments for one `dcp.save` or `dcp.async_save`, which then uses nothing private to DCP.
+        """All the keyword arguments for one `dcp.save` or `dcp.async_save`, in a form that suits later torches too.
 
         Args:
             state: As for `zckpt.save`.
@@ -92,6 +90,8 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
         writer = copy.copy(self)
         writer._reads_frames = False
         common = dcp_planners.common_arguments(state, group)
+        if not ASYNC_SAVE_TAKES_NO_DIST:
+            del common["no_dist"]  # `set_up_storage_writer` makes up for it
         return {**common, "storage_writer": writer, "planner": dcp_planners.SavePlanner()}
 
     # DCP calls the methods below, in this order. Only a background save has the first two.
@@ -101,7 +101,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
         call = dcp_frames.async_save_call() if self._reads_frames else dcp_planners.open_call(state_dict)
         started = background.async_save(TorchRuntime(), call.communicator(self._timeout), self._request(call))
         started.add_done_callback(lambda done: done.exception())  # DCP's future reports the error, not the next save
-        return {_STAGED: _Staged(started)}
+        return {STAGED: _Staged(started)}
 
     @property
     def should_synchronize_after_execute(self) -> bool:
@@ -116,12 +116,14 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """Keep DCP's thread off the process group, and refuse a state that another stager has copied."""
         if not self._reads_frames:
+            if not ASYNC_SAVE_TAKES_NO_DIST:
+                dcp_frames.silence_collectives()
             return
         dcp_frames.require_tested_version()
         if not dcp_frames.is_in_background():
             return
         dcp_frames.silence_collectives()
-        if _STAGED not in dcp_frames.state_being_saved():
+        if STAGED not in dcp_frames.state_being_saved():
             dcp_calls.refuse_foreign_staging()
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
@@ -135,8 +137,8 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
         """Save and commit, or wait for the save that `stage` has started."""
         state_dict = dcp_frames.state_being_saved() if self._reads_frames else dcp_planners.state_dict_of(planner)
-        if _STAGED in state_dict:
-            state_dict[_STAGED].future.result()
+        if STAGED in state_dict:
+            state_dict[STAGED].future.result()
         else:
             call = dcp_frames.save_call() if self._reads_frames else dcp_planners.open_call(state_dict)
             background.save(TorchRuntime(), call.communicator(self._timeout), self._request(call))
