@@ -52,6 +52,10 @@ def split_factor(placement: object) -> int | None:
     return int(placement.split_factor) if isinstance(placement, strided) else None  # type: ignore[attr-defined]
 
 
+#: Before 2.10, `distribute_tensor` cuts an uneven strided shard in one way, and `full_tensor` undoes another.
+DEFINES_UNEVEN_STRIDED_SHARDS = torch.__version__ >= "2.10"
+
+
 def is_sharded_tensor(value: object) -> bool:
     """Whether the value is a ShardedTensor, the predecessor of DTensor that FSDP1 uses."""
     return isinstance(value, loaded("torch.distributed._shard.sharded_tensor.api", "ShardedTensor"))

@@ -30,7 +30,7 @@ class _Split(NamedTuple):
 
 
 def local_boxes(shape: Index, mesh: Index, coordinate: Sequence[int], placements: Sequence[Any]) -> list[LocalBox]:
-    """The boxes of the rank at `coordinate`. Raises ValueError for a placement that neither shards nor replicates."""
+    """The boxes of the rank at `coordinate`. Raises ValueError for a placement that does not say which they are."""
     splits: list[list[_Split]] = [[] for _ in shape]
     for parts, position, placement in zip(mesh, coordinate, placements, strict=True):
         factor = internals.split_factor(placement)
@@ -57,11 +57,25 @@ def _intervals(size: int, splits: list[_Split]) -> list[Span]:
     """What is left to this rank of an axis. If nothing is, one empty interval."""
     intervals = [(0, size)]
     for split in _in_order(splits):
+        _require_defined(split, _length(intervals))
         taken = []
         for outer in range(split.factor):
             taken += _chunk(_chunk(intervals, split.factor, outer), split.parts, split.position)
         intervals = _joined(taken)
     return intervals or [(size, size)]
+
+
+def _require_defined(split: _Split, length: int) -> None:
+    """Refuse to guess: torch's two readings can give every rank the same shape, and other elements."""
+    if split.factor == 1 or split.parts == 1 or internals.DEFINES_UNEVEN_STRIDED_SHARDS:
+        return
+    pieces = split.factor * split.parts
+    if length % pieces:
+        raise ValueError(f"a strided shard of {length} elements in {pieces} pieces, which needs torch 2.10 or later")
+
+
+def _length(intervals: list[Span]) -> int:
+    return sum(stop - start for start, stop in intervals)
 
 
 def _end_to_end(intervals: list[Span]) -> list[Span]:
@@ -86,8 +100,7 @@ def _in_order(splits: list[_Split]) -> list[_Split]:
 
 def _chunk(intervals: list[Span], parts: int, position: int) -> list[Span]:
     """One of the pieces that `torch.chunk` makes of the intervals laid end to end."""
-    length = sum(stop - start for start, stop in intervals)
-    edge = -(-length // parts)
+    edge = -(-_length(intervals) // parts)
     low, high = position * edge, (position + 1) * edge
     found = []
     for (start, _), (local_start, local_stop) in zip(intervals, _end_to_end(intervals), strict=True):
