@@ -1,12 +1,15 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# `make release-check` tests on this, and on the oldest that pyproject.toml admits.
+NEWEST_TORCH ?= torch==2.14.*
 PYTEST ?= -n 2 --dist loadfile
 # The newest Python 3.12+ here, if there is one: it gets the newest zarr, and no torch.
 NEWEST = $(shell sh .ci/newest-python)
 MINIO = $(or $(ZCKPT_MINIO),$(shell command -v minio),$(CURDIR)/.tools/minio/bin/minio)
-PACKAGING = pyproject.toml setup.py zckpt/format/_sha256.c
+PACKAGING = pyproject.toml setup.py $(wildcard zckpt/format/*.[ch] zckpt/format/*/*.[ch])
 
-.PHONY: demo test test-with-torch test-without-torch test-integrations test-cluster lint bench release-check cpu-torch minio zarrita
+.PHONY: demo test test-with-torch test-without-torch test-integrations test-cluster test-gpu lint bench release-check
+.PHONY: cpu-torch minio zarrita nfs-kernel
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
@@ -22,8 +25,12 @@ test-without-torch: .venv-readers/.ready
 test-integrations: .venv-integrations/.ready minio
 	ZCKPT_MINIO=$(wildcard $(MINIO)) .venv-integrations/bin/python -m pytest $(PYTEST) tests/integrations
 
-test-cluster: .venv/.dev minio
+test-cluster: .venv/.dev minio nfs-kernel
 	ZCKPT_MINIO=$(wildcard $(MINIO)) .venv/bin/python -m pytest $(PYTEST) tests/cluster
+
+# Installs nothing. The Python at hand needs torch with CUDA, zckpt's dependencies, pytest and cloudpickle.
+test-gpu:
+	$(PYTHON) -m tests.gpu
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -35,7 +42,7 @@ bench: .venv/.dev minio
 	ZCKPT_MINIO=$(wildcard $(MINIO)) .venv/bin/python -m benchmarks $(BENCH)
 
 release-check:
-	PYTHON=$(PYTHON) TORCH=$(TORCH) bash .ci/release-check
+	PYTHON=$(PYTHON) TORCH='$(TORCH)' NEWEST_TORCH='$(NEWEST_TORCH)' bash .ci/release-check
 
 # Run this before any other target to get torch without its several GB of CUDA libraries.
 cpu-torch:
@@ -68,7 +75,7 @@ cpu-torch:
 		.venv-integrations/bin/pip install -q --no-deps --no-build-isolation --group integrations-without-dependencies
 	touch $@
 
-# Without these two, the tests that need them skip and say so.
+# Without these three, the tests that need them skip and say so.
 minio:
 	@if [ ! -x '$(MINIO)' ] && command -v micromamba >/dev/null; then \
 		micromamba create -q -y -p '$(CURDIR)/.tools/minio' -c conda-forge minio-server; fi
@@ -76,3 +83,6 @@ minio:
 zarrita:
 	@if [ ! -d .tools/zarrita/node_modules/zarrita ] && command -v npm >/dev/null; then \
 		npm install --silent --no-audit --no-fund --prefix .tools/zarrita zarrita@0.7; fi
+
+nfs-kernel:
+	@[ ! -f .ci/nfs-kernel ] || sh .ci/nfs-kernel
