@@ -37,6 +37,7 @@ def save(
     replicas: Literal["compare", "lowest"] = "compare",
     timeout: float | None = None,
     storage_options: StorageOptions = None,
+    base: Path | None = None,
 ) -> SaveResult:
     """Write `state` as a checkpoint, and return once it is durable. Every rank of `group` must call this.
 
@@ -52,6 +53,8 @@ def save(
         replicas: Where several ranks hold one name, "compare" requires them to agree; "lowest" takes the lowest rank's.
         timeout: Seconds to wait for other ranks in each phase; by default the group's own timeout.
         storage_options: Keyword arguments for obstore, such as `endpoint` and `region`.
+        base: An earlier checkpoint. Its files that would come out the same are checked and hard-linked, or copied
+            inside the object store. The new checkpoint does not need it, but damage to a linked file hits both.
 
     Raises:
         CheckpointExistsError: The path is taken, and `overwrite` is false.
@@ -73,6 +76,7 @@ def save(
         overwrite=overwrite,
         replicas=replicas,
         storage_options=storage_options,
+        base=base,
     )
     return background.save(runtime, runtime.communicator(group, timeout), request)
 
@@ -90,6 +94,7 @@ def async_save(
     replicas: Literal["compare", "lowest"] = "compare",
     timeout: float | None = None,
     storage_options: StorageOptions = None,
+    base: Path | None = None,
 ) -> Future[SaveResult]:
     """Like `save`, but return as soon as the state has been copied and may change again.
 
@@ -115,6 +120,7 @@ def async_save(
         overwrite=overwrite,
         replicas=replicas,
         storage_options=storage_options,
+        base=base,
     )
     return background.async_save(runtime, runtime.communicator(group, timeout), request)
 
@@ -272,8 +278,13 @@ def reshard(
     rewrite.reshard(source, locate(dst, storage_options), target, rechunk=rechunk, overwrite=overwrite)
 
 
-def copy(src: Path, dst: Path, *, overwrite: bool = False, storage_options: StorageOptions = None) -> None:
+def copy(
+    src: Path, dst: Path, *, overwrite: bool = False, storage_options: StorageOptions = None, base: Path | None = None
+) -> None:
     """Copy a checkpoint, verifying every block. The manifest goes last, and an interrupted copy resumes.
+
+    `base` is a checkpoint on the same file system or in the same bucket as `dst`. Files that it has too are taken from
+    there, as in `save`.
 
     Raises:
         CheckpointExistsError: `dst` is taken, and `overwrite` is false.
@@ -283,7 +294,8 @@ def copy(src: Path, dst: Path, *, overwrite: bool = False, storage_options: Stor
     Example:
         >>> zckpt.copy("run/step_100", "s3://bucket/run/step_100")
     """
-    rewrite.copy(Source.open(locate(src, storage_options)), locate(dst, storage_options), overwrite=overwrite)
+    source, destination = Source.open(locate(src, storage_options)), locate(dst, storage_options)
+    rewrite.copy(source, destination, overwrite=overwrite, base=None if base is None else locate(base, storage_options))
 
 
 def register_zarr_dtypes() -> None:
@@ -308,6 +320,8 @@ class CheckpointManager(Manager):
         save_on_sigterm: After a SIGTERM to any rank, the next `save` saves on all, waits, and sets `should_stop`.
         background: Save as `async_save` does.
         mirror: Copy each checkpoint to this folder or URL in the background, and restore from there if need be.
+        incremental: Save each step with the one before as its `base`, in the mirror too. Steps then share the files
+            that have not changed, so damage to such a file hits all of them.
 
     The other arguments are those of `save`.
 

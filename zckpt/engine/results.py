@@ -25,6 +25,10 @@ class SaveResult:
     seconds: float
     #: How long the caller was held up.
     pause: float
+    #: Chunk bytes that were taken from the base instead. They are not in `bytes`.
+    bytes_reused: int = 0
+    #: The checkpoint that they were taken from; None if there were none.
+    base: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +73,9 @@ def log_save(result: SaveResult, rank: int) -> None:
     """One line for each save: at the level INFO on rank 0, and DEBUG on the others."""
     log.log(
         logging.DEBUG if rank else logging.INFO,
-        "saved %s: %d bytes in %.3f s, pause %.3f s",
+        "saved %s: %d bytes in %.3f s, pause %.3f s%s",
         *(result.path, result.bytes, result.seconds, result.pause),
+        f", {result.bytes_reused} more bytes reused from {result.base}" if result.base else "",
     )
 
 

@@ -93,6 +93,10 @@ class Sink(ABC):
         """Create a file from another without moving its bytes through this process; False if that cannot be done."""
 
     @abstractmethod
+    def reuse(self, key: str, source: "Storage", source_key: str, is_right: Callable[["Storage", str], bool]) -> bool:
+        """As `link`, but the new file counts only if `is_right` finds it so. If not, `key` must be written instead."""
+
+    @abstractmethod
     def adopt(self, key: str, size: int, is_right: Callable[["Storage", str], bool]) -> bool:
         """Keep a file that an interrupted run of this attempt left, if it is whole."""
 

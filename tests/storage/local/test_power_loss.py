@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import zckpt
@@ -98,15 +99,44 @@ class RotationOfOne(Rotation):
     keep = 1
 
 
+class Incremental(Rotation):
+    """Each step also has a tensor that never changes, and which the steps share."""
+
+    packed = False
+
+    def act(self, root, steps=(3,)):
+        with zckpt.CheckpointManager(root, self.keep, incremental=True, packed=self.packed) as run:
+            for step in steps:
+                run.save(step, state_at(step) | {"frozen": {"w": np.arange(4.0)}})
+            assert steps != (3,) or run.wait().bytes_reused == 32
+
+
+class IncrementalPackedOfOne(Incremental):
+    keep, packed = 1, True
+
+
+class BaseThatWasNeverSynced(Story):
+    """As after `cp -r`, the bytes of the base are only in the page cache."""
+
+    def prepare(self, root):
+        zckpt.save(root.with_name("elsewhere"), state_at(3), packed=True)
+
+    def act(self, root):
+        shutil.copytree(root.with_name("elsewhere"), root / "base")
+        assert zckpt.save(root / "a" / "b" / "ckpt", state_at(3), packed=True, base=root / "base").bytes == 0
+
+
 @pytest.fixture(autouse=True)
 def _only_the_model_syncs(monkeypatch):
     skip_fsync(monkeypatch)
 
 
-STORIES = [Story, Packed, Overwrite, OverwriteByRenames, Rotation, RotationOfOne]
+STORIES = [Story, Packed, Overwrite, OverwriteByRenames, Rotation, RotationOfOne, BaseThatWasNeverSynced]
+# These sync shared files again that are on the disk already.
+INCREMENTAL_STORIES = [Incremental, IncrementalPackedOfOne]
 
 
-@pytest.mark.parametrize("kind", STORIES)
+@pytest.mark.parametrize("kind", STORIES + INCREMENTAL_STORIES)
 def test_power_loss_leaves_the_old_or_the_new_and_a_finished_save_lasts(tmp_path, kind):
     story = kind(tmp_path)
     assert set(story.after(0)) == {story.old}

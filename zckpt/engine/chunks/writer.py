@@ -1,14 +1,17 @@
 """Turn pieces of tensors into chunk files and index entries."""
 
 import datetime
+import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from zckpt.engine.chunks.compare import openings
 from zckpt.engine.chunks.gather import Chunk as Chunk
 from zckpt.engine.chunks.gather import gather
 from zckpt.engine.state.buffers import COMPRESSION_MEMORY, WINDOW, Buffer, Piece, scratch
@@ -25,7 +28,7 @@ from zckpt.format.values import Node
 from zckpt.plan import grid
 from zckpt.plan.authorship import Tables
 from zckpt.plan.boxes import index_at, shape_of, whole
-from zckpt.storage.base import Sink
+from zckpt.storage.base import Repeatable, Sink
 from zckpt.threads import run_all
 from zckpt.version import __version__
 
@@ -108,6 +111,13 @@ def write_documents(sink: Sink, documents: Mapping[str, bytes], threads: int) ->
     run_all(lambda key: sink.write(key, [documents[key]]), list(documents), threads)
 
 
+class Pack(NamedTuple):
+    """Chunks that are to lie in one file, whose key came from `ChunkWriter.new_pack_key`."""
+
+    key: str
+    chunks: Sequence[Chunk]
+
+
 class ChunkWriter:
     """Writes one rank's chunks, and remembers their entries."""
 
@@ -120,42 +130,68 @@ class ChunkWriter:
         #: Each written chunk's entry, with its array's path.
         self.entries: list[tuple[str, Entry]] = []
 
-    def write_all(self, chunks: Sequence[Chunk]) -> None:
-        """Write on several threads."""
-        threads = self._threads
-        if self._encoding.compression and chunks:
-            # Each thread holds a chunk, Blosc's frame, and a copy of the frame.
-            per_thread = 3 * max(chunk.info.chunk_bytes for chunk in chunks)
-            threads = max(1, min(threads, COMPRESSION_MEMORY // per_thread))
+    def new_pack_key(self) -> str:
+        """A key that no other pack will get."""
+        return pack_key(self._rank, next(self._pack_numbers))
+
+    def threads_for(self, chunks: Sequence[Chunk]) -> int:
+        """How many threads may work on these chunks within the limit on memory."""
+        if not (self._encoding.compression and chunks):
+            return self._threads
+        # Each thread holds a chunk, Blosc's frame, and a copy of the frame.
+        per_thread = 3 * max(chunk.info.chunk_bytes for chunk in chunks)
+        return max(1, min(self._threads, COMPRESSION_MEMORY // per_thread))
+
+    def write_all(self, chunks: Sequence[Chunk], packs: Sequence[Pack] = ()) -> None:
+        """Write on several threads: `chunks` in any files, and `packs` as they are."""
+        threads = self.threads_for([*chunks, *(chunk for pack in packs for chunk in pack.chunks)])
         if self._encoding.packed:
             sizes = [chunk.info.chunk_bytes for chunk in chunks]
             batches = [chunks[batch.start : batch.stop] for batch in pack_batches(sizes, threads)]
         else:
             # The largest first, so that no thread is left alone with one at the end.
             batches = [[chunk] for chunk in sorted(chunks, key=lambda one: -one.info.chunk_bytes)]
-        run_all(self.write_stream, batches, threads)
+        jobs = [functools.partial(self._write_batch, pack.chunks, pack.key) for pack in packs]
+        jobs += [functools.partial(self._write_batch, batch) for batch in batches]
+        run_all(operator.call, jobs, threads)
 
     def write_stream(self, chunks: Iterable[Chunk]) -> None:
         """Write on this thread, each chunk before the next is taken."""
         queue = iter(chunks)
-        with scratch() as memory:
-            for first in queue:
-                if self._encoding.packed:
-                    key = pack_key(self._rank, next(self._pack_numbers))
-                    self._sink.write(key, self._file_bytes(key, itertools.chain([first], queue), memory))
-                else:
-                    key = chunk_key(first.info.path, first.index)
-                    self._sink.write(key, self._file_bytes(key, [first], memory))
+        for first in queue:
+            self._write_file(
+                self._key_for(first), itertools.chain([first], queue) if self._encoding.packed else [first]
+            )
 
-    def _file_bytes(self, key: str, chunks: Iterable[Chunk], memory: memoryview) -> Iterator[memoryview]:
+    def _write_batch(self, chunks: Sequence[Chunk], first_key: str | None = None) -> None:
+        while chunks:
+            taken = self._write_file(first_key or self._key_for(chunks[0]), chunks)
+            chunks, first_key = chunks[taken:], None
+
+    def _key_for(self, first: Chunk) -> str:
+        return self.new_pack_key() if self._encoding.packed else chunk_key(first.info.path, first.index)
+
+    def _write_file(self, key: str, chunks: Iterable[Chunk]) -> int:
+        """Returns how many chunks went in. Unless they come from an iterator, the sink may begin the file again."""
+        entries: list[tuple[str, Entry]] = []
+        with scratch() as memory:
+            pieces = functools.partial(self._file_bytes, key, chunks, memory, entries)
+            self._sink.write(key, pieces() if isinstance(chunks, Iterator) else Repeatable(pieces))
+        self.entries.extend(entries)
+        return len(entries)
+
+    def _file_bytes(
+        self, key: str, chunks: Iterable[Chunk], memory: memoryview, entries: list[tuple[str, Entry]]
+    ) -> Iterator[memoryview]:
         """The bytes of one file, hashed as they pass. A pack that is full leaves the remaining chunks untaken."""
         is_compressed = self._encoding.compression is not None
+        entries.clear()
         offset = 0
         for chunk in chunks:
             digests = BlockDigests(None if is_compressed else self._encoding.block_size)
             yield from self._stored_bytes(chunk, memory, digests)
             entry = Entry(chunk.index, key, offset, digests.length, tuple(digests.sha256), tuple(digests.xxh3))
-            self.entries.append((chunk.info.path, entry))
+            entries.append((chunk.info.path, entry))
             offset += digests.length
             if offset >= _LARGE_PACK_BYTES:
                 return
@@ -173,6 +209,7 @@ class ChunkWriter:
         (data,) = gather(chunk, size, memory)
         frame = memoryview(compression.compress(data, codec, chunk.info.itemsize))
         digests.add(frame)
+        openings.note(digests.xxh3[0], data)
         return [frame]
 
 

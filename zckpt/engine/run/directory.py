@@ -30,8 +30,10 @@ def reason_set_aside(name: str) -> str | None:
 class Run:
     """A folder or prefix that holds checkpoints named like `step_00001000`. Nothing else in it is ever changed."""
 
-    def __init__(self, directory: Storage) -> None:
+    def __init__(self, directory: Storage, *, is_incremental: bool = False) -> None:
         self.directory = directory
+        #: Whether this process gives each new step the one before as its base.
+        self.is_incremental = is_incremental
         self._health: dict[int, Health] = {}
 
     def at(self, step: int) -> Storage:
@@ -41,12 +43,20 @@ class Run:
     def health(self, step: int) -> Health:
         """What this process has learned about a step."""
         if step not in self._health:
-            self._health[step] = Health(self.at(step))
+            self._health[step] = Health(self.at(step), shares_files=self.is_incremental)
         return self._health[step]
 
     def steps(self, start: int = 0) -> list[int]:
         """The committed steps from `start` on, ascending, damaged or not."""
         return self._steps(start, known=())
+
+    def base_for(self, step: int) -> int | None:
+        """The newest step before this one. None if there is none or it cannot be found: a base is only a saving."""
+        with contextlib.suppress(OSError):
+            for earlier in reversed(self._folders()):
+                if earlier < step and self.at(earlier).holds_checkpoint():
+                    return earlier
+        return None
 
     def steps_with_known(self) -> list[int]:
         """Like `steps`, but those that were met before are not looked into again: each look may be a request."""

@@ -46,8 +46,10 @@ class _Verdict:
 class Health:
     """One step, and what has been learned about it so far."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, *, shares_files: bool = False) -> None:
+        """With `shares_files`, other steps that come and go make and remove hard links to this one's files."""
         self._storage = storage
+        self._shares_files = shares_files
         self._verdict: _Verdict | None = None
         #: The symbolic links among its files, when they were last looked for.
         self._inner_links: list[str] | None = None
@@ -104,6 +106,14 @@ class Health:
                 _trace(link, paths)
         return paths
 
+    def has_hard_links(self) -> bool:
+        """Whether any of the step's files is also in another folder."""
+        if self._storage.remote:
+            return False
+        with contextlib.suppress(OSError):
+            return any(entry.stat(follow_symlinks=False).st_nlink > 1 for entry in _files_under(self._storage.url))
+        return False
+
     def _fingerprint(self) -> bytes:
         if self._storage.remote:
             _, manifest = read_manifest(self._storage)
@@ -111,7 +121,7 @@ class Health:
         digest = xxhash.xxh3_128()
         links = []
         for entry in _files_under(self._storage.url):
-            digest.update(os.fsencode(entry.path) + _stamp(entry.path))
+            digest.update(os.fsencode(entry.path) + _stamp(entry.path, ignore_links=self._shares_files))
             if entry.is_symlink():
                 links.append(entry.path)
         self._inner_links = links
@@ -165,13 +175,13 @@ def _likely_links(folder: str) -> list[str]:
     return []
 
 
-def _stamp(path: str) -> bytes:
-    """Changes whenever the file is written or replaced."""
+def _stamp(path: str, *, ignore_links: bool = False) -> bytes:
+    """Changes whenever the file is written or replaced. So does its ctime, but also with each hard link."""
     try:
         status = os.stat(path)
     except OSError as error:
         return b"error %d" % (error.errno or 0)
-    return b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ino if ignore_links else status.st_ctime_ns)
 
 
 def _trace(path: str, visited: set[str]) -> None:

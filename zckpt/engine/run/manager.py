@@ -60,6 +60,7 @@ class Manager:
         group: Any = None,
         timeout: float | None = None,
         storage_options: StorageOptions = None,
+        incremental: bool = False,
     ) -> None:
         retention = Retention(keep, keep_every, keep_best, best)
         self._encoding = Encoding(compression, packed)
@@ -67,12 +68,13 @@ class Manager:
         self._background = background
         self._group = group
         self._timeout = timeout
-        self._run = Run(locate(directory, storage_options))
+        self._run = Run(locate(directory, storage_options), is_incremental=incremental)
         #: The directory, and then its mirror.
         self._runs = [self._run]
         self._mirror: Mirror | None = None
         if mirror is not None:
-            self._mirror = Mirror(self._run, Run(locate(mirror, storage_options)), retention)
+            copies = Run(locate(mirror, storage_options), is_incremental=incremental)
+            self._mirror = Mirror(self._run, copies, retention)
             if self._mirror.run.directory.url == self._run.directory.url:
                 raise UsageError(f"The mirror is the directory itself, {self._run.directory.url}. Choose another.")
             self._runs.append(self._mirror.run)

@@ -84,7 +84,8 @@ class Mirror:
                 f"It already has step {taken[-1]}, which this run did not save. To continue that run call restore() "
                 "first; for a new run use a new mirror."
             )
-        copy(source, target, overwrite=bool(taken))
+        base = self.run.base_for(step) if self.run.is_incremental else None
+        copy(source, target, overwrite=bool(taken), base=None if base is None else self.run.at(base))
         self._rotation.after_commit(step)
         self.run.directory.sweep()  # only now, since the copy may have taken up what an interrupted one left
 

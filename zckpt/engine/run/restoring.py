@@ -198,6 +198,11 @@ class Restore:
     def _nothing_loads(self, step: int | None) -> CorruptCheckpointError:
         url = self._runs[0].directory.url
         problems = "".join(f"\n  step {one.step}: {problem}" for one, problem in self._damaged.items())
+        if any(self._runs[one.place].health(one.step).has_hard_links() for one in self._damaged):
+            problems += (
+                "\nThere are hard links among these files, as after incremental saves. Damage to a shared file hits "
+                "every step that shares it, and overwriting it in place with an intact copy repairs them all."
+            )
         if step is not None:
             return CorruptCheckpointError(
                 f"No copy of step {step} in {url} can be loaded:{problems}\nRepair it, or restore another step."

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 from zckpt.engine.ranks.communicator import Communicator
 from zckpt.engine.results import SaveResult
-from zckpt.engine.run.directory import Run
+from zckpt.engine.run.directory import Run, step_name
 from zckpt.engine.run.mirror import Mirror
 from zckpt.engine.run.retention import Retention
 from zckpt.engine.run.rotation import Rotation
@@ -26,6 +26,7 @@ class Saver:
     |---|---|---|
     | Before the state is read | Every rank | Raise an earlier save's or copy's error; check the step and the metric |
     | While the caller waits | Rank 0 | Refuse a step that is not the newest |
+    | Before files are taken from a base | Rank 0 | Choose the newest step for that, if the run is incremental |
     | Before the first byte is written | Rank 0 | Rotate, to make room |
     | After the commit | Rank 0 | Rotate again, and start the copy to the mirror |
     """
@@ -89,6 +90,10 @@ class Saver:
                 with contextlib.suppress(OSError):  # a mirror that is down does not stop a save
                     _require_newest(self._mirror.run, step)
 
+        def choose_base() -> str | None:
+            base = self._run.base_for(step)
+            return None if base is None else step_name(base)
+
         def make_room(destination: Storage, need: int) -> None:
             _require_newest(self._run, step)
             self._rotation.make_room(destination, need)
@@ -101,6 +106,8 @@ class Saver:
         return dataclasses.replace(
             request,
             path=self._run.at(step),
+            base=self._run.directory if self._run.is_incremental else None,
+            choose_base=choose_base,
             precondition=precondition,
             check_destination=check_destination,
             make_room=make_room,

@@ -156,12 +156,13 @@ class NewCheckpoint:
             ) from error
         return self._sink
 
-    def make_room(self) -> None:
-        """Let older checkpoints go, and refuse if the new one still cannot fit."""
+    def make_room(self, shared: int = 0) -> None:
+        """Let older checkpoints go, and refuse if the new one still cannot fit. `shared` bytes are in place already."""
         if not self._has_made_room:
             self._has_made_room = True
-            self._make_room(self._need)
-            self._storage.require_space(self._need)
+            need = max(0, self._need - shared)
+            self._make_room(need)
+            self._storage.require_space(need)
 
     def commit(self, parts: tuple[PartInfo, ...]) -> None:
         """Commit, once every process has finished its sink."""

@@ -16,6 +16,8 @@ from typing import Any
 import xxhash
 from msgspec import Struct, msgpack, structs
 
+from zckpt.engine.chunks.base import Base, read_base
+from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.ranks.failures import require_same, sendable
 from zckpt.engine.ranks.other_runtimes import require_no_other_ranks
@@ -26,7 +28,7 @@ from zckpt.engine.save.commit import Draft, NewCheckpoint, check_rank_values, dr
 from zckpt.engine.save.planning import Planner, RankPlan
 from zckpt.engine.save.rank_copies import Difference, Fingerprint
 from zckpt.engine.save.snapshot import Arena
-from zckpt.engine.save.writing import Written, write_share
+from zckpt.engine.save.writing import Share, Written
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.capture import Captured, capture
 from zckpt.engine.state.tensors import Tensor
@@ -37,7 +39,7 @@ from zckpt.format.rank_copies import RankCopies
 from zckpt.format.values import Node
 from zckpt.plan.boxes import within
 from zckpt.storage import Path, StorageOptions, locate
-from zckpt.storage.base import Sink, Storage
+from zckpt.storage.base import Storage
 from zckpt.threads import thread_count
 
 
@@ -45,7 +47,7 @@ from zckpt.threads import thread_count
 class SaveRequest:
     """The arguments of a save, unchecked: a bad one on any rank must fail all of them.
 
-    The three hooks that run on rank 0 may take longer than the other ranks' timeout.
+    The hooks that run on rank 0 may take longer than the other ranks' timeout.
     """
 
     path: Path | Storage
@@ -57,6 +59,10 @@ class SaveRequest:
     overwrite: bool = False
     replicas: str = "compare"
     storage_options: StorageOptions = None
+    #: An earlier checkpoint to take unchanged files from. With `choose_base`, the folder below which that lies.
+    base: Path | Storage | None = None
+    #: Runs on rank 0, and gives the path from `base` to that checkpoint; None if there is none.
+    choose_base: Callable[[], str | None] = lambda: ""
     #: Runs on every rank before the state is looked at.
     precondition: Callable[[], None] = lambda: None
     #: Runs on rank 0 once the ranks agree, while the caller still waits.
@@ -96,9 +102,9 @@ class Save:
         make_room = functools.partial(request.make_room, options.storage)
         checkpoint = NewCheckpoint(options.storage, overwrite=options.overwrite, make_room=make_room)
         with team.closing(checkpoint.close):
-            ticket = _begin(team, agreed, plan, tree, checkpoint)
-            sink = _join(team, checkpoint, ticket)
-            totals = _write_and_commit(team, agreed, plan, sink, checkpoint, request.after_commit)
+            begun = _begin(team, agreed, plan, tree, checkpoint, request.choose_base)
+            share = _join(team, agreed, plan, checkpoint, begun)
+            totals = _write_and_commit(team, share, checkpoint, request.after_commit)
         seconds = time.perf_counter() - self._started
         result = SaveResult(
             path=options.storage.url,
@@ -107,6 +113,8 @@ class Save:
             bytes_exchanged=totals.sliver_bytes,
             seconds=seconds,
             pause=seconds if self.pause is None else self.pause,
+            bytes_reused=totals.reused_bytes,
+            base=_base_at(options, begun.base_path).url if totals.reused_bytes else None,
         )
         log_save(result, team.rank)
         return result
@@ -125,7 +133,7 @@ class _Options:
     """The arguments of a save, checked."""
 
     storage: Storage
-    threads: int
+    base: Storage | None
     step: int | None
     metadata: Node
     encoding: Encoding
@@ -139,11 +147,14 @@ def _check_options(request: SaveRequest) -> _Options:
         raise UsageError(f"replicas is {request.replicas!r}. Use 'compare' or 'lowest'.")
     if not isinstance(request.metadata, Mapping | None):
         raise UsageError(f"metadata is a {type(request.metadata).__name__}. Pass a dict of plain values.")
-    path = request.path
-    storage = path if isinstance(path, Storage) else locate(path, request.storage_options)
+
+    def storage_at(path: Path | Storage) -> Storage:
+        return path if isinstance(path, Storage) else locate(path, request.storage_options)
+
+    thread_count()  # refuses a bad setting
     return _Options(
-        storage=storage,
-        threads=thread_count(remote=storage.remote),
+        storage=storage_at(request.path),
+        base=None if request.base is None else storage_at(request.base),
         step=None if request.step is None else check_step(request.step),
         metadata=values.encode(dict(request.metadata or {}), ("metadata",)),
         encoding=Encoding(request.compression, bool(request.packed)),
@@ -168,6 +179,7 @@ class _Agreed:
 
 class _Intent(Struct, array_like=True):
     url: str
+    base: str | None
     step: int | None
     settings: list[str | bool | None]
     cached_plan: str
@@ -194,6 +206,7 @@ def _agree(team: Team, adapter: Adapter, request: SaveRequest) -> _Agreed:
         options = own.options
         return _Intent(
             url=sendable(options.storage.url),
+            base=sendable(options.base.url) if options.base else None,
             step=options.step,
             settings=[options.encoding.compression, options.encoding.packed, request.replicas, options.overwrite],
             cached_plan=own.planner.cached_id,
@@ -202,6 +215,7 @@ def _agree(team: Team, adapter: Adapter, request: SaveRequest) -> _Agreed:
 
     def compare(intents: list[_Intent]) -> _Agreement:
         require_same("the path", [one.url for one in intents])
+        require_same("the base", [one.base for one in intents])
         require_same("the step", [one.step for one in intents])
         require_same("compression, packed, replicas or overwrite", [one.settings for one in intents])
         request.check_destination()
@@ -267,47 +281,83 @@ def _compare_replicas(team: Team, agreed: _Agreed, plan: RankPlan) -> None:
         )
 
 
-def _begin(team: Team, agreed: _Agreed, plan: RankPlan, tree: Node, checkpoint: NewCheckpoint) -> str:
-    """Check what is to be committed, and begin an attempt. Returns its ticket."""
+class _Begun(Struct, array_like=True):
+    ticket: str
+    #: What `choose_base` gave, and the manifest there. That is empty if the save goes without a base.
+    base_path: str = ""
+    base_manifest: bytes = b""
+
+
+def _base_at(options: _Options, path: str) -> Storage:
+    assert options.base is not None
+    return options.base.child(path) if path else options.base
+
+
+def _begin(
+    team: Team,
+    agreed: _Agreed,
+    plan: RankPlan,
+    tree: Node,
+    checkpoint: NewCheckpoint,
+    choose_base: Callable[[], str | None],
+) -> _Begun:
+    """Check what is to be committed, begin an attempt, and read the manifest of the base."""
     options, tables = agreed.options, plan.shared.tables
 
-    def begin(value_bytes: list[int]) -> str:
+    def begin(value_bytes: list[int]) -> _Begun:
         manifest = draft_manifest(
             tables, options.encoding, world_size=team.size, step=options.step, metadata=options.metadata, state=tree
         )
         manifest = structs.replace(manifest, rank_copies=agreed.rank_copies)
         draft = Draft.checked(manifest, dict(enumerate(value_bytes)))
-        return checkpoint.begin(draft, planning.check_footprint(tables, options.encoding, options.storage.url))
+        ticket = checkpoint.begin(draft, planning.check_footprint(tables, options.encoding, options.storage.url))
+        path = choose_base() if options.base else None
+        if path is None:
+            return _Begun(ticket)
+        return _Begun(ticket, path, read_base(_base_at(options, path), options.storage, options.encoding))
 
     check = functools.partial(check_rank_values, agreed.captured.per_rank, tables.tensors)
-    return team.vote("begin", check, begin, ballot=int, decision=str, keep_waiting=always)
+    return team.vote("begin", check, begin, ballot=int, decision=_Begun, keep_waiting=always)
 
 
-def _join(team: Team, checkpoint: NewCheckpoint, ticket: str) -> Sink:
-    """Only once every rank has found the attempt does rank 0 make room for it."""
-    sink = team.prepare("make room", lambda: checkpoint.join(ticket))
-    team.lead("make room", checkpoint.make_room)
-    return sink
+def _join(team: Team, agreed: _Agreed, plan: RankPlan, checkpoint: NewCheckpoint, begun: _Begun) -> Share:
+    """Every rank finds the attempt, and takes what it can from the base. Only then is room made, for the rest."""
+    options = agreed.options
+
+    def join() -> Share:
+        sink = checkpoint.join(begun.ticket)
+        threads = thread_count(remote=options.storage.remote)  # by now the ranks have counted their neighbours
+        share = Share(team.communicator, sink, plan, agreed.captured, options.encoding, threads)
+        if begun.base_manifest:
+            share.take_from(Base(Source(_base_at(options, begun.base_path), begun.base_manifest), sink))
+        return share
+
+    def make_room(reused: list[int]) -> None:
+        checkpoint.make_room(sum(reused))
+
+    share = team.prepare("make room", join)
+    team.vote("make room", lambda: share.reused_bytes, make_room, ballot=int, keep_waiting=always)
+    return share
 
 
 class _Totals(Struct, array_like=True):
     chunk_bytes: int
     sliver_bytes: int
+    reused_bytes: int
 
 
-def _write_and_commit(
-    team: Team, agreed: _Agreed, plan: RankPlan, sink: Sink, checkpoint: NewCheckpoint, after_commit: Callable[[], None]
-) -> _Totals:
-    options = agreed.options
-
-    def write() -> Written:
-        return write_share(team.communicator, sink, plan, agreed.captured, options.encoding, options.threads)
-
+def _write_and_commit(team: Team, share: Share, checkpoint: NewCheckpoint, after_commit: Callable[[], None]) -> _Totals:
     def commit(shares: list[Written]) -> _Totals:
-        checkpoint.commit(tuple(share.part for share in shares if share.part))
+        checkpoint.commit(tuple(one.part for one in shares if one.part))
         after_commit()
-        return _Totals(sum(share.chunk_bytes for share in shares), sum(share.sliver_bytes for share in shares))
+        return _Totals(
+            chunk_bytes=sum(one.chunk_bytes for one in shares),
+            sliver_bytes=sum(one.sliver_bytes for one in shares),
+            reused_bytes=sum(one.reused_bytes for one in shares),
+        )
 
     # Putting the manifest in place is one small write, and storage that hangs in it is noticed as in any other.
     # Removing what the checkpoint replaces may take any time.
-    return team.vote("write", write, commit, ballot=Written, decision=_Totals, keep_waiting=checkpoint.is_in_place)
+    return team.vote(
+        "write", share.write, commit, ballot=Written, decision=_Totals, keep_waiting=checkpoint.is_in_place
+    )

@@ -1,10 +1,13 @@
 """One rank writes its share of a save: its chunks, its Zarr documents and its index part."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from zckpt.engine.chunks.base import Base
 from zckpt.engine.chunks.gather import pieces_by_chunk
+from zckpt.engine.chunks.reuse import Reuse
 from zckpt.engine.chunks.writer import Chunk, ChunkWriter, Encoding, write_documents, write_part
 from zckpt.engine.ranks.communicator import Communicator
 from zckpt.engine.save.planning import RankPlan
@@ -24,28 +27,76 @@ class Written(Struct, array_like=True):
     chunk_bytes: int
     #: What it sent to other writers.
     sliver_bytes: int
+    #: What it took from the base, and so did not write.
+    reused_bytes: int = 0
 
 
-def write_share(
-    communicator: Communicator, sink: Sink, plan: RankPlan, captured: Captured, encoding: Encoding, threads: int
-) -> Written:
-    """Chunks that need other ranks' slivers come first, so that no rank waits while another writes its own."""
-    tasks = []
-    for name, duties in plan.duties.items():
-        tasks += _tasks(plan.shared.tables.tensors[name], duties, captured.tensors[name].pieces)
-    exchange = SliverExchange(communicator, [task for task in tasks if task.duty.slivers])
-    writer = ChunkWriter(sink, communicator.rank, encoding, threads)
-    try:
-        writer.write_stream(exchange)
-    except Exception:  # but not Ctrl-C, after which this rank leaves at once
+class Share:
+    """What one rank has to put into an attempt. `take_from` may lessen it, and `write` puts in the rest."""
+
+    def __init__(
+        self,
+        communicator: Communicator,
+        sink: Sink,
+        plan: RankPlan,
+        captured: Captured,
+        encoding: Encoding,
+        threads: int,
+    ) -> None:
+        self._communicator, self._sink, self._threads = communicator, sink, threads
+        self._per_rank = captured.per_rank
+        tasks = []
+        for name, duties in plan.duties.items():
+            tasks += _tasks(plan.shared.tables.tensors[name], duties, captured.tensors[name].pieces)
+        self._with_slivers = [task for task in tasks if task.duty.slivers]
+        self._chunks = [Chunk(task.info, task.duty.index, task.pieces) for task in tasks if not task.duty.slivers]
+        self._documents = plan.documents
+        self._writer = ChunkWriter(sink, communicator.rank, encoding, threads)
+        self._reuse: Reuse | None = None
+
+    def take_from(self, base: Base) -> None:
+        """Take over the files that have not changed, as far as that can be told without other ranks."""
+        self._reuse = Reuse(base, self._writer)
+        with self._closing_on_error():
+            self._chunks = self._reuse.take_chunks(self._chunks)
+            self._documents = self._reuse.take_documents(self._documents, self._threads)
+
+    @property
+    def reused_bytes(self) -> int:
+        """The stored bytes of the chunks that were taken over so far."""
+        return sum(entry.length for _, entry in self._reuse.entries) if self._reuse else 0
+
+    def write(self) -> Written:
+        """Write what is left, and make all of it durable."""
+        with self._closing_on_error():
+            return self._write()
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """Once rank 0 hears of the error it removes the attempt, and NFS keeps the files that are still open."""
+        try:
+            yield
+        except Exception:
+            self._sink.close()
+            raise
+
+    def _write(self) -> Written:
+        """Chunks that need other ranks' slivers come first, so that no rank waits while another writes its own."""
+        sink, writer, reuse = self._sink, self._writer, self._reuse
+        exchange = SliverExchange(self._communicator, self._with_slivers)
+        arriving: Iterator[Chunk] = reuse.take_arriving(exchange) if reuse else exchange
+        try:
+            writer.write_stream(arriving)
+        except Exception:  # but not Ctrl-C, after which this rank leaves at once
+            exchange.finish()
+            raise
         exchange.finish()
-        raise
-    exchange.finish()
-    writer.write_all([Chunk(task.info, task.duty.index, task.pieces) for task in tasks if not task.duty.slivers])
-    write_documents(sink, plan.documents, threads)
-    part = write_part(sink, communicator.rank, writer.entries, captured.per_rank)
-    sink.finish()
-    return Written(part, sum(entry.length for _, entry in writer.entries), exchange.bytes_sent)
+        writer.write_all(self._chunks, reuse.new_packs if reuse else ())
+        write_documents(sink, self._documents, self._threads)
+        entries = writer.entries + (reuse.entries if reuse else [])
+        part = write_part(sink, self._communicator.rank, entries, self._per_rank)
+        sink.finish()
+        return Written(part, sum(entry.length for _, entry in writer.entries), exchange.bytes_sent, self.reused_bytes)
 
 
 def _tasks(info: TensorInfo, duties: Sequence[Duty], pieces: Sequence[Piece]) -> list[Task]:

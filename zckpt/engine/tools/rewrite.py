@@ -61,8 +61,18 @@ def is_same_checkpoint(one: Source, other: Source) -> bool:
     return one.raw == other.raw or rerooted(one.raw, "") == rerooted(other.raw, "")
 
 
-def copy(source: Source, destination: Storage, *, overwrite: bool = False, progress: Progress | None = None) -> None:
-    """Copy and verify. An interrupted copy leaves its files out of sight, and the same call takes them up again."""
+def copy(
+    source: Source,
+    destination: Storage,
+    *,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    base: Storage | None = None,
+) -> None:
+    """Copy and verify. An interrupted copy leaves its files out of sight, and the same call takes them up again.
+
+    Files that `base` has too, under whatever name, are taken from there.
+    """
     manifest = source.manifest
     try:
         old = Source.open(destination)
@@ -80,7 +90,12 @@ def copy(source: Source, destination: Storage, *, overwrite: bool = False, progr
 
     def fill(sink: Sink) -> tuple[PartInfo, ...]:
         transfer = Transfer(source, destination, sink, progress)
-        transfer.carry_over(files_of(source), transfer.adopt)
+        share = transfer.sharing_with(base) if base else None
+
+        def shortcut(file: str, contents: Contents) -> bool:
+            return transfer.adopt(file, contents) or (share is not None and share(file, contents))
+
+        transfer.carry_over(files_of(source), shortcut)
         run_all(transfer.copy_part, [part.rank for part in manifest.parts], transfer.threads)
         transfer.write_documents(manifest)
         return manifest.parts

@@ -5,16 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
+from zckpt.engine.chunks.base import Base, file_matches, read_base
 from zckpt.engine.chunks.fetch import read_stored, whole_chunk
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.chunks.writer import write_documents
+from zckpt.engine.chunks.writer import Encoding, write_documents
 from zckpt.engine.progress import Meter, Progress
+from zckpt.errors import CheckpointError
 from zckpt.format import zarr_metadata
-from zckpt.format.digests import sha256
 from zckpt.format.index import Entry
 from zckpt.format.manifest import Manifest
 from zckpt.format.names import part_key
-from zckpt.storage.base import Sink, Storage, WrongSizeError
+from zckpt.storage.base import Repeatable, Sink, Storage
 from zckpt.threads import run_all, thread_count
 
 
@@ -95,38 +96,48 @@ class Transfer:
         outcomes = run_all(try_shortcut, list(files), self.threads)
         left = [file for file, is_done in zip(files, outcomes, strict=True) if not is_done]
         self.destination.require_space(sum(size_of(files[file]) for file in left))
-        run_all(lambda file: self.sink.write(file, self._verified_bytes(files[file], meter)), left, self.threads)
+        run_all(lambda file: self._write_verified(file, files[file], meter), left, self.threads)
 
-    def _verified_bytes(self, contents: Contents, meter: Meter) -> Iterator[memoryview]:
-        for name, entry in contents:
-            for read in whole_chunk(self.source, name, entry):
+    def _write_verified(self, file: str, contents: Contents, meter: Meter) -> None:
+        reads = [read for name, entry in contents for read in whole_chunk(self.source, name, entry)]
+        counted = 0
+
+        def pieces() -> Iterator[memoryview]:
+            nonlocal counted
+            for number, read in enumerate(reads):
                 yield read_stored(self.source, read, ("sha256", "xxh3"))
-                meter.add(read.stop - read.start)
+                if number == counted:  # and not again if the sink begins the file anew
+                    counted += 1
+                    meter.add(read.stop - read.start)
+
+        self.sink.write(file, Repeatable(pieces))
 
     def adopt(self, file: str, contents: Contents) -> bool:
-        """A shortcut: keep what an interrupted run wrote, once its SHA-256 has shown it to be right."""
-        return self.sink.adopt(file, size_of(contents), functools.partial(self._matches, contents))
+        """A shortcut: keep what an interrupted run wrote, once its digests have shown it to be right."""
+        entries = [chunk.entry for chunk in contents]
+        is_right = functools.partial(file_matches, entries=entries, manifest=self.source.manifest, by_sha256=True)
+        return self.sink.adopt(file, size_of(contents), is_right)
 
-    def _matches(self, contents: Contents, storage: Storage, key: str) -> bool:
-        digests = self._digests_by_range(contents)
-        try:
-            with storage.open(key, list(digests)) as read_into:
-                for (start, stop), expected in digests.items():
-                    data = memoryview(bytearray(stop - start))
-                    read_into(start, data)
-                    if sha256(data) != expected:
-                        return False
-        except (WrongSizeError, FileNotFoundError):
-            return False
-        return True
-
-    def _digests_by_range(self, contents: Contents) -> dict[tuple[int, int], str]:
-        """The SHA-256 of each block of a file, by where it starts and stops."""
+    def sharing_with(self, storage: Storage) -> Callable[[str, Contents], bool] | None:
+        """A shortcut: take a file from the checkpoint at `storage` if it has the same digests. None if it cannot be."""
         manifest = self.source.manifest
-        digests = {}
-        for _, entry in contents:
-            block = entry.length if manifest.compression else manifest.block_size
-            end = entry.offset + entry.length
-            for start, digest in zip(range(entry.offset, end, block), entry.sha256, strict=True):
-                digests[start, min(start + block, end)] = digest
-        return digests
+        raw = read_base(storage, self.destination, Encoding(manifest.compression, manifest.packed, manifest.block_size))
+        if not raw:
+            return None
+        base = Base(Source(storage, raw), self.sink)
+        try:
+            known = {_identity(contents): contents for contents in files_of(base.source).values()}
+        except CheckpointError as error:
+            base.give_up(str(error))
+            return None
+
+        def share(file: str, contents: Contents) -> bool:
+            entries = [chunk.entry for chunk in known.get(_identity(contents), [])]
+            return bool(entries) and base.is_whole_file(entries) and base.share(file, entries, by_sha256=True)
+
+        return share
+
+
+def _identity(contents: Contents) -> tuple[object, ...]:
+    """Equal for files with the same chunks of the same tensors, in the same order, with the same bytes."""
+    return tuple((name, entry.chunk, entry.length, entry.sha256, entry.xxh3) for name, entry in contents)

@@ -113,6 +113,14 @@ class LocalSink(Sink):
             raise
         return True
 
+    def reuse(self, key: str, source: Storage, source_key: str, is_right: Callable[[Storage, str], bool]) -> bool:
+        if not (self.link(key, source, source_key) and is_right(self._reader, key)):
+            return False
+        # It is synced like a new file: the source may be a copy that some tool has left in the page cache.
+        path = f"{self._root}/{key}"
+        self._hold(Descriptor.open(path, os.O_RDONLY), path)
+        return True
+
     def adopt(self, key: str, size: int, is_right: Callable[[Storage, str], bool]) -> bool:
         path = self._prepare_path(key)
         if not (os.path.exists(path) and self._reader.size(key) == size and is_right(self._reader, key)):
