@@ -13,9 +13,9 @@ LAYERS = ["__main__", "cli", "integrations", "__init__", "api", "convert", "runt
 LAYERS += ["format", "threads", "errors moved version"]
 # The same inside a layer.
 ROOMS = {
-    "cli": ["__init__", "process", "commands", "checks runs writes", "info", "names sources terminal values"],
+    "cli": ["__init__", "process", "commands", "checks doctor runs writes", "info", "names sources terminal values"],
     "convert": ["__init__", "pipeline sources", "saved", "formats", "request state", "files"],
-    "torch": ["__init__", "adapters", "runtime", "state", "tensors", "ranks", "internals"],
+    "torch": ["__init__", "adapters checkup", "runtime", "state", "tensors", "ranks", "internals"],
     "engine": ["__init__", "run", "tools", "save", "load", "derive reader", "chunks", "saved", "state"],
     "storage": ["__init__", "local remote", "base descriptors"],
 }

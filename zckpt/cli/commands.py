@@ -230,3 +230,18 @@ def prune(
         raise UsageError("--best needs --keep-best, which names the key of the metadata to go by.")
     retention = Retention(keep, keep_every, keep_best, (best or Best.min).value)
     return show(prune_run(directory, retention, dry_run), as_json=as_json)
+
+
+@app.command()
+def doctor(
+    path: Annotated[str, Argument(metavar="PATH", help="Where checkpoints are to go. What is there is left as it is.")],
+    timeout: Annotated[
+        int, Option(metavar="SECONDS", min=1, max=86_400, help="How long to wait for a rank, or for one step.")
+    ] = 25,
+    megabytes: Annotated[int, Option(metavar="N", min=4, help="The most that a rank saves to measure speed.")] = 256,
+    as_json: Json = False,
+) -> int:
+    """Check that zckpt works here; alone, or under torchrun or srun."""
+    from zckpt.cli.doctor import run_doctor
+
+    return run_doctor(path, seconds=timeout, megabytes=megabytes, as_json=as_json)

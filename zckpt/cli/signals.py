@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 # A second signal ends the process at once, but only after this long: `timeout` and job schedulers send one twice.
 _GRACE_SECONDS = 3.0
+# Windows has no SIGHUP.
+_STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class _Arrival(NamedTuple):
@@ -30,10 +32,15 @@ def _on_signal(number: int, _frame: object) -> None:
 
 def listen() -> None:
     """Install the handler, except for a signal that the parent process has us ignore, as nohup does."""
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        number = getattr(signal, name, None)  # Windows has no SIGHUP
-        if number is not None and signal.getsignal(number) is not signal.SIG_IGN:
+    for number in _STOPPING:
+        if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _on_signal)
+
+
+def ignore() -> None:
+    """Let no signal stop this process any more. For work that ends by itself, and soon."""
+    for number in _STOPPING:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def received() -> int | None:

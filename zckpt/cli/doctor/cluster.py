@@ -1,0 +1,156 @@
+"""The checks of the processes: that all are there, reach one another, and may open enough files."""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import socket
+import sys
+import time
+
+from zckpt.cli.doctor.exam import MARGIN_SECONDS, Exam, ProblemError, StuckError, within
+from zckpt.cli.doctor.report import Finding
+from zckpt.cli.text import count
+from zckpt.engine.ranks.failures import rank_names, require_same
+from zckpt.engine.ranks.team import Team
+from zckpt.errors import CheckpointError, UsageError
+from zckpt.runtime import current_runtime
+from zckpt.version import __version__
+
+# From a cold network file system, torch is slow to import.
+_IMPORT_SECONDS = 60.0
+# Many full packets, which a link with the wrong MTU drops though it passes small ones.
+_MESSAGE_BYTES = 1 << 20
+# What a save may have open: up to a quarter of the limit in files that wait for their sync, and these besides.
+_MOST_UNSYNCED = 2048
+_OTHER_DESCRIPTORS = 160
+
+_SET_RENDEZVOUS = (
+    "Export MASTER_ADDR, the name of rank 0's machine, and MASTER_PORT, a free port, before srun or mpirun; or "
+    "start the doctor with torchrun."
+)
+_REACH_RENDEZVOUS = (
+    "Check that rank 0 was started, that MASTER_ADDR names its machine on every machine, and that MASTER_PORT is "
+    "free there and open in the firewall."
+)
+
+
+def ranks(exam: Exam) -> Finding:
+    """Import torch, if it is there, and meet the other ranks."""
+    exam.expect(max(_IMPORT_SECONDS, exam.request.seconds))
+    software = f"zckpt {__version__}, without torch"
+    if importlib.util.find_spec("torch"):
+        software = f"zckpt {__version__} and torch {importlib.import_module('torch').__version__}"
+    if exam.size > 1:
+        _meet(exam)
+        found = f"All {exam.size:,} ranks came, with {software}."
+    else:
+        exam.machines, exam.status.report.machines = [socket.gethostname()], 1
+        found = f"1 rank, with {software}. Run under torchrun or srun to check the network and shared storage."
+    tasks = exam.request.launch.tasks
+    if tasks > exam.size:
+        return Finding("warning", f"{found} But Slurm's job has {tasks:,} tasks.", _SET_RENDEZVOUS)
+    return Finding("ok", found)
+
+
+def _meet(exam: Exam) -> None:
+    launch, seconds = exam.request.launch, exam.request.seconds
+    started = f"{launch.size:,} processes were started"
+    address, port = launch.address, launch.port
+    if address is None or port is None:
+        raise ProblemError(f"{started}, but they cannot meet without MASTER_ADDR and MASTER_PORT.", _SET_RENDEZVOUS)
+    if sys.modules.get("torch") is None:
+        raise ProblemError(f"{started}, but ranks find one another only through torch.", "Install torch.")
+    from zckpt.torch.checkup.rendezvous import Rendezvous
+
+    exam.expect(seconds)
+    try:
+        rendezvous = within(seconds, lambda: Rendezvous(address, port, launch.rank, launch.size, seconds))
+    except (RuntimeError, StuckError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ProblemError(f"Cannot meet the other ranks at {address}:{port}. {cause}", _REACH_RENDEZVOUS) from error
+    exam.expect(seconds + MARGIN_SECONDS)
+    try:
+        missing = rendezvous.call_roll(seconds)
+    except CheckpointError:
+        exam.status.is_reporter = False  # the others do not count this process, and choose among themselves
+        raise
+    exam.rendezvous = rendezvous
+    exam.status.is_reporter = launch.rank == min(set(range(launch.size)) - set(missing))
+    if missing:
+        raise ProblemError(
+            f"Of {launch.size:,} ranks, {rank_names(missing)} did not come to {address}:{port} within {seconds:g} s.",
+            "Check that every rank is started, with the same MASTER_ADDR and MASTER_PORT, that it can reach that port, "
+            f"and that `ulimit -n` on that machine is well above {launch.size:,}. For a slow start, raise --timeout.",
+        )
+    rendezvous.start_job()
+
+
+def network(exam: Exam) -> Finding:
+    """Connect as a save does, compare what the ranks were given, and pass data between them."""
+    seconds = exam.request.seconds + MARGIN_SECONDS
+    exam.expect(seconds + MARGIN_SECONDS)
+    # On a channel of its own, the team can still vote when a save is stuck.
+    exam.team = Team(current_runtime().communicator(None, seconds, "doctor"))
+    own = (socket.gethostname(), __version__, exam.path.url.encode(errors="surrogateescape"))
+
+    def compare(ballots: list[tuple[str, str, bytes]]) -> list[str]:
+        machines, versions, paths = zip(*ballots, strict=True)
+        require_same("the version of zckpt", versions)
+        require_same("PATH", [os.fsdecode(path) for path in paths])
+        return list(machines)
+
+    try:
+        exam.machines = exam.team.vote(
+            "network", lambda: own, compare, ballot=tuple[str, str, bytes], decision=list[str]
+        )
+    except UsageError as error:
+        raise ProblemError(str(error), "Run one installation of zckpt, with one absolute PATH, everywhere.") from error
+    machines = exam.status.report.machines = len(set(exam.machines))
+    exam.each(lambda: _pass_data(exam))
+    started = time.perf_counter()
+    exam.team.each("network", lambda: None)
+    milliseconds = 1000 * (time.perf_counter() - started)
+    return Finding(
+        "ok", f"The ranks, on {count(machines, 'machine')}, exchange data, and agree in {milliseconds:.0f} ms."
+    )
+
+
+def _pass_data(exam: Exam) -> None:
+    """To the rank that is half of the world away, and so on another machine if there is one."""
+    communicator = current_runtime().communicator(None, exam.timeout)
+    receiver = (exam.rank + exam.size // 2) % exam.size
+    sender = (exam.rank - exam.size // 2) % exam.size
+    received = bytearray(_MESSAGE_BYTES)
+    transfers = [
+        communicator.receive(memoryview(received), sender),
+        communicator.send(memoryview(_message_of(exam.rank)), receiver),
+    ]
+    for transfer in transfers:
+        transfer.wait()
+    if received != _message_of(sender):
+        raise CheckpointError(f"The data from rank {sender} changed on its way.")
+
+
+def _message_of(rank: int) -> bytearray:
+    return bytearray(hashlib.shake_128(b"%d" % rank).digest(_MESSAGE_BYTES))
+
+
+def descriptors(exam: Exam) -> Finding:
+    """Open as many files as a save may."""
+    least = exam.gather(_open_many, min, int)
+    return Finding("ok", f"A rank may have {least:,} files open.")
+
+
+def _open_many() -> int:
+    limit = os.sysconf("SC_OPEN_MAX")
+    needed = min(limit // 4, _MOST_UNSYNCED) + _OTHER_DESCRIPTORS
+    with contextlib.ExitStack() as opened:
+        try:
+            for _ in range(needed):
+                opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            raise CheckpointError(
+                f"A save may open {needed:,} more files, which the limit of {limit:,} does not allow: {error.strerror}."
+            ) from error
+    return limit
