@@ -89,7 +89,8 @@ class Source(StoredCheckpoint, SavedState):
         return _reopen, (self.storage, self.raw[:HEAD_BYTES])
 
     def plan(self, wanted: Wanted) -> Reading:
-        return _ChunkReading(self, plan_reads(self, wanted))
+        wanted = list(wanted)
+        return ChunkReading(self, wanted, plan_reads(self, wanted))
 
     def ranks_with_values(self) -> Collection[int]:
         return self._part_infos.keys()
@@ -105,24 +106,24 @@ class Source(StoredCheckpoint, SavedState):
         return super().values_of_ranks(world_size, needed_for)
 
 
-class _ChunkReading(Reading):
+class ChunkReading(Reading):
     """A full check is a pass of its own over the blocks' SHA-256. The copy checks the much cheaper XXH3."""
 
-    def __init__(self, source: Source, reads: list[Read]) -> None:
-        self._source, self._reads = source, reads
+    def __init__(self, source: Source, wanted: Wanted, reads: list[Read]) -> None:
+        self.source, self.wanted, self.reads = source, wanted, reads
         self.nbytes = sum(read.stop - read.start for read in reads)
 
     def check(self, verify: Verify) -> None:
         if verify == "full":
-            fetch(self._source, self._reads, "sha256", copy=False)
-        elif not self._source.storage.remote:
-            require_files(self._source, self._reads)
+            fetch(self.source, self.reads, "sha256", copy=False)
+        elif not self.source.storage.remote:
+            require_files(self.source, self.reads)
 
     def copy(self) -> None:
-        fetch(self._source, self._reads, "xxh3", copy=True)
+        fetch(self.source, self.reads, "xxh3", copy=True)
 
     def fill(self, verify: Verify = "full") -> None:
-        fetch(self._source, self._reads, "sha256" if verify == "full" else "xxh3", copy=True)
+        fetch(self.source, self.reads, "sha256" if verify == "full" else "xxh3", copy=True)
 
 
 def _reopen(storage: Storage, head: bytes) -> Source:

@@ -18,6 +18,7 @@ from zckpt.engine.load.report import Outlook, gather_outlook, make_report, resol
 from zckpt.engine.load.selection import Globs, Selection
 from zckpt.engine.load.sources import ForeignSources, open_on_each_rank
 from zckpt.engine.load.trials import StateBackup
+from zckpt.engine.load.verifying import Verification
 from zckpt.engine.ranks.failures import as_checkpoint_error, require_same, sendable
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.reader.lazy_values import metadata_of
@@ -61,6 +62,7 @@ class _Intent(Struct, frozen=True):
     verify: str
     strict: bool
     dry_run: bool
+    share_reads: bool | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class _Agreed:
     selection: Selection
     #: Empty for a source in another format.
     manifest: bytes
+    share_reads: bool
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Load:
         with contextlib.ExitStack() as cleanup:
             agreed = self._agree()
             matched = self._match(agreed, self._open(agreed, cleanup), cleanup)
-            verified = self._team.each("verify", lambda: self._verify(matched))
+            verified = self._verify(matched, share_reads=agreed.share_reads)
             findings = self._rehearse(matched)
             if not dry_run:
                 findings = self._change_state(verified, findings)
@@ -120,23 +123,31 @@ class Load:
         selection = self._team.prepare(phase, self._parse_request)
         storage, name = self._team.prepare(phase, self._locate)
         options = bool(request.reshard), request.verify, bool(request.strict), bool(request.dry_run)
-        intent = _Intent(sendable(name), *options)
+        intent = _Intent(sendable(name), *options, request.share_reads)
 
-        def read(intents: list[_Intent]) -> bytes:
+        def read(intents: list[_Intent]) -> tuple[bytes, bool]:
             require_same("the path", [one.url for one in intents])
             options = [[one.reshard, one.verify, one.strict, one.dry_run] for one in intents]
             require_same("reshard, verify, strict or dry_run", options)
+            require_same("share_reads", [one.share_reads for one in intents])
             found = find_manifest(storage) if request.foreign else read_manifest(storage)
-            return found[1] if found else b""
+            share_reads = storage.remote if request.share_reads is None else request.share_reads
+            return found[1] if found else b"", share_reads
 
-        manifest = self._team.vote(phase, lambda: intent, read, ballot=_Intent, decision=bytes)
-        return _Agreed(storage, selection, manifest)
+        manifest, share_reads = self._team.vote(
+            phase, lambda: intent, read, ballot=_Intent, decision=tuple[bytes, bool]
+        )
+        return _Agreed(storage, selection, manifest, share_reads)
 
     def _parse_request(self) -> Selection:
         request = self._request
         check_state(request.state)
         if request.verify not in ("full", "fast"):
             raise UsageError(f"verify is {request.verify!r}. Use 'full' or 'fast'; every load is verified.")
+        if not isinstance(request.share_reads, bool | None):
+            raise UsageError(
+                f"share_reads is {request.share_reads!r:.80}. Use True, False, or None to share on object stores only."
+            )
         return Selection(
             request.include, request.exclude, request.rename, request.cast, request.pad, strict=bool(request.strict)
         )
@@ -198,27 +209,15 @@ class Load:
                 f"size {size}. Pass reshard=True to load it anyway{offline}."
             )
 
-    def _verify(self, matched: _Matched) -> _Verified:
-        """All that can fail without running an object's own load: the match, and the digests."""
-        match, source, findings = matched.match, matched.match.source, matched.outlook.findings
-        require_match(findings, matched.url, strict=matched.selection.strict)
-        idle = set(matched.selection.include.texts) - set(findings.used_patterns)
-        if idle and matched.selection.strict:
-            raise StateMismatchError(f"include={sorted(idle)} matches nothing in the state. Check the spelling.")
-        saved = source.manifest.tensors
-        self._adapter.require_filled(
-            target.tensor for target in match.targets.in_place if target.tensor.shape == saved[target.saved_name].shape
-        )
-        in_place = source.plan([(target.saved_name, target.pieces) for target in match.targets.in_place])
-        fresh = source.plan(match.fresh.wanted)
-        if not self._request.dry_run:
-            verify = cast(Verify, self._request.verify)
-            match.targets.shared_memory.require_agreement()
-            fresh.fill(verify)  # nobody sees the new tensors yet
-            in_place.check(verify)
-            with self._adapter.rng_preserved():
-                match.fresh.build()
-        return _Verified(matched, in_place, in_place.nbytes + fresh.nbytes)
+    def _verify(self, matched: _Matched, *, share_reads: bool) -> _Verified:
+        """Check the match and the digests. Ranks that need the same blocks divide the work."""
+        findings, selection = matched.outlook.findings, matched.selection
+        verification = Verification(self._team, self._adapter, matched.match, findings, selection, matched.url)
+        if self._request.dry_run:
+            readings = verification.run_dry()
+        else:
+            readings = verification.run(cast(Verify, self._request.verify), share_reads=share_reads)
+        return _Verified(matched, readings.in_place, readings.nbytes)
 
     def _rehearse(self, matched: _Matched) -> Findings:
         """Where a refusal is to be expected and could not be undone, bring it about now."""
