@@ -2,7 +2,7 @@
 
 The bytes are always copied, even where a piece holds them in order already. Another thread may change the tensor at
 any moment, and the digests and the stored bytes must come from one and the same copy. The copy stays in the
-processor's cache for the hashes and for the write.
+processor's cache for the hashes and for the write. From a device, the next step is copied meanwhile.
 """
 
 from collections import defaultdict
@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zckpt.engine.state.buffers import Piece, array_in, run_in
+from zckpt.engine.state.buffers import WINDOW, Piece, array_in, run_in
+from zckpt.engine.state.transfers import Copies, read_ahead
 from zckpt.format.digests import BlockDigests
 from zckpt.format.dtypes import Array
 from zckpt.format.manifest import TensorInfo
@@ -58,30 +59,55 @@ class _Share(NamedTuple):
 
 
 def gather(chunk: Chunk, step: int, memory: memoryview, digests: BlockDigests | None = None) -> Iterator[memoryview]:
-    """A chunk's bytes, padding included, `step` at a time. Each step is a copy in `memory`, valid until the next.
+    """A chunk's bytes, padding included, `step` at a time. Each step is a copy that is valid until the next.
 
-    The copies are also added to `digests`, which takes less time than hashing them afterwards.
+    The copies lie in `memory`, unless they come from a device. They are also added to `digests`, which takes less time
+    than hashing them afterwards.
     """
-    info = chunk.info
     shares = _shares(chunk)
-    is_padded = sum(volume(share.common) for share in shares) * info.itemsize < info.chunk_bytes
-    run = _as_run(shares, info)
-    by_step = _shares_by_step(shares, info, step)
-    window = np.frombuffer(memory, np.uint8)
-    for start in range(0, info.chunk_bytes, step):
-        length = min(step, info.chunk_bytes - start)
+    steps = _Steps(chunk.info, shares, step)
+    is_on_device = any(share.piece.buffer.queue is not None for share in shares)
+    if is_on_device and len(steps.starts) > 1 and step <= WINDOW:
+        for data in read_ahead(steps.starts, steps.start_copy):
+            if digests is not None:
+                digests.add(data)
+            yield data
+        return
+    run = _as_run(shares, chunk.info)
+    for start in steps.starts:
+        length = steps.length(start)
         data = memory[:length]
         if run is None or start + length > len(run):
-            if is_padded:
-                window[:length].fill(0)
-            _copy_elements(by_step[start // step], info, start, data)
+            with Copies() as copies:
+                steps.start_copy(start, memory, copies)
             if digests is not None:
                 digests.add(data)
         elif digests is not None:
             digests.add(data, copy_from=run[start : start + length].data)
         else:
-            np.copyto(window[:length], run[start : start + length])
+            np.copyto(np.frombuffer(data, np.uint8), run[start : start + length])
         yield data
+
+
+class _Steps:
+    """A chunk's bytes, cut into steps that are known by where they start."""
+
+    def __init__(self, info: TensorInfo, shares: list[_Share], step: int) -> None:
+        self._info, self._step = info, step
+        self._shares = _shares_by_step(shares, info, step)
+        self._is_padded = sum(volume(share.common) for share in shares) * info.itemsize < info.chunk_bytes
+        self.starts = range(0, info.chunk_bytes, step)
+
+    def length(self, start: int) -> int:
+        return min(self._step, self._info.chunk_bytes - start)
+
+    def start_copy(self, start: int, memory: memoryview, copies: Copies) -> memoryview:
+        """Start to copy a step into `memory`. Returns the part of that which it will fill."""
+        data = memory[: self.length(start)]
+        if self._is_padded:
+            np.frombuffer(data, np.uint8).fill(0)
+        _copy_elements(self._shares[start // self._step], self._info, start, data, copies)
+        return data
 
 
 def _shares(chunk: Chunk) -> list[_Share]:
@@ -120,8 +146,8 @@ def _shares_by_step(shares: list[_Share], info: TensorInfo, step: int) -> list[l
     return by_step
 
 
-def _copy_elements(shares: list[_Share], info: TensorInfo, start: int, out: memoryview) -> None:
-    """Fill `out`, which begins `start` bytes into the chunk."""
+def _copy_elements(shares: list[_Share], info: TensorInfo, start: int, out: memoryview, copies: Copies) -> None:
+    """Start to fill `out`, which begins `start` bytes into the chunk."""
     span = start // info.itemsize, (start + len(out)) // info.itemsize
     for slab in span_boxes(span, info.chunks):
         values = array_in(out, slab, info.dtype)
@@ -129,4 +155,4 @@ def _copy_elements(shares: list[_Share], info: TensorInfo, start: int, out: memo
         for share in shares:
             common = intersect(share.common, slab)
             if common is not None:
-                share.piece.buffer.read(within(common, share.piece_box), values[slices(within(common, slab))])
+                copies.read(share.piece.buffer, within(common, share.piece_box), values[slices(within(common, slab))])

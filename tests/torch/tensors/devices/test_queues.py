@@ -141,6 +141,14 @@ def spy_on_writes(monkeypatch, on_piece):
     monkeypatch.setattr(LocalSink, "write", spying)
 
 
+def test_a_save_has_the_next_window_on_its_way_while_it_writes_one(tmp_path, gpu, monkeypatch):
+    was_idle = []
+    spy_on_writes(monkeypatch, lambda: was_idle.append(gpu.is_idle))
+    zckpt.save(tmp_path / "c", {"w": gpu.put(counted())})
+    assert was_idle == [False, False, False, True]
+    assert gpu.crossed == {True: counted().nbytes, False: 0}
+
+
 def test_a_save_that_fails_leaves_no_copy_to_land_in_the_next_one(tmp_path, gpu, monkeypatch):
     def fail():
         raise OSError("the disk is gone")
