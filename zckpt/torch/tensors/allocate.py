@@ -37,11 +37,15 @@ def empty_dtensor(shape: Index, order: Index, dtype: torch.dtype, like: Any, pla
 
     mesh = like.device_mesh
     coordinate = mesh.get_coordinate()
+    # `from_local` would move an offloaded tensor to the mesh's device. It leaves a meta tensor where it is.
+    is_offloaded = like.device.type != mesh.device_type
+    device = "meta" if is_offloaded else like.device
     if coordinate is None:
-        local = torch.empty(0, dtype=dtype, device=like.device)
+        local = torch.empty(0, dtype=dtype, device=device)
     else:
-        local = empty(local_shape(local_boxes(shape, mesh.shape, coordinate, placements)), order, dtype, like.device)
-    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides_of(shape, order))
+        local = empty(local_shape(local_boxes(shape, mesh.shape, coordinate, placements)), order, dtype, device)
+    made = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides_of(shape, order))
+    return torch.empty_like(made, device=like.device) if is_offloaded else made
 
 
 def saved_placements(info: TensorInfo, like: Any) -> list[Any]:
