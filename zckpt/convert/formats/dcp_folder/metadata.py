@@ -163,6 +163,7 @@ def encode(listing: Listing) -> bytes:
         properties = metadata.TensorProperties(getattr(torch, item.dtype))
         described[name] = metadata.TensorStorageMetadata(properties, torch.Size(item.shape), chunks)
     storage = {index: filesystem._StorageInfo(one.file, one.offset, one.length) for index, one in places.items()}
-    result = metadata.Metadata(described, listing.keys, storage, metadata.StorageMeta(), "1.0.0")
+    result = metadata.Metadata(described, listing.keys, storage, metadata.StorageMeta())
+    result.version = "1.0.0"  # not an argument in torch 2.8
     vars(result)[envelope.KEY] = listing.envelope
     return pickle.dumps(result, protocol=4)
