@@ -10,7 +10,10 @@ def frozen(value):
     if isinstance(value, DTensor):
         return "DTensor", str(value.placements), frozen(value.to_local())
     if isinstance(value, torch.Tensor):
-        dense = value.detach().resolve_conj().resolve_neg().cpu().clone(memory_format=torch.contiguous_format)
+        plain = value.detach().resolve_conj().resolve_neg()
+        if plain.dtype == torch.float4_e2m1fn_x2:
+            plain = plain.view(torch.uint8)  # torch 2.8 cannot copy this type
+        dense = plain.cpu().clone(memory_format=torch.contiguous_format)
         return str(value.dtype), tuple(value.shape), dense.flatten().view(torch.uint8).numpy().tobytes()
     if isinstance(value, np.ndarray):
         return str(value.dtype), value.shape, value.tobytes()

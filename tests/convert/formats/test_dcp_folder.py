@@ -32,14 +32,21 @@ def edit_metadata(folder, change):
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
+def sharded(model):
+    fully_shard(model)
+    # Asked for a mean, the gloo of torch 2.8 gives a sum, and the moments would grow with the number of ranks.
+    model.set_force_sum_reduction_for_comms(True)
+    return model
+
+
 def test_what_dcp_wrote_on_four_ranks_resumes_on_three(tmp_path):
     def first(rank):
-        train(job := new_job(0, fully_shard), range(2))
+        train(job := new_job(0, sharded), range(2))
         dcp.save(dcp_state(job), checkpoint_id=tmp_path / "dcp")
         return train(job, range(2, 6))
 
     def second(rank):
-        zckpt.load(tmp_path / "ckpt", job := new_job(1, fully_shard), reshard=True)
+        zckpt.load(tmp_path / "ckpt", job := new_job(1, sharded), reshard=True)
         return train(job, range(2, 6))
 
     expected = on_ranks(4, first)[0]
@@ -55,7 +62,7 @@ def test_dcp_resumes_from_an_export_on_two_ranks(tmp_path, monkeypatch):
     zckpt.convert(tmp_path / "ckpt", tmp_path / "out.dcp")
 
     def resume(rank):
-        dcp.load(state := dcp_state(own := new_job(1, fully_shard)), checkpoint_id=tmp_path / "out.dcp")
+        dcp.load(state := dcp_state(own := new_job(1, sharded)), checkpoint_id=tmp_path / "out.dcp")
         set_state_dict(own["model"], own["optim"], model_state_dict=state["model"], optim_state_dict=state["optim"])
         own["sched"].load_state_dict(state["sched"])
         return train(own, range(2, 6))

@@ -125,11 +125,14 @@ def test_a_class_that_the_program_allows_gets_real_tensors(tmp_path, as_zip):
         load(path)
 
 
+SETS_AN_ITEM_OF_A_TENSOR = b"ctorch\nTensor\nK\x01\x85RK\x00K\x01s."
+
+
 @pytest.mark.parametrize(
     "program",
     [
         b"ccollections\nCounter\n(N}X\x01\0\0\0xK\x01stb.",  # sets an attribute of a class
-        b"ctorch\nTensor\nK\x01\x85RK\x00K\x01s.",  # sets an item of a tensor
+        SETS_AN_ITEM_OF_A_TENSOR,
         b"cbuiltins\nbytearray\n)RK\x01a.",  # appends to what is no list
         b"ccollections\nOrderedDict\n)R}X\x06\0\0\0extendctorch\nSize\nsb(K\x01e.",  # and so calls an attribute
         b"ctorch\nSize\n)R)R.",  # calls a result
@@ -141,8 +144,9 @@ def test_a_class_that_the_program_allows_gets_real_tensors(tmp_path, as_zip):
 def test_what_torchs_restricted_reader_refuses_is_refused(tmp_path, program):
     torch.save({}, path := tmp_path / "in.pt")
     rewritten(path, {"data.pkl": lambda _: b"\x80\x02" + program})
-    with pytest.raises(pickle.UnpicklingError):
-        torch.load(path, weights_only=True)
+    if program != SETS_AN_ITEM_OF_A_TENSOR or torch.__version__ >= "2.10":  # zckpt refuses it on older ones too
+        with pytest.raises(pickle.UnpicklingError):
+            torch.load(path, weights_only=True)
     with pytest.raises(zckpt.CheckpointError, match="restricted reading refuses"):
         load(path)
 

@@ -58,7 +58,7 @@ OPTIMIZERS = {
     "AdamW": optim.AdamW,
     "ASGD": partial(optim.ASGD, t0=1),
     "LBFGS": partial(optim.LBFGS, max_iter=2, history_size=3),
-    "Muon": partial(optim.Muon, ns_steps=1),
+    **({"Muon": partial(optim.Muon, ns_steps=1)} if hasattr(optim, "Muon") else {}),  # since torch 2.9
     "NAdam": optim.NAdam,
     "Preconditioned": Preconditioned,
     "RAdam": optim.RAdam,

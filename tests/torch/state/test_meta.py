@@ -224,6 +224,8 @@ def test_sharded_models_train_as_if_they_had_been_built_with_memory(saved):
             live = net.state_dict()
             expected_optim = torch.optim.AdamW(expected.parameters(), lr=0.1, foreach=False)
             assert train(net, optim, 3) == train(expected, expected_optim, 3)
+            if shard is fsdp2 and torch.__version__ < "2.10":
+                live = net.state_dict()  # its first step moves every uneven shard, wherever that lies
             assert frozen(live) == frozen(expected.state_dict())
         wrapped = nn.parallel.DistributedDataParallel(Net())
         wrapped.module.gain = on_meta(Net).gain

@@ -225,10 +225,12 @@ def test_a_parameter_that_is_a_view_of_another_loads_only_values_that_agree(tmp_
 
 
 def test_buffers_that_nothing_keeps_equal_return_to_their_ranks(tmp_path):
+    syncs_buffers = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
+
     def run(rank):
         wrappers = {
             "fsdp2": sharded,
-            "silent": lambda net: DistributedDataParallel(net, forward_sync_buffers=False),
+            "silent": lambda net: DistributedDataParallel(net, **{syncs_buffers: False}),
             "ddp": DistributedDataParallel,
         }
         for name, wrap in wrappers.items():

@@ -27,19 +27,9 @@ def matrices(make):
     return lambda params: make([param for param in params if param.ndim == 2])
 
 
-ALGORITHMS = [
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adamax",
-    "ASGD",
-    "NAdam",
-    "AdamW",
-    "RMSprop",
-    "Rprop",
-    "momentum",
-    "Muon",
-]
+ALGORITHMS = ["Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "AdamW", "RMSprop", "Rprop", "momentum"]
+if "Muon" in OPTIMIZERS:
+    ALGORITHMS.append("Muon")
 
 
 @pytest.mark.parametrize("saved_name", ALGORITHMS)

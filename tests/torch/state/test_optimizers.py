@@ -66,9 +66,10 @@ OPTIMIZERS = {
     "fused": lambda params: optim.Adam(params, fused=True, amsgrad=True),
     "tensor rate": lambda params: optim.Adam(params, lr=torch.tensor(0.01)),
     "LBFGS": lambda params: optim.LBFGS(params, lr=0.01, max_iter=2),
-    "Muon": lambda params: optim.Muon([param for param in params if param.ndim == 2]),
     "override": Overriding,
 }
+if hasattr(optim, "Muon"):  # since torch 2.9
+    OPTIMIZERS["Muon"] = lambda params: optim.Muon([param for param in params if param.ndim == 2])
 
 
 @pytest.mark.parametrize(("saved_steps", "own_steps"), [(2, 0), (2, 3), (0, 1)])
