@@ -30,6 +30,18 @@ import pytest
 HOST = "127.0.0.1"
 ACCESS_KEY, SECRET_KEY, REGION = "testkey", "testsecret", "us-east-1"
 BUCKET = "checkpoints"
+#: S3's code for each fault of the proxy that begins with a status.
+REFUSALS = {
+    "301": "PermanentRedirect",
+    "400-expired": "ExpiredToken",
+    "400-timeout": "RequestTimeout",
+    "403": "AccessDenied",
+    "409": "ConditionalRequestConflict",
+    "429": "TooManyRequests",
+    "500": "InternalError",
+    "501": "NotImplemented",
+    "503": "SlowDown",
+}
 
 
 class MinioMissingError(RuntimeError):
@@ -61,6 +73,11 @@ class Endpoint:
                 "retry_timeout": datetime.timedelta(minutes=1),
             },
         }
+
+    @property
+    def default_options(self):
+        """The same, but with the retries that users get."""
+        return {name: value for name, value in self.options.items() if name != "retry_config"}
 
     @property
     def environment(self):
@@ -183,9 +200,9 @@ class Request:
 class Proxy:
     """Forwards to a server. `rule` sees each request first, may block or do other work, and returns None or a fault:
 
-    "500", "403"    answer so without forwarding        "500-after"   forward, then answer 500
+    "503" and so on answer as REFUSALS says, without forwarding
+    "500-after"     forward, then answer 500
     "drop"          hang up without forwarding          "drop-after"  forward, then hang up
-    "409"           answer that a conditional request is in conflict with another, as S3 may
     "cut"           hang up in the middle of the answer's body
     "strip"         forward without If-Match and If-None-Match, like a store that ignores them
     """
@@ -194,6 +211,8 @@ class Proxy:
         self.upstream = upstream
         self.rule: Callable[[Request], str | None] = lambda request: None
         self.requests: list[Request] = []
+        #: Set when the proxy stops, for a rule that holds requests until then.
+        self.closed = threading.Event()
         self._server = _Server((HOST, 0), _Handler)
         self._server.proxy = self
         self.address = Endpoint(self._server.server_port)
@@ -223,6 +242,7 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
+        self.closed.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -256,7 +276,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "strip":
             kept = {name: value for name, value in headers.items() if name not in ("if-match", "if-none-match")}
             headers = _signed(self.command, self.path, kept, body)
-        if fault not in ("500", "403", "409", "drop"):
+        if fault not in (*REFUSALS, "drop"):
             self._upstream.request(self.command, self.path, body, headers)
             answer = self._upstream.getresponse()
             status, data = answer.status, answer.read()
@@ -265,8 +285,8 @@ class _Handler(BaseHTTPRequestHandler):
             fields = {name.lower(): value for name, value in answer.getheaders() if name != "Transfer-Encoding"}
         if fault in ("drop", "drop-after"):
             raise ConnectionResetError
-        if fault in ("500", "500-after", "403", "409"):
-            code = {"403": "AccessDenied", "409": "ConditionalRequestConflict"}.get(fault, "InternalError")
+        if fault in (*REFUSALS, "500-after"):
+            code = REFUSALS.get(fault, "InternalError")
             status, fields, data = int(fault[:3]), {}, f"<Error><Code>{code}</Code></Error>".encode()
         self.send_response_only(status)
         for name, value in ({"content-length": str(len(data))} | fields).items():

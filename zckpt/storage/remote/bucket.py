@@ -3,10 +3,8 @@
 import contextlib
 import errno
 import os
-import re
 import secrets
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -19,8 +17,10 @@ from obstore.store import ObjectStore, S3Store, from_url
 from zckpt.errors import CheckpointError, UsageError
 from zckpt.format.digests import Bytes
 from zckpt.storage.base import FileChangedError, Listing, WrongSizeError
-from zckpt.storage.remote.config import describe, store_arguments
+from zckpt.storage.remote.config import store_arguments
+from zckpt.storage.remote.failures import describe, is_panic, translated
 from zckpt.storage.remote.feed import PART_BYTES, Feed, outside_uploads
+from zckpt.storage.remote.retries import Health, Retries, retry_config
 from zckpt.threads import run_all, thread_count
 
 if TYPE_CHECKING:
@@ -31,12 +31,6 @@ T = TypeVar("T")
 # A request may take this long, and one second more for each `_SLOWEST_RATE` bytes.
 _BASE_SECONDS = 30
 _SLOWEST_RATE = 128 << 10
-# obstore retries 5xx answers, but not a body that breaks off, nor a conditional put whose connection is reset; and
-# MinIO resets the one on which it has refused a put. Every request here can be repeated.
-_TRANSIENT = re.compile(
-    r"response body|ConditionalRequestConflict|Connection reset|Broken pipe|in [\d.]+.?s - HTTP error: error sending"
-)
-_PAUSES = (0.02, 0.2, 1.0, 4.0)
 _DELETE_BATCH = 256
 
 #: The process that sent the first request. obstore's threads live there, and a forked child has none of them.
@@ -59,7 +53,8 @@ class Bucket:
         #: Whether the store honours conditional puts; None until it has been probed.
         self.is_conditional: bool | None = None
         self._scheme = url.partition(":")[0]
-        self._stores: dict[int, ObjectStore] = {}
+        self._stores: dict[tuple[int, bool], ObjectStore] = {}
+        self._health = Health()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,22 +64,23 @@ class Bucket:
         """Whether both are one bucket, reached in the same way, so that the store can copy between them."""
         return (self.url, self.options) == (other.url, other.options)
 
-    def _store(self, size: int) -> ObjectStore:
+    def _store(self, size: int, is_multipart: bool) -> ObjectStore:
         """A client whose timeout suits a request of `size` bytes. There is one for each power of two."""
-        size = max(PART_BYTES, 1 << (size - 1).bit_length())
+        kind = max(PART_BYTES, 1 << (size - 1).bit_length()), is_multipart
         with self._lock:
-            if size not in self._stores:
+            if kind not in self._stores:
                 try:
-                    self._stores[size] = self._new_store(timedelta(seconds=_BASE_SECONDS + size // _SLOWEST_RATE))
+                    self._stores[kind] = self._new_store(*kind)
                 except BaseException as error:
-                    if not (isinstance(error, Exception) or _is_panic(error)):
+                    if not (isinstance(error, Exception) or is_panic(error)):
                         raise
                     raise self._unusable(describe(error, self._scheme, self.options)) from None
-            return self._stores[size]
+            return self._stores[kind]
 
-    def _new_store(self, timeout: timedelta) -> ObjectStore:
+    def _new_store(self, size: int, is_multipart: bool) -> ObjectStore:
         arguments = store_arguments(self._scheme, self.options)
-        arguments["client_options"].setdefault("timeout", timeout)
+        arguments["client_options"].setdefault("timeout", timedelta(seconds=_BASE_SECONDS + size // _SLOWEST_RATE))
+        arguments["retry_config"] = arguments["retry_config"] or retry_config(is_patient=is_multipart)
         if self._scheme == "s3":  # from_url rejects the setting aws_endpoint_url_s3
             return S3Store(self.url.removeprefix("s3://"), **arguments)
         return from_url(self.url, **arguments)
@@ -92,43 +88,30 @@ class Bucket:
     def _unusable(self, cause: str) -> UsageError:
         return UsageError(f"Cannot use {self.url}: {cause.rstrip('.')}. Check storage_options and the environment.")
 
-    def _request(
-        self, key: str, send: Callable[[ObjectStore], T], size: int = 0, may_repeat: Callable[[], bool] = lambda: True
-    ) -> T:
-        """Call `send`, which moves about `size` bytes, and again after a failure that may pass."""
+    def _request(self, key: str, send: Callable[[ObjectStore], T], size: int = 0, feed: Feed | None = None) -> T:
+        """Call `send`, which moves about `size` bytes or uploads `feed`, and again after a failure that may pass."""
         _refuse_after_fork(self.url)
-        store = self._store(size)
-        pauses = list(_PAUSES)
+        store = self._store(size, is_multipart=feed is not None)
+        retries = Retries(self._health, is_patient=not self.options.get("retry_config"))
         while True:
             try:
-                return outside_uploads(lambda: send(store))
+                answer = outside_uploads(lambda: send(store))
+                self._health.note_answer()
+                return answer
             except (exceptions.BaseError, FileNotFoundError) as error:
-                failure: Exception = self._translated(error, key)
-                if pauses and _TRANSIENT.search(str(error)) and may_repeat():
-                    time.sleep(pauses.pop(0))
+                failure: Exception = translated(error, self.url, key, self.options)
+                if isinstance(failure, FileNotFoundError | FileExistsError):
+                    self._health.note_answer()
+                if (feed is None or feed.can_restart()) and retries.wait(error):
                     continue
             except BaseException as error:
-                if not _is_panic(error):
+                if not is_panic(error):
                     raise
                 failure = self._unusable(
                     f"the client failed ({describe(error, self._scheme, self.options)}), as it does when a key, a "
                     "token or the endpoint holds a line break or is malformed"
                 )
             raise failure  # outside the handler, so that no traceback shows the original and its secrets
-
-    def _translated(self, error: Exception, key: str) -> OSError:
-        text = str(error)
-        url = f"{self.url}/{key}"
-        if re.search("<Code>(NoSuchBucket|ContainerNotFound)<", text):
-            return OSError(errno.EIO, "The bucket does not exist", self.url)
-        if isinstance(error, FileNotFoundError):
-            return FileNotFoundError(errno.ENOENT, "No such object", url)
-        if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
-            return FileExistsError(errno.EEXIST, "The object exists or has changed", url)
-        if re.search("status code: 416|<Code>InvalidRange<", text):
-            return WrongSizeError("it ends before the bytes that were asked for")
-        code = errno.EACCES if re.search("status code: 40[13]", text) else errno.EIO
-        return OSError(code, describe(error, self._scheme, self.options), url)
 
     def head(self, key: str) -> "ObjectMeta":
         """An object's size, version and time."""
@@ -192,10 +175,7 @@ class Bucket:
         if self.is_conditional is False:
             mode = "overwrite"
         try:
-            self.put(key, data, mode)
-        except NotImplementedError:  # the client was told that this store has no conditional puts
-            self._give_up_conditions()
-            self.put(key, data)
+            self._put_conditionally(key, data, mode)
         except OSError as error:
             # The put may have been stored and its answer lost. A retry then collides with it.
             with contextlib.suppress(FileNotFoundError, WrongSizeError):
@@ -206,6 +186,19 @@ class Bucket:
             return False
         return True
 
+    def _put_conditionally(self, key: str, data: bytes, mode: "PutMode") -> None:
+        """Put without the condition if the store answers 501 to it, or the client was told that it takes none."""
+        try:
+            self.put(key, data, mode)
+            return
+        except NotImplementedError:
+            pass
+        except OSError as error:
+            if error.errno != errno.ENOSYS or mode == "overwrite":
+                raise
+        self.put(key, data)
+        self._give_up_conditions()
+
     def probe(self, key: str) -> None:
         """Learn, once, whether conditional puts are honoured, by creating a small object that exists."""
         if self.is_conditional is not None:
@@ -214,17 +207,19 @@ class Bucket:
         if found is None:
             return
         try:
-            self.put(key, found.data, "create")
+            self._put_conditionally(key, found.data, "create")
         except FileExistsError:
             self.is_conditional = True
         else:
             self._give_up_conditions()
 
     def _give_up_conditions(self) -> None:
+        if self.is_conditional is False:
+            return
         self.is_conditional = False
         warnings.warn(
-            f"The store at {self.url} ignores conditional puts. If two jobs save to one path at once, both may "
-            "succeed and the later one stands. Give each job its own path.",
+            f"The store at {self.url} ignores conditional puts, or refuses them. If two jobs save to one path at once, "
+            "both may succeed and the later one stands. Give each job its own path.",
             RuntimeWarning,
             stacklevel=1,
         )
@@ -239,10 +234,11 @@ class Bucket:
         label = {"zckptupload": secrets.token_hex(16)}
 
         def send(store: ObjectStore) -> None:
+            feed.restart()
             obstore.put(store, key, feed, attributes=label, chunk_size=PART_BYTES, max_concurrency=2)
 
         try:
-            self._request(key, send, may_repeat=lambda: not feed.is_started)
+            self._request(key, send, feed=feed)
         except Exception as error:
             if feed.failure:  # obstore would wrap what the producer raised
                 raise feed.failure from feed.failure.__cause__
@@ -303,8 +299,3 @@ def _refuse_after_fork(url: str) -> None:
             f"This process was forked after its parent used an object store, and a request to {url} would "
             "hang. Start it with the 'spawn' or 'forkserver' method."
         )
-
-
-def _is_panic(error: BaseException) -> bool:
-    """Whether this is a Rust panic. That is no Exception, so it would pass by the code that tells the other ranks."""
-    return type(error).__name__ == "PanicException"

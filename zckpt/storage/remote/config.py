@@ -1,9 +1,10 @@
-"""From `storage_options` and the environment to obstore's arguments; and error texts without the secrets in them."""
+"""From `storage_options` and the environment to obstore's arguments."""
 
-import html
+import copy
 import os
 import re
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ _CLIENT_KEY = re.compile(
 _STRUCTURED = ("client_options", "retry_config", "credential_provider")
 _ENDPOINT_KEY = re.compile(r"(endpoint(_url(_s3)?)?|base_url)$")
 _SECRET = re.compile(r"secret|token|password|(access|account|master|encryption|customer|sas)_key")
+# botocore renews credentials in their last 15 minutes, at the latest in their last 10.
+_BOTO3_TTL = timedelta(minutes=10)
 
 
 def _environment(scheme: str) -> dict[str, str]:
@@ -55,40 +58,45 @@ def store_arguments(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if endpoints:
         client.setdefault("allow_http", any(url.startswith("http://") for url in endpoints))
     client |= options.get("client_options") or {}
-    return {key: options.get(key) for key in _STRUCTURED} | {"config": config, "client_options": client}
+    provider = _with_safe_ttl(options.get("credential_provider"))
+    if scheme == "s3" and provider is None:
+        provider = _provider_without_token(config, environment)
+    return {
+        "config": config,
+        "client_options": client,
+        "retry_config": options.get("retry_config"),
+        "credential_provider": provider,
+    }
+
+
+def _with_safe_ttl(provider: Any) -> Any:
+    """obstore's provider for boto3 keeps credentials for 30 minutes, though boto3 may hand out some with 10 left."""
+    is_boto3 = any(kind.__name__ == "Boto3CredentialProvider" for kind in type(provider).__mro__)
+    if is_boto3 and getattr(provider, "ttl", _BOTO3_TTL) > _BOTO3_TTL:
+        provider = copy.copy(provider)
+        provider.ttl = _BOTO3_TTL
+    return provider
+
+
+def _provider_without_token(config: Mapping[str, Any], environment: Mapping[str, str]) -> Any:
+    """A provider of the keys in `config`, if obstore would send them with the session token of other keys."""
+    given = {key.removeprefix("aws_"): value for key, value in config.items()}
+    tokens = {"session_token", "token"}
+    keys = {name: given.get(name) for name in ("access_key_id", "secret_access_key")}
+    if not all(keys.values()) or tokens & given.keys() or not tokens & environment.keys():
+        return None
+    if keys["access_key_id"] == environment.get("access_key_id"):
+        return None
+    return lambda: {**keys, "token": None, "expires_at": None}
 
 
 def _endpoints(settings: Mapping[str, Any]) -> list[str]:
     return [str(value) for key, value in settings.items() if _ENDPOINT_KEY.search(key)]
 
 
-def _secrets(scheme: str, options: Mapping[str, Any]) -> Iterator[str]:
+def secrets_in(scheme: str, options: Mapping[str, Any]) -> Iterator[str]:
+    """The values in the options and the environment that no error may show."""
     for key, value in (*_environment(scheme).items(), *_given(options).items()):
         text = str(value).strip()
         if _SECRET.search(key) and len(text) >= 6:  # a shorter one would also match ordinary words
             yield text
-
-
-def describe(error: BaseException, scheme: str, options: Mapping[str, Any]) -> str:
-    """One line that tells an error of obstore's, without secrets.
-
-    Stores echo signed requests in their errors, and obstore quotes URLs with their signatures.
-    """
-    text = _summary(str(error))
-    for secret in sorted(_secrets(scheme, options), key=len, reverse=True):
-        text = text.replace(secret, "***")
-    # A URL loses its user, password and query.
-    text = re.sub(r"(https?://)(?:[^/\s]*@)?([^?\s]*)(?:\?\S*)?", r"\1\2", text)
-    return " ".join(text.split())[:600]
-
-
-def _summary(message: str) -> str:
-    """obstore's own words, the code and message of the store's XML answer, and the innermost cause."""
-    text, _, details = message.partition("\n\nDebug source")
-    text, *answer = re.split(r"\ufeff?<\?xml|<Error", text, maxsplit=1)
-    if answer:
-        text += " ".join(map(html.unescape, re.findall(r"<(?:Code|Message)>([^<\n]*)", answer[0])))
-    causes = re.findall(r'message: "([^"\n]*)"|(TimedOut)|(InvalidCertificate)', details)
-    if causes:
-        text += f" ({''.join(causes[-1])})"
-    return text

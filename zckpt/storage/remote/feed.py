@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -20,10 +20,11 @@ class Feed(Iterator[bytes]):
     """Copies of the pieces, none longer than a part. The pieces' own memory is reused as soon as the next is taken."""
 
     def __init__(self, pieces: Iterable[Bytes]) -> None:
+        self._pieces = pieces
         self._rest = _copies(pieces)
         self._read_ahead: deque[bytes] = deque()
-        #: Whether obstore has taken any bytes, after which the upload cannot be repeated.
-        self.is_started = False
+        #: Whether obstore has taken any bytes.
+        self._is_started = False
         #: What the producer of the pieces raised.
         self.failure: BaseException | None = None
 
@@ -39,8 +40,20 @@ class Feed(Iterator[bytes]):
         self._read_ahead.clear()
         return data
 
+    def can_restart(self) -> bool:
+        """Whether all the bytes can be had again, for an upload that the store has broken off."""
+        return self.failure is None and not (self._is_started and isinstance(self._pieces, Iterator))
+
+    def restart(self) -> None:
+        """Go back to the first byte."""
+        if self._is_started:
+            self._rest.close()
+            self._rest = _copies(self._pieces)
+            self._read_ahead.clear()
+            self._is_started = False
+
     def __next__(self) -> bytes:
-        self.is_started = True
+        self._is_started = True
         if self._read_ahead:
             return self._read_ahead.popleft()
         _thread.is_feeding = True
@@ -56,7 +69,7 @@ class Feed(Iterator[bytes]):
         return piece
 
 
-def _copies(pieces: Iterable[Bytes]) -> Iterator[bytes]:
+def _copies(pieces: Iterable[Bytes]) -> Generator[bytes, None, None]:
     for piece in pieces:
         view = memoryview(piece)
         for at in range(0, len(view), PART_BYTES):

@@ -1,0 +1,166 @@
+"""Stores that throttle, break uploads off or lack features, and credentials from several places."""
+
+import importlib
+import random
+import sys
+import types
+from datetime import timedelta
+
+import numpy as np
+import pytest
+
+import zckpt
+from tests.support import places
+from tests.support.minio import ACCESS_KEY, SECRET_KEY
+from tests.support.places import Place, state
+from zckpt.storage.base import Repeatable
+
+place = places.place
+
+pytest.importorskip("obstore")
+bucket = importlib.import_module("zckpt.storage.remote.bucket")
+retries = importlib.import_module("zckpt.storage.remote.retries")
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    """zckpt's own retries as they are by default, but with short pauses, and none by obstore."""
+    monkeypatch.setattr(bucket, "retry_config", lambda is_patient: {"max_retries": 0})
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retries, "_LONGEST_PAUSE", 0.002)
+
+
+@pytest.mark.parametrize("fault", ["503", "429"])
+def test_a_save_and_a_load_outlast_more_refusals_than_obstore_would(place, proxy, hurried, fault):
+    throttled = Place(place.url, proxy.address)
+    before = random.getstate()
+    for path in (r"/c\.", "manifest.json"):
+        proxy.inject(fault, "PUT", path, times=30)
+    throttled.save(1, storage_options=proxy.address.default_options)
+    proxy.inject(fault, "GET", r"/c\.", times=30)
+    zckpt.load(place.url, loaded := state(0), storage_options=proxy.address.default_options)
+    assert places.seed_of(loaded) == 1
+    assert sum(one.fault == fault for one in proxy.requests) == 90
+    assert random.getstate() == before
+
+
+def test_endless_throttling_is_waited_for_once_and_explained(place, proxy, hurried, monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.2)
+    proxy.rule = lambda _: "503" if proxy.seen("PUT", r"/c\.") else None
+    with pytest.raises(zckpt.CheckpointError, match=r"503.*packed=True.*retry_config"):
+        place.save(1, storage_options=proxy.address.default_options)
+    clean_up = [one for one in proxy.seen("GET", "/roots/") if one.fault]
+    assert len(clean_up) == 1
+
+
+def test_a_later_spell_of_throttling_gets_new_patience(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(retries, "time", types.SimpleNamespace(monotonic=lambda: now, sleep=lambda _: None))
+    health, refusal = retries.Health(), OSError("status code: 503")
+    request = retries.Retries(health, is_patient=True)
+    while request.wait(refusal):
+        now += 10
+    assert now == retries.PATIENCE_SECONDS
+    assert not retries.Retries(health, is_patient=True).wait(refusal)
+    now += 3600
+    assert retries.Retries(health, is_patient=True).wait(refusal)
+
+
+def test_a_given_retry_config_is_the_limit(place, proxy):
+    proxy.rule = lambda _: "503"
+    with pytest.raises(zckpt.CheckpointError, match="503"):
+        place.save(1, storage_options=proxy.options)
+    assert len(proxy.requests) == 1 + proxy.options["retry_config"]["max_retries"]
+
+
+def test_an_endpoint_that_never_answers_is_not_asked_again(place, proxy):
+    proxy.rule = lambda _: proxy.closed.wait() and "drop"
+    options = proxy.options | {"client_options": {"timeout": "300ms"}, "retry_config": {"max_retries": 0}}
+    with pytest.raises(zckpt.CheckpointError, match="TimedOut"):
+        place.save(1, storage_options=options)
+    assert len(proxy.requests) <= 1
+
+
+def test_a_request_timeout_is_retried(place, proxy):
+    for method, path in (("PUT", r"/c\."), ("PUT", "manifest.json"), ("GET", r"/c\.")):
+        proxy.inject("400-timeout", method, path)
+    place.save(1, storage_options=proxy.options)
+    assert Place(place.url, proxy.address).seed() == 1
+    assert sum(one.fault == "400-timeout" for one in proxy.requests) == 3
+
+
+def test_an_upload_begins_again_after_a_request_timeout_if_its_pieces_can(place, proxy):
+    data = np.random.default_rng(0).bytes(9 * MIB)
+    storage = Place(place.url, proxy.address).storage
+    attempt = storage.begin("0" * 32, overwrite=False)
+    sink = storage.join(attempt.ticket)
+    proxy.inject("400-timeout", "PUT", "partNumber=2")
+    sink.write("packs/again", Repeatable(lambda: iter([data[:MIB], data[MIB:]])))
+    assert (place / "packs/again").read() == data
+    proxy.inject("400-timeout", "PUT", "partNumber=2")
+    with pytest.raises(OSError, match=r"RequestTimeout.*check the network"):
+        sink.write("packs/once", iter([data]))
+    assert "packs/once" not in place.names()
+    attempt.abort()
+
+
+@pytest.mark.parametrize("refused", [{"if-match", "if-none-match"}, {"if-match"}], ids=["both", "if-match"])
+def test_a_store_that_answers_conditions_with_501_is_used_without_them(place, proxy, refused):
+    proxy.rule = lambda request: "501" if request.method == "PUT" and refused & request.headers.keys() else None
+    with pytest.warns(RuntimeWarning, match="refuses them") as warned:
+        place.save(1, storage_options=proxy.options)
+    assert (len(warned), place.seed()) == (1, 1)
+    with pytest.raises(zckpt.CheckpointExistsError):
+        place.save(2, storage_options=proxy.options)
+    with pytest.warns(RuntimeWarning, match="refuses them"):
+        place.save(3, storage_options=proxy.options, overwrite=True)
+    assert place.seed() == 3
+
+
+@pytest.mark.parametrize(("fault", "remedy"), [("301", "AWS_REGION"), ("400-expired", "credential_provider")])
+def test_a_wrong_region_and_an_expired_token_come_with_their_remedy(place, proxy, fault, remedy):
+    proxy.rule = lambda _: fault
+    for call in (lambda **options: place.save(1, **options), lambda **options: zckpt.open(place.url, **options)):
+        with pytest.raises(zckpt.CheckpointError, match=remedy):
+            call(storage_options=proxy.options)
+
+
+@pytest.mark.parametrize("prefix", ["", "aws_"])
+def test_given_keys_go_without_the_session_token_of_other_keys(place, proxy, monkeypatch, prefix):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.setenv(name, "of-another-account")
+    options = {prefix * ("key" in name) + name: value for name, value in proxy.options.items()}
+    place.save(1, storage_options=options)
+    assert place.seed() == 1
+    assert not any("x-amz-security-token" in one.headers for one in proxy.requests)
+
+
+def test_the_environments_own_keys_keep_their_session_token(place, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "their-token")
+    with pytest.raises(zckpt.CheckpointError):  # MinIO issued no such token
+        place.save(1, storage_options=proxy.options)
+    assert {one.headers["x-amz-security-token"] for one in proxy.requests} == {"their-token"}
+
+
+def test_credentials_from_boto3_are_kept_no_longer_than_they_are_sure_to_last(place, s3, monkeypatch):
+    """obstore's real provider, over a stand-in for boto3."""
+    for name in ("boto3", "boto3.session", "botocore", "botocore.credentials"):
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(Session=type("Session", (), {})))
+    keys = types.SimpleNamespace(access_key=ACCESS_KEY, secret_key=SECRET_KEY, token=None)
+    credentials = types.SimpleNamespace(get_frozen_credentials=lambda: keys)
+    lifetimes = []
+
+    class Provider(importlib.import_module("obstore.auth.boto3").Boto3CredentialProvider):
+        def __call__(self):
+            lifetimes.append(self.ttl)
+            return super().__call__()
+
+    del sys.modules["obstore.auth.boto3"]
+    provider = Provider(types.SimpleNamespace(get_credentials=lambda: credentials))
+    place.save(1, storage_options=s3.options | {"secret_access_key": "unused", "credential_provider": provider})
+    assert place.seed() == 1
+    assert set(lifetimes) == {timedelta(minutes=10)}
+    assert provider.ttl == timedelta(minutes=30)
