@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import zckpt
-from zckpt.storage.local import syscalls
+from zckpt.storage.local import caches, syscalls
 
 WRITES = ("write", "writev", "pwrite", "pwritev", "ftruncate", "posix_fallocate")
 SYNCS = ("fsync", "fdatasync")
@@ -145,3 +145,4 @@ def skip_fsync(monkeypatch):
     for name in SYNCS:
         monkeypatch.setattr(os, name, lambda fd: None, raising=False)
     monkeypatch.setattr(syscalls, "start_writeback", lambda *_: None)
+    monkeypatch.setattr(caches, "may_be_cached", lambda _: False)  # tmpfs is treated as NFS is, and ext4 is not

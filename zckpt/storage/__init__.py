@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 from zckpt.errors import UsageError
 from zckpt.format.names import MANIFEST
 from zckpt.storage.base import Storage
+from zckpt.storage.local.caches import refresh
 from zckpt.storage.local.storage import LocalStorage
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -43,6 +44,7 @@ def locate(path: Path, storage_options: StorageOptions = None) -> Storage:
 
 def _local(path: str) -> Storage:
     path = os.path.expanduser(path)
+    refresh(path)  # another machine may have changed a symbolic link on the way
     if os.path.basename(path) == MANIFEST and not os.path.isdir(path):
         path = os.path.dirname(path)
     return LocalStorage(os.path.realpath(path))

@@ -1,4 +1,4 @@
-"""File descriptors that a forked child does not keep.
+"""File descriptors that a forked child does not keep, and their use by position, on Windows too.
 
 A data loader forks its workers while a background save has hundreds of files open, and `O_CLOEXEC` does nothing for a
 child that never calls `exec`. It would keep removed checkpoints on the disk, and hold the lock of a dead attempt.
@@ -14,6 +14,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+
+#: For `os.open`. Without O_NONBLOCK a pipe in a file's place would block for ever. Without O_BINARY, Windows would
+#: translate line ends.
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+# Threads that share a descriptor share its position. A descriptor's number picks its lock.
+_POSITION_LOCKS = [threading.Lock() for _ in range(64)]
 
 
 class Descriptor:
@@ -53,6 +60,28 @@ class Descriptor:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+def read_at(fd: int, offset: int, buffer: memoryview) -> int:
+    """Read into a buffer from an offset, and return how many bytes came. Threads may share the descriptor."""
+    if hasattr(os, "preadv"):
+        return os.preadv(fd, [buffer], offset)
+    with _position_lock(fd), open(fd, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(buffer)
+
+
+def write_at(fd: int, offset: int, data: memoryview) -> int:
+    """Write at an offset, and return how many bytes went. Threads may share the descriptor."""
+    if hasattr(os, "pwrite"):
+        return os.pwrite(fd, data, offset)
+    with _position_lock(fd):
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.write(fd, data)
+
+
+def _position_lock(fd: int) -> threading.Lock:
+    return _POSITION_LOCKS[fd % len(_POSITION_LOCKS)]
 
 
 class _Locks:
@@ -101,6 +130,9 @@ def _close_inherited() -> None:
         descriptor.close_quietly()
 
 
-os.register_at_fork(
-    before=lambda: _locks.acquire_all(), after_in_parent=lambda: _locks.release_all(), after_in_child=_close_inherited
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _locks.acquire_all(),
+        after_in_parent=lambda: _locks.release_all(),
+        after_in_child=_close_inherited,
+    )

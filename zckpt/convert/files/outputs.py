@@ -18,8 +18,17 @@ from zckpt.errors import CheckpointExistsError
 from zckpt.storage.base import lost_race_error
 from zckpt.storage.descriptors import Descriptor
 from zckpt.storage.local import attempts, syscalls
+from zckpt.storage.local.caches import refresh
 from zckpt.storage.local.commit import holds_checkpoint
-from zckpt.storage.local.folders import carry_over, delete, keep_mode, make_durable, make_folders, names_in
+from zckpt.storage.local.folders import (
+    carry_over,
+    delete,
+    keep_mode,
+    make_durable,
+    make_folders,
+    names_in,
+    require_renames,
+)
 from zckpt.storage.local.storage import LocalStorage
 
 
@@ -41,6 +50,8 @@ def check_destination(path: str, kind: FolderKind | None, overwrite: bool) -> bo
 
     Raises CheckpointExistsError if what is there must stay.
     """
+    syscalls.require_posix(path)
+    refresh(path)
     if not os.path.lexists(path):
         return False
     if os.path.exists(path):  # otherwise it is a link that leads nowhere
@@ -76,6 +87,7 @@ def new_file(path: str, overwrite: bool) -> Iterator[BinaryIO]:
     """A file to write, which appears at `path` when the block ends without an error."""
     parent, name = os.path.split(path)
     with _drafting(parent, name) as draft:
+        require_renames(os.path.dirname(draft), path, of_folders=False)
         with durable_file(draft) as file:
             yield file
         syscalls.flush_drive(draft)
@@ -117,6 +129,7 @@ class FolderDraft:
         with contextlib.ExitStack() as on_failure:
             #: Where the files go until the commit.
             self.path = on_failure.enter_context(_drafting(parent, name))
+            require_renames(os.path.dirname(self.path), final, of_folders=parent != final)
             os.mkdir(self.path)
             self._cleanup = on_failure.pop_all()
 

@@ -24,7 +24,8 @@ from zckpt.storage import base
 from zckpt.storage.base import Heartbeat
 from zckpt.storage.descriptors import Descriptor, no_fork
 from zckpt.storage.local import syscalls
-from zckpt.storage.local.folders import delete, exists, listing, make_durable
+from zckpt.storage.local.caches import is_gone
+from zckpt.storage.local.folders import delete, exists, listing, make_durable, rename
 from zckpt.storage.local.sink import write_fully
 
 log = logging.getLogger("zckpt")
@@ -102,6 +103,8 @@ def _take_lock(folder: str) -> Descriptor | None:
             return None  # the folder was removed and made again since the file was opened
         os.ftruncate(lock.fd, 0)
         write_fully(lock.fd, _machine())
+        # NFS sends the name at a close. Until then other machines see an empty lock, and take it for their own.
+        lock.duplicate().close()
         on_failure.pop_all()
         return lock
 
@@ -133,15 +136,19 @@ def _is_mid_swap(folder: str) -> bool:
 
 def discard(path: str) -> None:
     """Delete a folder, or a symbolic link to one, by way of the trash. If it cannot be renamed, it stays whole."""
+    _empty_trash(_to_trash_after_successor(path))
+
+
+def _to_trash_after_successor(path: str) -> str:
     # Make its successor durable first: that may come from a process that died between its rename and its fsync.
     syscalls.sync_folder(os.path.dirname(path))
-    _empty_trash(to_trash(path))
+    return to_trash(path)
 
 
 def to_trash(path: str) -> str:
     """Rename a folder so that any sweep deletes it, and return its new path."""
     trash = os.path.join(os.path.dirname(path), f".zckpt-trash-{secrets.token_hex(16)}")
-    os.rename(path, trash)
+    rename(path, trash)
     return trash
 
 
@@ -160,18 +167,21 @@ def sweep(directory: str, *, only: str | None = None, spare: str | None = None) 
                 _empty_trash(path)
             elif name is not None and only in (None, name) and folder != spare:
                 _remove_if_dead(path, os.path.join(directory, name))
-        except FileNotFoundError:
-            pass  # its owner, or another sweep, was faster
         except OSError as error:
-            log.warning("Could not clean up %s: %s", path, error)
+            if not is_gone(error):  # otherwise its owner, or another sweep, was faster
+                log.warning("Could not clean up %s: %s", path, error)
 
 
 def _remove_if_dead(folder: str, final: str) -> None:
     if os.path.islink(folder) or _is_claimed_here(folder):
         return
     with Descriptor.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as lock:
-        if _is_dead(lock):
-            retire(folder, final)
+        if not _is_dead(lock):
+            return
+        _put_back(folder, final)
+        trash = _to_trash_after_successor(folder)
+    # Only now: NFS would rename the open lock to .nfsXXXX, and keep its folder.
+    _empty_trash(trash)
 
 
 def _is_dead(lock: Descriptor) -> bool:
@@ -187,9 +197,13 @@ def _is_dead(lock: Descriptor) -> bool:
 
 def retire(folder: str, final: str) -> None:
     """Remove an attempt, once the old checkpoint is back in its place if it had been moved aside."""
-    if _is_mid_swap(folder) and not exists(final):
-        os.rename(f"{folder}/previous", final)
+    _put_back(folder, final)
     discard(folder)
+
+
+def _put_back(folder: str, final: str) -> None:
+    if _is_mid_swap(folder) and not exists(final):
+        rename(f"{folder}/previous", final)
 
 
 def _machine() -> bytes:

@@ -13,6 +13,7 @@ from zckpt.storage.base import PART_NAME, Attempt, exists_error, looks_like_a_ma
 from zckpt.storage.descriptors import no_fork
 from zckpt.storage.local import syscalls
 from zckpt.storage.local.attempts import MAX_NAME_BYTES, Claim, attempt_name, displaced, retire, sweep, to_trash
+from zckpt.storage.local.caches import is_gone, refresh
 from zckpt.storage.local.folders import (
     carry_over,
     delete,
@@ -22,6 +23,8 @@ from zckpt.storage.local.folders import (
     make_durable,
     make_folders,
     names_in,
+    rename,
+    require_renames,
 )
 from zckpt.storage.local.sink import create, write_fully
 
@@ -53,8 +56,10 @@ def _has_manifest(path: str, names: list[str]) -> bool:
     try:
         with no_fork(), open(f"{path}/{MANIFEST}", "rb") as file:
             return ZARR_JSON in names or looks_like_a_manifest(file.read(128))
-    except FileNotFoundError:
-        return False
+    except OSError as error:
+        if is_gone(error):
+            return False
+        raise
 
 
 class LocalAttempt(Attempt):
@@ -84,6 +89,7 @@ class LocalAttempt(Attempt):
         self._check_destination()
         self._claim = Claim(self._folder, final)
         try:
+            require_renames(self._folder, final)
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self._data)
         except BaseException:
@@ -92,11 +98,12 @@ class LocalAttempt(Attempt):
 
     def _check_destination(self) -> bool:
         """Whether there is a checkpoint to replace. Raises if whatever is there must stay."""
+        refresh(self._final)
         previous = displaced(self._final)
         if previous:  # moved aside by a job on another machine, which cannot be called dead yet
             if not self._overwrite:
                 raise exists_error(self._final)
-            os.rename(previous, self._final)
+            rename(previous, self._final)
         if not exists(self._final) or (os.path.isdir(self._final) and not names_in(self._final)):
             return False
         if not holds_checkpoint(self._final):
@@ -134,8 +141,8 @@ class LocalAttempt(Attempt):
 
     def _move_in(self) -> Callable[[], object]:
         """Put the new checkpoint in its empty place. Returns a function that undoes that."""
-        os.rename(self._data, self._final)
-        return lambda: os.rename(self._final, self._data)
+        rename(self._data, self._final)
+        return lambda: rename(self._final, self._data)
 
     def _swap(self) -> Callable[[], object]:
         """Put the new checkpoint in the place of the old one. Returns a function that undoes that."""
@@ -144,7 +151,7 @@ class LocalAttempt(Attempt):
         # Readers find the old checkpoint through the attempt's folder, which therefore must last.
         syscalls.sync_folder(self._parent)
         syscalls.sync_folder(self._folder)
-        os.rename(self._final, f"{self._folder}/previous")
+        rename(self._final, f"{self._folder}/previous")
         syscalls.sync_folder(self._folder)
         return self._move_in()
 
@@ -161,7 +168,6 @@ class LocalAttempt(Attempt):
                 with contextlib.suppress(OSError):  # the rename stops late writers, but may need space itself
                     folder = to_trash(folder)
                 delete(folder)
-        except FileNotFoundError:
-            pass
         except OSError as error:
-            log.warning("Could not remove %s; the next save will: %s", self._folder, error)
+            if not is_gone(error):
+                log.warning("Could not remove %s; the next save will: %s", self._folder, error)

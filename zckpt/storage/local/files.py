@@ -9,7 +9,8 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from zckpt.storage.base import File, FileChangedError, WrongSizeError
-from zckpt.storage.descriptors import Descriptor
+from zckpt.storage.descriptors import READ_FLAGS, Descriptor, read_at
+from zckpt.storage.local import caches
 
 
 class DiskFile(File):
@@ -59,7 +60,7 @@ class LocalFile(DiskFile):
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
         """The version is compared afterwards, so that it vouches for all that was read."""
-        with Descriptor(os.open, self.url, os.O_RDONLY | os.O_NONBLOCK) as file:
+        with _open(self.url) as file:
             yield file.fd
             if _version(os.fstat(file.fd)) != self._version:
                 raise FileChangedError(self.url)
@@ -82,7 +83,7 @@ def _map(fd: int, start: int, stop: int) -> memoryview | None:
 def read_fully(fd: int, offset: int, buffer: memoryview) -> None:
     """Fill a buffer from an offset. Raises WrongSizeError if the file ends first."""
     while buffer:
-        count = os.preadv(fd, [buffer], offset)
+        count = read_at(fd, offset, buffer)
         if not count:
             raise WrongSizeError(f"it ends after {offset} bytes")
         offset += count
@@ -90,21 +91,27 @@ def read_fully(fd: int, offset: int, buffer: memoryview) -> None:
 
 
 def status_of(path: str) -> os.stat_result:
-    """As `os.stat`, but anything other than a regular file counts as missing."""
+    """As `os.stat`, but never from a cache, and anything other than a regular file counts as missing."""
     try:
-        status = os.stat(path)
+        status = caches.refreshing_if_missing(os.stat, path)
     except OSError as error:
         _raise_if_unreachable(error, path)
         raise
     _file_size(status, path)
+    if caches.may_be_cached(status):
+        with contextlib.suppress(PermissionError), _open(path) as file:
+            return os.fstat(file.fd)
     return status
+
+
+def _open(path: str) -> Descriptor:
+    return Descriptor(os.open, path, READ_FLAGS)
 
 
 def open_file(path: str) -> tuple[Descriptor, int]:
     """A regular file, open for reading, and its size."""
     try:
-        # Without O_NONBLOCK, a pipe in a file's place would block for ever.
-        file = Descriptor(os.open, path, os.O_RDONLY | os.O_NONBLOCK)
+        file = caches.refreshing_if_missing(_open, path)
     except OSError as error:
         _raise_if_unreachable(error, path)
         raise

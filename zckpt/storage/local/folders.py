@@ -1,16 +1,23 @@
 """Durable changes to folders."""
 
 import contextlib
+import errno
 import logging
 import os
 import re
+import secrets
 import shutil
 import stat
 
+from zckpt.errors import UsageError
 from zckpt.storage.descriptors import Descriptor, no_fork
 from zckpt.storage.local import syscalls
+from zckpt.storage.local.caches import is_gone, refresh
 
 log = logging.getLogger("zckpt")
+
+# How file systems refuse to rename a folder. mountpoint-s3 says EPERM, ENOTSUP or ENOSYS, and gcsfuse says EMFILE.
+_NO_RENAMES = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMFILE, errno.EXDEV, errno.EINVAL)
 
 
 def names_in(folder: str) -> list[str]:
@@ -25,6 +32,12 @@ def listing(directory: str) -> list[str]:
         return names_in(directory)
     except (FileNotFoundError, NotADirectoryError):
         return []
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+    # Another machine removed the folder while it was being read, and may have put another in its place.
+    refresh(directory)
+    return names_in(directory) if os.path.isdir(directory) else []
 
 
 def exists(path: str) -> bool:
@@ -44,11 +57,50 @@ def make_durable(folder: str) -> None:
 
 def make_folders(path: str) -> None:
     """Make a folder and those above it, durably."""
+    syscalls.require_posix(path)
     if not os.path.isdir(path):
         parent = os.path.dirname(path)
         make_folders(parent)
         os.makedirs(path, exist_ok=True)
         syscalls.sync_folder(parent)
+
+
+def rename(source: str, target: str) -> None:
+    """As `os.rename`. An NFS server that restarts may get the request twice, and answer that the source is missing."""
+    before = os.lstat(source)
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if not is_gone(error):
+            raise
+        refresh(target)
+        if not (exists(target) and os.path.samestat(before, os.lstat(target))):
+            raise
+
+
+def require_renames(scratch: str, final: str, *, of_folders: bool = True) -> None:
+    """Try, inside the folder `scratch`, the rename that will commit `final`. Raises UsageError if it cannot be done."""
+    source = f"{scratch}/{secrets.token_hex(4)}"
+    target = f"{source}-renamed"
+    # The folder has a file in it, since gcsfuse does rename empty ones.
+    inside = "/file" if of_folders else ""
+    if of_folders:
+        os.mkdir(source)
+    Descriptor.open(source + inside, os.O_WRONLY | os.O_CREAT).close()
+    try:
+        rename(source, target)
+    except OSError as error:
+        if error.errno not in _NO_RENAMES:
+            raise
+        raise UsageError(
+            f"The file system at {final} cannot rename {'folders' if of_folders else 'files'} "
+            f"({errno.errorcode[error.errno]}), and that is how a checkpoint is committed. If it is a mounted bucket, "
+            "as with mountpoint-s3 or gcsfuse, use the bucket's own s3:// or gs:// URL. Otherwise, and for other "
+            "formats, write to another disk and copy the result. No checkpoint was written or removed."
+        ) from error
+    os.unlink(target + inside)
+    if of_folders:
+        os.rmdir(target)
 
 
 def delete(path: str) -> None:

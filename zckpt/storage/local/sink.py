@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import resource
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -143,8 +142,8 @@ class LocalSink(Sink):
 
 def _most_open() -> int:
     """How many files may wait for their fsync. Most of the process's descriptors are left to the program."""
-    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if allowed == resource.RLIM_INFINITY:
+    allowed = syscalls.descriptor_limit()
+    if allowed is None:
         return _MOST_OPEN
     return max(1, min(_MOST_OPEN, allowed // 4))
 

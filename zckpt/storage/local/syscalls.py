@@ -2,14 +2,23 @@
 
 import ctypes
 import errno
-import fcntl
 import os
 import sys
 from collections.abc import Callable
 
+from zckpt.errors import UsageError
 from zckpt.storage.descriptors import Descriptor
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
+try:
+    import fcntl
+    import resource
+except ImportError:
+    #: False on Windows. Only writing needs the calls here, but reading imports them.
+    IS_POSIX = False
+else:
+    IS_POSIX = True
+
+_LIBC = ctypes.CDLL(None, use_errno=True) if IS_POSIX else None
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
@@ -18,6 +27,15 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _sync_file_range = getattr(_LIBC, "sync_file_range", None)
 if _sync_file_range:
     _sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+
+
+def require_posix(path: str) -> None:
+    """Call this before anything at `path` is created, renamed or removed."""
+    if not IS_POSIX:
+        raise UsageError(
+            f"zckpt cannot change {path}: on Windows it only reads folders, since a safe commit needs POSIX locks "
+            "and folder syncs. Write from Linux, macOS or WSL."
+        )
 
 
 def start_writeback(fd: int, offset: int, length: int) -> None:
@@ -57,7 +75,7 @@ def _sync_if_supported(path: str, flags: int, sync: Callable[[int], object]) -> 
 
 def exchange(first: str, second: str) -> bool:
     """Swap two paths atomically; False where the platform or the file system cannot."""
-    if not hasattr(_LIBC, "renameat2"):
+    if _LIBC is None or not hasattr(_LIBC, "renameat2"):
         return False
     if _LIBC.renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
         return True
@@ -65,6 +83,12 @@ def exchange(first: str, second: str) -> bool:
     if code in _UNSUPPORTED:
         return False
     raise OSError(code, os.strerror(code), first, None, second)
+
+
+def descriptor_limit() -> int | None:
+    """How many files this process may have open; None for any number."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return None if allowed == resource.RLIM_INFINITY else allowed
 
 
 def try_lock(fd: int) -> bool | None:

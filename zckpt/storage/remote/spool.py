@@ -9,8 +9,10 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+import numpy as np
+
 from zckpt.errors import UsageError
-from zckpt.storage.descriptors import Descriptor
+from zckpt.storage.descriptors import Descriptor, read_at, write_at
 from zckpt.threads import local_ranks
 
 
@@ -44,13 +46,13 @@ class Spool:
         place = self._places.get(key)
         if place is not None:
             with contextlib.suppress(OSError):
-                kept = os.pread(self._file.fd, place.length, place.offset)
-                if len(kept) == place.length:
-                    return memoryview(kept)
+                kept = np.empty(place.length, np.uint8).data
+                if read_at(self._file.fd, place.offset, kept) == place.length:
+                    return kept
         data = download()
         place = self._reserve(len(data))
         with contextlib.suppress(OSError):
-            if place is not None and os.pwrite(self._file.fd, data, place.offset) == place.length:
+            if place is not None and write_at(self._file.fd, place.offset, data) == place.length:
                 self._places[key] = place
         return data
 
