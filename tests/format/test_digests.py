@@ -6,19 +6,14 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import types
 from pathlib import Path
 
 import pytest
 
 from zckpt.format import digests
 
-try:
-    from zckpt.format import _sha256
-except ImportError:
-    _sha256 = None
-
-compiled = pytest.mark.skipif(_sha256 is None, reason="the compiled SHA-256 is not built, or cannot run here")
+compiled = pytest.mark.skipif(digests.KERNELS is None, reason="the compiled SHA-256 is not built, or cannot run here")
+WIDE_FROM = digests.KERNELS and digests.KERNELS.wide_from
 DATA = memoryview(random.Random(0).randbytes(3 << 20))
 
 
@@ -33,7 +28,7 @@ def test_the_compiled_module_is_in_use_wherever_it_can_be():
         pytest.skip("needs Linux on a processor with x86's SHA instructions")
     if not (shutil.which("cc") and Path(sysconfig.get_path("include"), "Python.h").exists()):
         pytest.skip("needs a C compiler and Python's headers")
-    assert digests.sha256_blocks is not digests.sha256_singly
+    assert digests.KERNELS is not None
 
 
 @pytest.mark.parametrize("blocks", [digests.sha256_blocks, digests.sha256_singly], ids=["fastest", "hashlib"])
@@ -72,7 +67,7 @@ def test_a_block_of_more_than_2_to_the_32_bits_matches_hashlib():
 def test_no_byte_outside_the_data_is_read():
     script = """
 import ctypes, mmap
-from zckpt.format import _sha256
+from zckpt.format.digests import KERNELS
 page, memory = mmap.PAGESIZE, mmap.mmap(-1, 3 * mmap.PAGESIZE)
 address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 for guard in (address, address + 2 * page):
@@ -80,7 +75,7 @@ for guard in (address, address + 2 * page):
 inside = memoryview(memory)[page : 2 * page]
 for length in range(400):
     for block in (16, 64, 100, 192, 1000):
-        assert _sha256.blocks(inside[:length], block) == _sha256.blocks(inside[page - length :], block)
+        assert KERNELS.blocks(inside[:length], block) == KERNELS.blocks(inside[page - length :], block)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -88,26 +83,18 @@ for length in range(400):
 @compiled
 @pytest.mark.parametrize(
     ("arguments", "error"),
-    [((b"a", 0), ValueError), ((b"a", -1), ValueError), (("a", 1), TypeError), ((DATA[::2], 1), BufferError)],
+    [
+        ((b"a", 0, WIDE_FROM), ValueError),
+        ((b"a", -1, WIDE_FROM), ValueError),
+        ((b"a", 1, 0), ValueError),
+        ((b"a", 1, WIDE_FROM, bytearray(2)), ValueError),
+        (("a", 1, WIDE_FROM), TypeError),
+        ((DATA[::2], 1, WIDE_FROM), BufferError),
+    ],
 )
 def test_the_compiled_module_refuses_wrong_arguments(arguments, error):
     with pytest.raises(error):
-        _sha256.blocks(*arguments)
-
-
-def test_without_the_compiled_module_hashlib_is_used(monkeypatch):
-    monkeypatch.setitem(sys.modules, "zckpt.format._sha256", None)
-    assert digests._fastest_sha256() is digests.sha256_singly
-
-
-def test_a_compiled_module_that_gives_wrong_digests_is_not_used(monkeypatch):
-    def first_lane_twice(data, block):
-        right = [bytes.fromhex(one) for one in by_hashlib(data, block)]
-        return b"".join(right[at - at % 2] for at in range(len(right)))
-
-    monkeypatch.setitem(sys.modules, "zckpt.format._sha256", types.SimpleNamespace(blocks=first_lane_twice))
-    with pytest.warns(RuntimeWarning, match="wrong digests"):
-        assert digests._fastest_sha256() is digests.sha256_singly
+        digests.KERNELS.digests(*arguments)
 
 
 def test_a_checkpoint_is_the_same_to_a_process_without_the_compiled_module(tmp_path):

@@ -1,17 +1,20 @@
 """The two digests of a block, and the hashing of a stream into blocks."""
 
-import contextlib
 import hashlib
-import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
 import xxhash
 
+from zckpt.format.hashes.choice import Kernels, choose_kernels
+
 Bytes: TypeAlias = bytes | bytearray | memoryview
 # The digest of each block of some bytes, given the size of a block.
 BlockHash: TypeAlias = Callable[[memoryview, int], list[str]]
+
+#: None where hashlib does all the work.
+KERNELS = choose_kernels()
 
 
 def sha256(data: Bytes) -> str:
@@ -29,54 +32,28 @@ def sha256_singly(data: memoryview, block: int) -> list[str]:
     return [sha256(data[at : at + block]) for at in range(0, len(data), block)]
 
 
-def _fastest_sha256() -> BlockHash:
-    """The compiled module is twice as fast as hashlib, if it was built and the processor can run it."""
-    try:
-        from zckpt.format._sha256 import blocks
-    except ImportError:
-        return sha256_singly
-
-    def in_pairs(data: memoryview, block: int) -> list[str]:
-        return blocks(data, block).hex(" ", 32).split()
-
-    # It was compiled on the user's machine, and a save with wrong digests could be loaded nowhere else.
-    sample = memoryview(bytes(range(251)) * 2)
-    if any(in_pairs(sample, block) != sha256_singly(sample, block) for block in (120, 192, 320)):
-        warnings.warn(
-            "zckpt's compiled SHA-256 gives wrong digests, so the slower hashlib takes its place. Install zckpt "
-            "again, with another C compiler.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return sha256_singly
-    return in_pairs
+def _compiled_for(data: memoryview, block: int) -> Kernels | None:
+    """The compiled kernels, if they are faster than hashlib for this many blocks."""
+    if KERNELS is None or -(-len(data) // block) < KERNELS.fewest_blocks:
+        return None
+    return KERNELS
 
 
-def _copy_then_hash(data: memoryview, block: int, copy: memoryview) -> list[str]:
+def sha256_blocks(data: memoryview, block: int) -> list[str]:
+    """The SHA-256 of each `block` bytes, and of the rest, in the fastest way that this processor has."""
+    kernels = _compiled_for(data, block)
+    if kernels is None:
+        return sha256_singly(data, block)
+    return kernels.blocks(data, block)
+
+
+def copy_sha256_blocks(data: memoryview, block: int, copy: memoryview) -> list[str]:
+    """Copy the bytes, and give the digests of the copy's blocks, even if the original changes meanwhile."""
+    kernels = _compiled_for(data, block)
+    if kernels is not None:
+        return kernels.blocks(data, block, copy)  # its rounds leave the processor time to wait for memory
     np.copyto(np.frombuffer(copy, np.uint8), np.frombuffer(data, np.uint8))  # unlike a slice, this lets threads run
     return sha256_blocks(copy, block)
-
-
-def _fastest_copying_sha256() -> Callable[[memoryview, int, memoryview], list[str]]:
-    """The compiled module copies at no cost, since its rounds leave the processor time to wait for memory."""
-    if sha256_blocks is sha256_singly:
-        return _copy_then_hash
-    from zckpt.format._sha256 import blocks
-
-    def while_copying(data: memoryview, block: int, copy: memoryview) -> list[str]:
-        return blocks(data, block, copy).hex(" ", 32).split()
-
-    sample = memoryview(bytes(range(251)) * 2)
-    copy = memoryview(bytearray(len(sample)))
-    with contextlib.suppress(TypeError):  # an older build takes no third argument
-        if while_copying(sample, 192, copy) == sha256_singly(sample, 192) and copy == sample:
-            return while_copying
-    return _copy_then_hash
-
-
-sha256_blocks = _fastest_sha256()
-#: Copies the bytes, and gives the digests of the copy's blocks, even if the original changes meanwhile.
-copy_sha256_blocks = _fastest_copying_sha256()
 
 
 class BlockDigests:

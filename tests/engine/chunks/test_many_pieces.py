@@ -11,7 +11,7 @@ import pytest
 import zckpt
 from tests.engine.samples import save_on_threads
 from tests.support.disk import skip_fsync
-from zckpt.engine.chunks import fetch
+from zckpt.engine.chunks import reads
 from zckpt.plan import grid
 
 
@@ -116,7 +116,7 @@ def test_four_times_the_slivers_are_about_four_times_the_work(tmp_path, monkeypa
 @pytest.mark.parametrize(("split", "other"), [(rows, tiles), (tiles, ranges), (ranges, rows)])
 def test_the_pieces_of_a_chunk_of_several_steps_land_in_their_places(tmp_path, monkeypatch, split, other):
     monkeypatch.setattr(grid, "PLAIN", grid.ChunkSizes(small=4 << 20))
-    monkeypatch.setattr(fetch, "_BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(reads, "BATCH_BYTES", 1 << 20)
     values = np.arange(700 * 1000, dtype=np.int32).reshape(700, 1000)
     zckpt.save(tmp_path, {"w": split(values, 100, seed=0)})
     assert zckpt.open(tmp_path)["w"].chunks == values.shape
