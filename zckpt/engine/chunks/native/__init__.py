@@ -4,6 +4,7 @@ This only ever succeeds or steps aside. It leaves to `blocks` the reads that it 
 a call in which a file could not be read or a digest was wrong. `blocks` does them from the start, and raises the error.
 """
 
+import importlib
 import math
 import os
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from zckpt.storage.base import ReadInto
 #: The compiled module; None if it was not built, or this processor cannot run it.
 reader: Any
 try:
-    from zckpt.engine.chunks.native import _reader as reader
+    reader = importlib.import_module(f"{__name__}._reader")
 except ImportError:
     reader = None
 
