@@ -13,7 +13,6 @@ import zckpt
 from tests.support import places
 from tests.support.minio import ACCESS_KEY, SECRET_KEY
 from tests.support.places import Place, state
-from zckpt.storage.base import Repeatable
 
 place = places.place
 
@@ -91,17 +90,26 @@ def test_a_request_timeout_is_retried(place, proxy):
     assert sum(one.fault == "400-timeout" for one in proxy.requests) == 3
 
 
-def test_an_upload_begins_again_after_a_request_timeout_if_its_pieces_can(place, proxy):
-    data = np.random.default_rng(0).bytes(9 * MIB)
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_large_file_is_sent_again_after_a_request_timeout_in_one_part(place, proxy, packed):
+    saved = {"large": np.arange(9 * MIB // 4, dtype=np.uint32), "small": np.arange(5)}
+    proxy.inject("400-timeout", "PUT", "first.*partNumber=2")
+    proxy.inject("400-timeout", "PUT", "second.*partNumber=1")
+    result = zckpt.save(f"{place.url}/first", saved, packed=packed, storage_options=proxy.options)
+    assert result.bytes == 9 * MIB + 40
+    zckpt.copy(f"{place.url}/first", f"{place.url}/second", storage_options=proxy.options)
+    assert sum(one.fault == "400-timeout" for one in proxy.requests) == 2
+    assert zckpt.verify(f"{place.url}/second", **place.options).ok
+    np.testing.assert_array_equal(zckpt.open(f"{place.url}/second", **place.options)["large"][...], saved["large"])
+
+
+def test_an_upload_whose_pieces_come_only_once_fails_after_a_request_timeout(place, proxy):
     storage = Place(place.url, proxy.address).storage
     attempt = storage.begin("0" * 32, overwrite=False)
     sink = storage.join(attempt.ticket)
     proxy.inject("400-timeout", "PUT", "partNumber=2")
-    sink.write("packs/again", Repeatable(lambda: iter([data[:MIB], data[MIB:]])))
-    assert (place / "packs/again").read() == data
-    proxy.inject("400-timeout", "PUT", "partNumber=2")
     with pytest.raises(OSError, match=r"RequestTimeout.*check the network"):
-        sink.write("packs/once", iter([data]))
+        sink.write("packs/once", iter([bytes(9 * MIB)]))
     assert "packs/once" not in place.names()
     attempt.abort()
 

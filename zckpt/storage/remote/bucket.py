@@ -102,7 +102,7 @@ class Bucket:
                 failure: Exception = translated(error, self.url, key, self.options)
                 if isinstance(failure, FileNotFoundError | FileExistsError):
                     self._health.note_answer()
-                if (feed is None or feed.can_restart()) and retries.wait(error):
+                if (feed is None or feed.can_restart(error)) and retries.wait(error):
                     continue
             except BaseException as error:
                 if not is_panic(error):
@@ -231,10 +231,11 @@ class Bucket:
         if small is not None:
             self.put(key, small)
             return
-        label = {"zckptupload": secrets.token_hex(16)}
+        label: dict[str, str] = {}
 
         def send(store: ObjectStore) -> None:
             feed.restart()
+            label["zckptupload"] = secrets.token_hex(16)  # a new one for each pass, whose bytes may differ
             obstore.put(store, key, feed, attributes=label, chunk_size=PART_BYTES, max_concurrency=2)
 
         try:

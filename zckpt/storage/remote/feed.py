@@ -40,9 +40,15 @@ class Feed(Iterator[bytes]):
         self._read_ahead.clear()
         return data
 
-    def can_restart(self) -> bool:
-        """Whether all the bytes can be had again, for an upload that the store has broken off."""
-        return self.failure is None and not (self._is_started and isinstance(self._pieces, Iterator))
+    def can_restart(self, error: Exception) -> bool:
+        """Whether the upload may begin again after this error.
+
+        Once bytes have gone, that needs pieces that can be made again, and the store's word that it dropped the
+        request. After a lost answer the first pass might still land, and its bytes may differ from the second's.
+        """
+        if not self._is_started:
+            return True
+        return "<Code>RequestTimeout<" in str(error) and not isinstance(self._pieces, Iterator)
 
     def restart(self) -> None:
         """Go back to the first byte."""
