@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.plan.partitions import partitions, shapes
 from zckpt.plan.boxes import slices, span_boxes, volume
 from zckpt.plan.sharing import turns
-from zckpt.plan.sharing.demand import infer_demand
+from zckpt.plan.sharing.demand import infer_demand, may_share_chunks
 from zckpt.plan.sharing.routes import route_of
 from zckpt.plan.sharing.turns import TURN_BYTES, Grid, Need, Turn, plan_turns
 
@@ -91,6 +91,7 @@ def test_all_ranks_that_need_a_block_put_it_in_the_same_turn_of_one_of_them(case
             found += [(path, (chunk, at // grid.block), ranks) for at in range(start, stop, grid.block)]
     shared = [(path, block, ranks) for path in ("t0", "t1") for block, ranks in readers.items() if len(ranks) > 1]
     assert sorted(found) == sorted(shared)
+    assert may_share_chunks(demand_of(shape, regions), chunks) or not shared
     for rank, own in enumerate(planned):
         expected = [every[key] for key in sorted(every) if rank in itertools.chain(*every[key].circle)]
         assert [(turn.shares, turn.rank) for turn in own] == [(turn.shares, turn.rank) for turn in expected]

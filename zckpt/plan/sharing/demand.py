@@ -44,6 +44,13 @@ def infer_demand(shape: Index, ranks_by_region: Mapping[Region, list[int]]) -> D
     return Regions(tuple((region, encode_ranks(ranks)) for region, ranks in ranks_by_region.items()))
 
 
+def may_share_chunks(demand: Demand, chunks: Index) -> bool:
+    """False if it is plain that no two ranks want the same chunk, as in a load on the layout that was saved."""
+    if not isinstance(demand, MeshLayout) or demand.replicas > 1:
+        return True
+    return any(start % edge for axis, edge in zip(intervals_of(demand), chunks, strict=True) for start, _ in axis)
+
+
 class MeshSearch:
     """Finds the cells of a mesh by bisection. A group's number is that of its cell."""
 

@@ -44,6 +44,8 @@ def divide(team: Team, phase: str, readings: Sequence[Reading], verify: Verify, 
 def _with_shared_checks(team: Team, reading: ChunkReading, needs: list[Need]) -> Reading:
     """This rank reads all that it needs, and checks just the XXH3 of what is in another's charge."""
     others = [turn for turn in _turns(team, reading, needs) if turn.rank != team.rank]
+    if not others:
+        return reading
     reads = [
         read if share is None else dataclasses.replace(read, digest="xxh3") for read, share in _cut(reading, others)
     ]
