@@ -104,7 +104,7 @@ def test_a_rank_that_drops_out_in_the_middle_is_named_on_all_without_a_wait(tmp_
     zckpt.save(tmp_path / "c", {"w": values})
 
     def job(rank):
-        turns.TURN_BYTES = exchange._WINDOW_BYTES = reading._BATCH_BYTES = 256 << 10
+        turns.TURN_BYTES = exchange._WINDOW_BYTES = reading._UNPACK_BYTES = 256 << 10
         if rank == culprit:
             Parcel.unpack = fault
         state = {"w": None if is_new else np.zeros_like(values)}

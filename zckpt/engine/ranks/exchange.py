@@ -18,7 +18,7 @@ from zckpt.engine.ranks.communicator import Communicator, InFlight
 from zckpt.errors import CheckpointError
 
 # The bounds on what a rank begins ahead of its caller, and again on what it is still sending behind the caller.
-_WINDOW_BYTES = 32 << 20
+_WINDOW_BYTES = 16 << 20
 _WINDOW_HOPS = 128
 
 

@@ -39,7 +39,8 @@ def small_turns(monkeypatch):
     monkeypatch.setattr(turns, "TURN_BYTES", 64)
     monkeypatch.setattr(division, "_FILE_OVERHEAD", 32)
     monkeypatch.setattr(division, "_PACKED_OVERHEAD", 4)
-    monkeypatch.setattr(reading, "_BATCH_BYTES", 128)
+    monkeypatch.setattr(reading, "_FETCH_BYTES", 128)
+    monkeypatch.setattr(reading, "_UNPACK_BYTES", 128)
     monkeypatch.setattr(exchange, "_WINDOW_BYTES", 128)
 
 
@@ -103,6 +104,7 @@ def _scattered(values, rank):
 LAYOUTS = {
     "replicas": lambda values, rank: values.copy(),
     "columns": lambda values, rank: shard(values, columns=slice(2 * rank, 2 * rank + 2)),
+    "halves": lambda values, rank: shard(values, [slice(0, 6), slice(6, 12), slice(0, 0), slice(12, 12)][rank]),
     "replicated columns": lambda values, rank: shard(values, columns=slice(rank % 2 * 4, rank % 2 * 4 + 4)),
     "flat": lambda values, rank: zckpt.FlatShard(
         values.ravel()[27 * rank : 27 * rank + 27].copy(), shape=SHAPE, start=27 * rank

@@ -18,8 +18,9 @@ from zckpt.threads import run_all
 
 log = logging.getLogger("zckpt")
 
-# What a rank's threads fetch, or unpack, at a time. It holds both, and the exchange's two windows.
-_BATCH_BYTES = 32 << 20
+# What a rank's threads fetch at a time, and what they unpack. It holds both, and the exchange's two windows.
+_FETCH_BYTES = 32 << 20
+_UNPACK_BYTES = 16 << 20
 
 
 class SharedReading(Reading):
@@ -40,7 +41,7 @@ class SharedReading(Reading):
 
         if verify == "full":
             largest = max((parcel.nbytes for parcel in self._own), default=1)
-            run_all(check_parcel, self._own, min(self._source.threads, -(-2 * _BATCH_BYTES // largest)))
+            run_all(check_parcel, self._own, min(self._source.threads, -(-2 * _FETCH_BYTES // largest)))
         elif not self._source.storage.remote:
             require_files(self._source, [read for parcel in self._own for read in parcel.reads()])
         self._private.check(verify)
@@ -59,7 +60,7 @@ class SharedReading(Reading):
         exchange = Exchange(self._communicator, hops, lambda _: next(fetched))
         arrivals = (data for _, data in exchange)
         try:
-            for batch in _batches(self._parcels):
+            for batch in _batches(self._parcels, _UNPACK_BYTES):
                 self._unpack([(parcel, next(arrivals)) for parcel in batch], digest)
             for _ in arrivals:  # the last sends
                 pass
@@ -69,7 +70,7 @@ class SharedReading(Reading):
 
     def _fetch_own(self, digest: Digest) -> Iterator[memoryview]:
         source = self._source
-        for batch in _batches(self._own):
+        for batch in _batches(self._own, _FETCH_BYTES):
             yield from run_all(lambda parcel: parcel.fetch(source, digest), batch, source.threads)
 
     def _unpack(self, batch: list[tuple[Parcel, memoryview]], digest: Digest) -> None:
@@ -99,13 +100,13 @@ class SharedReading(Reading):
             )
 
 
-def _batches(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
+def _batches(parcels: Iterable[Parcel], size: int) -> Iterator[list[Parcel]]:
     batch = []
     nbytes = 0
     for parcel in parcels:
         batch.append(parcel)
         nbytes += parcel.inflated_bytes
-        if nbytes >= _BATCH_BYTES:
+        if nbytes >= size:
             yield batch
             batch, nbytes = [], 0
     if batch:
