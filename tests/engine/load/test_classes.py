@@ -279,9 +279,9 @@ def test_a_member_goes_by_its_name(load):
 def test_without_a_class_a_record_is_plain_data(load):
     load({"options": record("a", "b"), "points": [Point(1, 2)]}, state := {"options": None, "points": []})
     assert repr(state) == repr({"options": {"a": 0, "b": 1}, "points": [(1, 2)]})
-    with pytest.warns(RuntimeWarning, match="'box/options' holds a types.Options.* plain data"):
+    with pytest.warns(RuntimeWarning, match="'box/options' holds a .*Options.* plain data"):
         load({"box": Box(options=record("a"))}, {"box": Box(options=None)})
-    with pytest.warns(RuntimeWarning, match="'outer/inner' holds a types.Options.* plain data"):
+    with pytest.warns(RuntimeWarning, match="'outer/inner' holds a .*Options.* plain data"):
         load({"outer": holding(record("a"), object)}, {"outer": holding(None, object)})
 
 
