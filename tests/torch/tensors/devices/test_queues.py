@@ -7,6 +7,7 @@ import zckpt
 from tests.torch.exact import frozen
 from tests.torch.tensors.test_tensors import VIEWS, noise
 from zckpt.engine.state.buffers import WINDOW, array_in, scratch
+from zckpt.engine.state.transfers import WriteBehind
 from zckpt.storage.local.sink import LocalSink
 from zckpt.torch.tensors.describe import Describer
 
@@ -147,6 +148,28 @@ def test_a_save_has_the_next_window_on_its_way_while_it_writes_one(tmp_path, gpu
     zckpt.save(tmp_path / "c", {"w": gpu.put(counted())})
     assert was_idle == [False, False, False, True]
     assert gpu.crossed == {True: counted().nbytes, False: 0}
+
+
+def test_a_load_reads_the_next_window_while_one_is_on_its_way(tmp_path, gpu):
+    zckpt.save(tmp_path / "c", {"w": counted()})
+    zckpt.load(tmp_path / "c", {"w": gpu.put(counted(7))})
+    assert len(gpu.runtime.ranges) == 2  # with one window, each read would have had to wait
+    assert gpu.crossed == {True: counted().nbytes, False: 0}
+
+
+@pytest.mark.parametrize("ends_with_write", [True, False])
+def test_no_window_is_filled_or_given_back_while_a_copy_reads_it(gpu, ends_with_write):
+    targets = [gpu.put(torch.zeros(3, dtype=torch.uint8)) for _ in range(5)]
+    with WriteBehind() as behind:
+        for number, target in enumerate(targets, 1):
+            ((box, buffer),) = Describer().describe(target, "w").pieces
+            values = array_in(behind.window(), box, "uint8")
+            values.fill(number)
+            behind.write(buffer, box, values)
+            assert not gpu.is_idle
+        if not ends_with_write:  # as when a read fails
+            behind.window()
+    assert [target.tolist() for target in targets] == [[number] * 3 for number in range(1, 6)]
 
 
 def test_a_save_that_fails_leaves_no_copy_to_land_in_the_next_one(tmp_path, gpu, monkeypatch):
