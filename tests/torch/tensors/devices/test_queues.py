@@ -111,6 +111,16 @@ def test_loads_that_cast_or_come_from_another_format_wait_for_their_copies(tmp_p
     assert torch.equal(plain, counted())
 
 
+def test_a_comparison_with_a_base_sees_queued_changes_and_may_stop_early(tmp_path, gpu):
+    state = {name: gpu.put(counted()) for name in ("same", "first", "last")}
+    zckpt.save(tmp_path / "base", state)
+    gpu.launch(lambda: state["first"][0].fill_(-1))
+    gpu.launch(lambda: state["last"][-1].fill_(-1))
+    zckpt.save(tmp_path / "c", state, base=tmp_path / "base")
+    assert gpu.is_idle
+    assert frozen(saved(tmp_path / "c")) == frozen(state)
+
+
 def test_a_blocking_read_into_pinned_memory_is_complete(gpu):
     ((box, buffer),) = Describer().describe(gpu.put(torch.arange(5, dtype=torch.uint8)), "w").pieces
     with scratch() as memory:
