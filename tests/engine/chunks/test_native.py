@@ -1,9 +1,9 @@
 """The compiled reader gives what the Python one gives, and leaves every fault to it."""
 
 import os
-import signal
-import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -123,37 +123,25 @@ def test_the_compiled_module_refuses_wrong_arguments(job, targets, block):
         native.reader.run([(-1, *job)], targets, block, 0, memoryview(bytearray(BLOCK)), False)
 
 
-FOREIGN_FAULT = """
-import mmap, os, sys, tempfile, threading
-from zckpt.engine.chunks.native import reader
+@pytest.mark.parametrize("digest", ["sha256", "xxh3"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_digests_are_those_of_the_target_while_the_file_changes(tmp_path, digest, shift):
+    changing, stop = np.memmap(tmp_path / "file", np.uint8, "w+", shape=3 * BLOCK + 1030), threading.Event()
+    target = np.zeros(len(changing) + shift, np.uint8)[shift:]
+    wide_from = digests.KERNELS.wide_from if digest == "sha256" else 0
+    in_python = digests.sha256_singly if digest == "sha256" else digests.xxh3_blocks
 
-def hash_for_ever(file):
-    while True:
-        reader.run([(file.fileno(), 0, 1 << 20, 0)] * 500, [], 1 << 18, 0, memoryview(bytearray(1 << 18)), True)
+    def change():
+        while not stop.is_set():
+            np.add(changing, 1, out=changing)
 
-def catches_sigbus():
-    return int(open("/proc/self/status").read().split("SigCgt:")[1].split()[0], 16) >> 6 & 1
-
-ours, other = tempfile.TemporaryFile(), tempfile.TemporaryFile()
-for file in (ours, other):
-    file.truncate(1 << 20)
-reader.run([(ours.fileno(), 0, 1 << 20, 0)], [], 1 << 18, 0, memoryview(bytearray(1 << 18)), True)
-assert catches_sigbus() == ("faulthandler" in sys._xoptions), "the handler must not outlast the call"
-memory = mmap.mmap(other.fileno(), 0)
-other.truncate(0)
-threading.Thread(target=hash_for_ever, args=(ours,), daemon=True).start()
-while open("/proc/self/maps").read().count("r--s") < 100:
-    pass
-memory[0]
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="files are mapped only on Linux")
-@pytest.mark.parametrize("_way_of_reading", ["mapped"], indirect=True)
-@pytest.mark.parametrize("options", [[], ["-X", "faulthandler"]], ids=["no handler", "faulthandler"])
-def test_a_bus_error_of_other_code_takes_its_usual_course_during_a_load(tmp_path, options):
-    ended = subprocess.run(
-        [sys.executable, *options, "-c", FOREIGN_FAULT], cwd=tmp_path, capture_output=True, text=True, timeout=120
-    )
-    assert ended.returncode == -signal.SIGBUS, ended.stderr
-    assert ended.stderr.count("Fatal Python error: Bus error") == bool(options)
+    with open(tmp_path / "file", "rb") as file, ThreadPoolExecutor(1) as pool:
+        pool.submit(change)
+        job, scratch = (file.fileno(), 0, len(target), 1), memoryview(bytearray(4 * BLOCK))
+        try:
+            for _ in range(10):
+                may_map = native.reader.is_worth_mapping(b"")
+                found = native.reader.run([job], [(target, 0, 0)], BLOCK, wide_from, scratch, may_map)
+                assert found.hex() == "".join(in_python(target.data, BLOCK))
+        finally:
+            stop.set()

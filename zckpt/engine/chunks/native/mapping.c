@@ -1,8 +1,8 @@
 /* Hash files where they lie in the page cache, which saves the kernel's copy of every byte.
  *
  * Where a read would return an error, because the file was cut short or the disk failed, touching a mapping raises
- * SIGBUS. So a handler is in place just while some batch is mapped. It ends the batch of the thread that faulted, and
- * passes any other SIGBUS to the handler that was there before. Wherever that cannot be relied on, nothing is mapped.
+ * SIGBUS. So a handler is in place just while some batch is mapped. It ends a batch that faults in its own memory,
+ * and passes any other SIGBUS to the handler that was there before. Where that cannot be relied on, nothing is mapped.
  */
 
 #define _GNU_SOURCE
@@ -38,8 +38,13 @@ bool run_guarded(const Batch *batch) { return run_batch(batch); }
  */
 #define SHORTEST_HUGE (1 << 20)
 
-/* Each thread's sigjmp_buf, while it runs a batch. Unlike a thread-local variable, reading it never allocates. */
-static pthread_key_t escape_key;
+typedef struct {
+    const Batch *batch;
+    sigjmp_buf escape;
+} Guard;
+
+/* Each thread's Guard, while it runs a batch. Unlike a thread-local variable, reading it never allocates. */
+static pthread_key_t guard_key;
 static bool has_key;
 static struct sigaction displaced;
 static int mapped_batches;
@@ -48,13 +53,34 @@ static int mapped_batches;
  */
 static bool is_retired;
 
+static bool lies_in(uintptr_t address, const uint8_t *start, int64_t length)
+{
+    return address - (uintptr_t)start < (uint64_t)length;
+}
+
+/* A target counts too: it may be shared memory that has no room left, where a read would fail with EFAULT. */
+static bool is_in_batch(uintptr_t address, const Batch *batch)
+{
+    for (const Job *job = batch->jobs; job < batch->jobs + batch->job_count; job++) {
+        if (job->mapped && lies_in(address, job->mapped, job->length))
+            return true;
+        for (const Target *target = job->targets; target < job->targets + job->target_count; target++) {
+            for (int64_t row = 0; row < target->rows; row++) {
+                if (lies_in(address, target->memory + row * target->memory_stride, target->row_bytes))
+                    return true;
+            }
+        }
+    }
+    return false;
+}
+
 static void on_sigbus(int number, siginfo_t *info, void *context)
 {
-    sigjmp_buf *escape = pthread_getspecific(escape_key);
+    Guard *guard = pthread_getspecific(guard_key);
     bool is_fault = info->si_code == BUS_ADRERR || info->si_code == BUS_OBJERR;
 
-    if (escape && is_fault)
-        siglongjmp(*escape, 1);
+    if (guard && is_fault && is_in_batch((uintptr_t)info->si_addr, guard->batch))
+        siglongjmp(guard->escape, 1);
     if (displaced.sa_handler == SIG_DFL || displaced.sa_handler == SIG_IGN) {
         sigaction(SIGBUS, &displaced, NULL);
         raise(SIGBUS);
@@ -77,7 +103,7 @@ static bool begin_guard(void)
     struct sigaction ours = {.sa_sigaction = on_sigbus, .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER};
     sigset_t blocked;
 
-    has_key = has_key || pthread_key_create(&escape_key, NULL) == 0;
+    has_key = has_key || pthread_key_create(&guard_key, NULL) == 0;
     is_retired = is_retired || (mapped_batches && !is_handler_ours());
     if (is_retired || !has_key || pthread_sigmask(SIG_BLOCK, NULL, &blocked) || sigismember(&blocked, SIGBUS))
         return false;
@@ -156,16 +182,16 @@ void unmap_jobs(Batch *batch)
 
 bool run_guarded(const Batch *batch)
 {
-    sigjmp_buf escape;
+    Guard guard = {.batch = batch};
     volatile bool is_whole = false;
     /* A handler starts with the default floating-point mode, and a jump out of it would leave that in force. */
     const unsigned int float_mode = _mm_getcsr();
 
-    if (sigsetjmp(escape, 1))
+    if (sigsetjmp(guard.escape, 1))
         _mm_setcsr(float_mode);
-    else if (pthread_setspecific(escape_key, &escape) == 0)
+    else if (pthread_setspecific(guard_key, &guard) == 0)
         is_whole = run_batch(batch);
-    pthread_setspecific(escape_key, NULL);
+    pthread_setspecific(guard_key, NULL);
     return is_whole;
 }
 
