@@ -68,12 +68,24 @@ def test_a_box_lands_in_its_place_and_nowhere_else(tmp_path, left_to_python, pac
 def test_small_chunks_share_a_call_and_the_tiny_ones_go_to_python(tmp_path, monkeypatch, left_to_python):
     saved = {f"w{size}": VALUES.reshape(-1)[size : 2 * size].copy() for size in (60, *range(61, 3000, 100))}
     zckpt.save(tmp_path, saved)
+    monkeypatch.setenv("ZCKPT_THREADS", "2")
     sizes, run = [], native.reader.run
     monkeypatch.setattr(native.reader, "run", lambda jobs, *rest: sizes.append(len(jobs)) or run(jobs, *rest))
     loaded = {name: np.zeros_like(values) for name, values in saved.items()}
     zckpt.load(tmp_path, loaded)
     np.testing.assert_equal(loaded, saved)
     assert (len(sizes), max(sizes), left_to_python) == (4, 16, ["w60"])
+
+
+def test_a_process_with_few_descriptors_opens_fewer_files_at_once(tmp_path, monkeypatch):
+    saved = {f"w{number}": VALUES[number] for number in range(20)}
+    zckpt.save(tmp_path, saved)
+    sizes, run, sysconf = [], native.reader.run, os.sysconf
+    monkeypatch.setenv("ZCKPT_THREADS", "8")
+    monkeypatch.setattr(os, "sysconf", lambda name: 64 if name == "SC_OPEN_MAX" else sysconf(name))
+    monkeypatch.setattr(native.reader, "run", lambda jobs, *rest: sizes.append(len(jobs)) or run(jobs, *rest))
+    zckpt.load(tmp_path, {name: np.zeros_like(values) for name, values in saved.items()})
+    assert set(sizes) == {2}
 
 
 @pytest.mark.parametrize("place", [0, 5 * BLOCK + 1, -1])

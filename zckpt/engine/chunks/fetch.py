@@ -24,9 +24,6 @@ __all__ = ["Digest", "Read", "fetch", "inflate", "plan_reads", "read_stored", "r
 # The reads of one file in one batch, ascending.
 _FileReads = list[Read]
 
-# A native batch has all its files open at once. With this many, small chunks can fill the widest hash kernel.
-_NATIVE_FILES = 16
-
 
 def read_stored(source: StoredCheckpoint, read: Read, checks: Sequence[Digest] = ("sha256",)) -> memoryview:
     """The checked bytes of one read, as they are stored."""
@@ -64,7 +61,7 @@ def fetch(source: StoredCheckpoint, reads: Iterable[Read], digest: Digest, *, co
         per_thread = 2 * max(read.info.chunk_bytes for read in ordered)
         threads = max(1, min(threads, COMPRESSION_MEMORY // per_thread))
     native = NativeReader.if_useful(source, ordered)
-    batches = _batches(ordered, _NATIVE_FILES if native else 1)
+    batches = _batches(ordered, native.most_files if native else 1)
     run_all(functools.partial(_fetch_batch, source, digest, copy, native), list(batches), threads)
 
 

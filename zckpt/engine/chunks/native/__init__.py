@@ -16,6 +16,7 @@ from zckpt.engine.chunks.stored import StoredCheckpoint
 from zckpt.engine.state.buffers import scratch
 from zckpt.format import digests
 from zckpt.format.dtypes import Array
+from zckpt.format.hashes.choice import WIDE_LANES
 from zckpt.plan.boxes import as_span
 from zckpt.plan.reads import Overlap
 from zckpt.storage.base import ReadInto
@@ -54,6 +55,8 @@ class NativeReader:
     def __init__(self, source: StoredCheckpoint) -> None:
         self._block = source.manifest.block_size
         self._may_map = reader.is_worth_mapping(os.fsencode(source.storage.url))
+        #: How many files a batch may have open: one for each lane, within a quarter of the process's descriptors.
+        self.most_files = max(1, min(WIDE_LANES, os.sysconf("SC_OPEN_MAX") // (4 * source.threads)))
 
     @staticmethod
     def if_useful(source: StoredCheckpoint, reads: list[Read]) -> "NativeReader | None":
