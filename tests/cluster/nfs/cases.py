@@ -18,7 +18,7 @@ from tests.cluster.nfs.guest import EXPORT
 from tests.cluster.nfs.nodes import SHARED, as_ranks, mounted
 from tests.support.disk import state_at, version_at, version_of, versions_in
 from zckpt.storage import locate
-from zckpt.storage.local import attempts
+from zckpt.storage.local import attempts, syscalls
 from zckpt.storage.local.sink import LocalSink
 
 ID = "0" * 32
@@ -33,10 +33,9 @@ class Views(NamedTuple):
 
 
 @pytest.fixture
-def nfs(request, tmp_path):
-    options = getattr(request, "param", "")
+def nfs(tmp_path):
     (EXPORT / tmp_path.name).mkdir()
-    with mounted("a", options) as a, mounted("b", options) as b:
+    with mounted("a") as a, mounted("b") as b:
         yield Views(a / tmp_path.name, b / tmp_path.name, EXPORT / tmp_path.name)
 
 
@@ -187,8 +186,10 @@ def test_a_dead_attempt_is_removed_whole(nfs):
     assert os.listdir(nfs.server) == ["ckpt"]
 
 
-@pytest.mark.parametrize("nfs", ["", "local_lock=all"], indirect=True, ids=["shared-locks", "local-locks"])
-def test_the_live_attempt_of_another_machine_is_left_alone(nfs, monkeypatch):
+@pytest.mark.parametrize("locks", ["shared", "local"])
+def test_the_live_attempt_of_another_machine_is_left_alone(nfs, monkeypatch, locks):
+    if locks == "local":  # as NFS 3 has them with `nolock`; NFS 4 ignores that option
+        monkeypatch.setattr(syscalls, "try_lock", lambda _: True)
     attempt = locate(nfs.a / "ckpt").begin(ID, overwrite=False)
     monkeypatch.setattr(attempts, "_machine", lambda: b"node b")
     locate(nfs.b).sweep()

@@ -22,10 +22,10 @@ _OPTIONS = "vers=4.2,addr=127.0.0.1,clientaddr=127.0.0.1,nosharecache,actimeo=60
 
 
 @contextlib.contextmanager
-def mounted(name, options=""):
+def mounted(name):
     """The export, as a node sees it whose caches are empty."""
     target = SCRATCH / name
-    mount("nfs", target, source="127.0.0.1:/", options=f"{_OPTIONS},{options}".encode())
+    mount("nfs", target, source="127.0.0.1:/", options=_OPTIONS.encode())
     try:
         yield target
     finally:
