@@ -157,10 +157,10 @@ class Exam:
             return self.gather(work, lambda results: results[0], kind)
         return self.gather(lambda: cast(T, None), lambda results: results[0], kind)
 
-    def gather(self, work: Callable[[], T], combine: Callable[[list[T]], T], kind: Any) -> T:
+    def gather(self, work: Callable[[], T], combine: Callable[[list[Any]], Any], kind: Any) -> T:
         """A step whose results, of the type `kind`, are combined on rank 0. All ranks get the same."""
 
-        def count(ballots: list[_Ballot[Any]]) -> _Ballot[T]:
+        def count(ballots: list[_Ballot[T]]) -> _Ballot[T]:
             outcome = _combined([ballot.outcome for ballot in ballots])
             if outcome.problem:
                 return _Ballot(outcome)

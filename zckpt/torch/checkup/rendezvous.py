@@ -25,11 +25,17 @@ import torch.distributed as dist
 from zckpt.errors import CheckpointError
 
 _BACKEND = "zckpt_doctor"
-_POLL_SECONDS = 0.1
+# One process serves the store, so the more ranks there are, the less often each asks.
+_POLLS_PER_SECOND = 5000
+_LEAST_PAUSE, _MOST_PAUSE = 0.05, 1.0
 
 
 class _UnconnectedGroup(dist.ProcessGroup):
     """Torch takes a subclass as the group itself, and looks for no transport in it."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        # On torch 2.8 a subclass cannot use the form with a store, which is the only one in the stubs.
+        super().__init__(rank, size)  # type: ignore[call-arg]
 
 
 class Rendezvous:
@@ -55,7 +61,7 @@ class Rendezvous:
             raise CheckpointError(f"Another process has come as rank {self._rank} too.")
         if store.add("came", 1) == self._size:
             store.compare_set("missing", "", "[]")
-        if not _comes_true(lambda: store.check(["missing"]), seconds) and store.add("judges", 1) == 1:
+        if not self._comes_true(lambda: store.check(["missing"]), seconds) and store.add("judges", 1) == 1:
             absent = [rank for rank in range(self._size) if not store.check([f"came/{rank}"])]
             store.compare_set("missing", "", json.dumps(absent))
         missing: list[int] = json.loads(store.get("missing"))
@@ -63,7 +69,7 @@ class Rendezvous:
 
     def start_job(self) -> None:
         """Make these ranks the default group of torch.distributed."""
-        dist.Backend.register_backend(_BACKEND, lambda _, rank, size, __: _UnconnectedGroup(rank, size), devices="cpu")
+        dist.Backend.register_backend(_BACKEND, _UnconnectedGroup, devices="cpu")
         store = dist.PrefixStore("job", self._store)
         dist.init_process_group(_BACKEND, store=store, rank=self._rank, world_size=self._size, timeout=self._timeout)
 
@@ -77,17 +83,16 @@ class Rendezvous:
         with contextlib.suppress(RuntimeError):  # the store goes with rank 0
             if is_reporter:
                 store.set("reported", "")
-            is_reported = _comes_true(lambda: store.check(["reported"]), seconds)
+            is_reported = self._comes_true(lambda: store.check(["reported"]), seconds)
             store.add("left", 1)
             if is_reported:
-                _comes_true(lambda: store.add("left", 0) >= store.add("came", 0), seconds)
+                self._comes_true(lambda: store.add("left", 0) >= store.add("came", 0), seconds)
         return is_reported
 
-
-def _comes_true(is_true: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not is_true():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True
+    def _comes_true(self, is_true: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not is_true():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(min(_MOST_PAUSE, _LEAST_PAUSE + self._size / _POLLS_PER_SECOND))
+        return True
