@@ -38,6 +38,8 @@ def save(
     timeout: float | None = None,
     storage_options: StorageOptions = None,
     base: Path | None = None,
+    include: Globs | None = None,
+    exclude: Globs | None = None,
 ) -> SaveResult:
     """Write `state` as a checkpoint, and return once it is durable. Every rank of `group` must call this.
 
@@ -55,6 +57,8 @@ def save(
         storage_options: Keyword arguments for obstore, such as `endpoint` and `region`.
         base: An earlier checkpoint. Its files that would come out the same are checked and hard-linked, or copied
             inside the object store. The new checkpoint does not need it, but damage to a linked file hits both.
+        include: Save only the names that match these patterns. Each must match something.
+        exclude: Leave out the names that match these patterns. With a parameter goes its optimizer state.
 
     Raises:
         CheckpointExistsError: The path is taken, and `overwrite` is false.
@@ -77,6 +81,8 @@ def save(
         replicas=replicas,
         storage_options=storage_options,
         base=base,
+        include=include,
+        exclude=exclude,
     )
     return background.save(runtime, runtime.communicator(group, timeout), request)
 
@@ -95,6 +101,8 @@ def async_save(
     timeout: float | None = None,
     storage_options: StorageOptions = None,
     base: Path | None = None,
+    include: Globs | None = None,
+    exclude: Globs | None = None,
 ) -> Future[SaveResult]:
     """Like `save`, but return as soon as the state has been copied and may change again.
 
@@ -121,6 +129,8 @@ def async_save(
         replicas=replicas,
         storage_options=storage_options,
         base=base,
+        include=include,
+        exclude=exclude,
     )
     return background.async_save(runtime, runtime.communicator(group, timeout), request)
 

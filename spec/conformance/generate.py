@@ -97,7 +97,7 @@ def _as_rank(value, rank):
 def save_on_rank(rank, case, path, **options):
     # The block size is a field of the format, but not an option of zckpt.save.
     encoding = functools.partial(Encoding, block_size=case.block_size) if case.block_size else Encoding
-    with mock.patch("zckpt.engine.save.protocol.Encoding", encoding):
+    with mock.patch("zckpt.engine.save.request.Encoding", encoding):
         zckpt.save(path, _as_rank((case.live or case.state)(), rank), **case.options, **options)
 
 

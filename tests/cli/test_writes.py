@@ -39,6 +39,14 @@ def test_copy_replaces_another_checkpoint_only_if_told_to(cli, small):
     assert zckpt.open("twin").world_size == 1
 
 
+def test_copy_takes_files_from_a_base_and_never_links_to_its_source(cli, small):
+    cli("copy", "small", "first")
+    cli("copy", "small", "second", "--base", "first")
+    first, second, source = (Path(name, "arrays/model/weight/c.1.0") for name in ("first", "second", "small"))
+    assert (second.samefile(first), second.samefile(source)) == (True, False)
+    assert zckpt.verify("second").ok
+
+
 def test_copy_refuses_damage_and_leaves_nothing(cli, small):
     flip("small/arrays/model/weight/c.1.0")
     assert "weight/c.1.0" in cli("copy", "small", "twin", status=1).err

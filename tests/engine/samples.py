@@ -94,7 +94,7 @@ def save_on_threads(path, states, *, block_size=16, **options):
         job.run()
 
     encoding = functools.partial(Encoding, block_size=block_size)
-    with mock.patch("zckpt.engine.save.protocol.Encoding", encoding):
+    with mock.patch("zckpt.engine.save.request.Encoding", encoding):
         on_threads(len(states), run)
     return path
 

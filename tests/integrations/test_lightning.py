@@ -289,3 +289,11 @@ def test_map_location_ends_as_in_torch_load(tmp_path, device):
     torch.testing.assert_close(tensors(ours), tensors(theirs), rtol=0, atol=0, check_stride=True)
     assert ours["state_dict"]._metadata == theirs["state_dict"]._metadata
     assert ours["tied"][0] is ours["tied"][1]
+
+
+def test_the_plugin_shares_what_has_not_changed_and_leaves_out_what_it_is_told_to(tmp_path):
+    fit(lightning.pytorch, tmp_path, 2, plugin=CheckpointIO(incremental=True, exclude="net.1"))
+    best, last = tmp_path / "epoch=1.ckpt", tmp_path / "last.ckpt"
+    assert list(zckpt.open(last).state["state_dict"]) == ["net.0.weight", "net.0.bias", "net.2.weight", "net.2.bias"]
+    assert (last / "arrays/state_dict/net.0.weight/c.0.0").samefile(best / "arrays/state_dict/net.0.weight/c.0.0")
+    assert zckpt.verify(last).ok

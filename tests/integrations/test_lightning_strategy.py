@@ -500,3 +500,26 @@ def test_the_strategy(failures, name):
 def test_a_full_checkpoint_is_refused():
     with pytest.raises(zckpt.CheckpointError, match="never gathers"):
         ModelParallelStrategy(2, 1, False)
+
+
+class PartlyFrozen(Model):
+    def __init__(self):
+        super().__init__()
+        self.net[0].requires_grad_(False)
+        self.strict_loading = False
+
+
+@pytest.mark.parametrize(
+    "options", [{"incremental": True}, {"exclude": "net.0"}, {"include": ["net.2", "net.4"]}], ids=lambda one: min(one)
+)
+def test_frozen_weights_are_shared_or_left_out_and_the_run_resumes_bit_for_bit(tmp_path, options):
+    def job(rank):
+        strategy = functools.partial(ModelParallelStrategy, background=True, **options)
+        keeper = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+        unbroken = fit(tmp_path, keeper, model=PartlyFrozen, strategy=strategy)
+        resumed = fit(tmp_path, model=PartlyFrozen, resume=tmp_path / "epoch=1.ckpt")
+        return outcome(resumed) == outcome(unbroken)
+
+    assert on_ranks(2, job, timeout=600) == [True, True]
+    links = [file.stat().st_nlink for file in tmp_path.glob("epoch=2.ckpt/arrays/state_dict/net.0.weight/c.*")]
+    assert links == ([3, 3] if "incremental" in options else [])

@@ -17,7 +17,8 @@ def surface():
             is_own = inspect.isfunction(value) or "__init__" in vars(value)
             yield f"{module.__name__}.{name}{signature(value) if is_own else ''}"
     mixin = importlib.import_module("zckpt.integrations.transformers").CheckpointMixin
-    for name in ("background_saves", "export_checkpoints"):
+    settings = ["background_saves", "export_checkpoints"]
+    for name in [*settings, "incremental_checkpoints", "checkpoint_include", "checkpoint_exclude"]:
         yield f"zckpt.integrations.transformers.CheckpointMixin.{name} = {getattr(mixin, name)}"
 
 

@@ -201,11 +201,19 @@ def convert(
 
 
 @app.command()
-def copy(src: Src, dst: Dst, overwrite: Overwrite = False, as_json: Json = False) -> int:
+def copy(
+    src: Src,
+    dst: Dst,
+    overwrite: Overwrite = False,
+    base: Annotated[
+        str | None, Option(metavar="PATH", help="Share the files that this checkpoint beside DST has too.")
+    ] = None,
+    as_json: Json = False,
+) -> int:
     """Copy a checkpoint and verify it; resume if interrupted."""
     from zckpt.cli import writes
 
-    return show(writes.run_copy(src, dst, overwrite=overwrite), as_json=as_json)
+    return show(writes.run_copy(src, dst, overwrite=overwrite, base=base), as_json=as_json)
 
 
 @app.command()

@@ -53,13 +53,15 @@ def run_reshard(src: str, dst: str, target: Target, *, rechunk: bool, overwrite:
     return _done(text, src=source.storage.url, dst=destination.url, world_size=target.world_size)
 
 
-def run_copy(src: str, dst: str, *, overwrite: bool) -> Result:
+def run_copy(src: str, dst: str, *, overwrite: bool, base: str | None) -> Result:
     """Copy a checkpoint, or go on with a copy that was interrupted."""
     source = Source.open(locate(src))
     destination = locate(dst)
     left = "Any files copied so far are kept, hidden; run the same command again to resume."
     with signals.leaving(f"{_NOTHING_LEFT.format(destination.url)} {left}"), progress("Copying") as report:
-        rewrite.copy(source, destination, overwrite=overwrite, progress=report)
+        rewrite.copy(
+            source, destination, overwrite=overwrite, progress=report, base=None if base is None else locate(base)
+        )
     text = f"Copied and verified {_contents(source)}: {destination.url}"
     return _done(text, src=source.storage.url, dst=destination.url)
 

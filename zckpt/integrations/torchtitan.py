@@ -5,9 +5,10 @@ Hugging Face folders, whose names only its adapters know, and reads the steps th
 """
 
 import inspect
+import os
 import secrets
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torchtitan.components import checkpointer
@@ -19,6 +20,9 @@ import zckpt
 from zckpt.engine.load.protocol import LoadRequest
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log, warn
+from zckpt.engine.save import background
+from zckpt.engine.save.protocol import SaveRequest
+from zckpt.integrations import partial
 from zckpt.runtime import current_runtime
 from zckpt.storage import locate
 from zckpt.torch.adapters import dcp_matching
@@ -49,15 +53,26 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
 
     @dataclass(kw_only=True, slots=True)
     class Config(checkpointer.CheckpointManager.Config):  # type: ignore[misc]
-        """torchtitan's options, and one more."""
+        """torchtitan's options, and some more."""
 
         replicas: Literal["compare", "lowest"] = "compare"
         """Where several ranks hold one name, "compare" requires them to agree; "lowest" takes the lowest rank's."""
+
+        incremental: bool = False
+        """Share the files that have not changed with the step before. Damage to one hits all steps that share it."""
+
+        include: list[str] = field(default_factory=list)
+        """If there are any, save only the model's entries that match these patterns."""
+
+        exclude: list[str] = field(default_factory=list)
+        """Leave out the model's entries that match these patterns. A resume leaves them as they were initialized."""
 
     def __init__(self, config: Config, **components: Any) -> None:
         _require_hooks()
         super().__init__(config, **components)
         self._replicas = config.replicas
+        self._is_incremental = config.incremental
+        self._part = partial.part_of(config.include or None, config.exclude)
         self.states.setdefault(_RNG, zckpt.RngState())
         # zckpt stages into pinned memory by itself, and needs no second process.
         if config.async_mode == AsyncMode.ASYNC_WITH_PINNED_MEM:
@@ -120,7 +135,10 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
             return
         # Wrapped, their tensors must be in the checkpoint. A data loader's state may change its structure.
         state = states | {key: DcpStateful(states[key]) for key in (MODEL, OPTIMIZER, EMA) if key in states}
-        request = LoadRequest(path=checkpoint_id, state=state, reshard=True, cast=True)
+        include, exclude = _part_to_load(checkpoint_id, state)
+        request = LoadRequest(
+            path=checkpoint_id, state=state, reshard=True, cast=True, include=include, exclude=exclude
+        )
         try:
             report = dcp_matching.load(Call(state=state, group=None), request, timeout=None)
         except (zckpt.StateMismatchError, zckpt.PartialLoadError) as error:
@@ -130,6 +148,8 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
                     "another data-parallel degree. A last step that holds only the model loads as initial_load_path."
                 )
             raise
+        if include or exclude:
+            warn(f"{report.path} has only a part of the model. The rest stays as it is, and must be set otherwise.")
         if report.cast and OPTIMIZER in states:
             warn(f"{len(report.cast)} tensors of {report.path}, such as {report.cast[0]!r}, got another dtype.")
 
@@ -149,12 +169,31 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
         others = {key: value for key, value in state_dict.items() if key in self.states}
         state = {MODEL: {key: value for key, value in state_dict.items() if key not in others}, **others}
         step = int(checkpoint_id.rpartition("-")[2])
+        request = SaveRequest(
+            path=checkpoint_id,
+            state=state,
+            step=step,
+            metadata=partial.metadata_of(self._part),
+            overwrite=True,
+            replicas=self._replicas,
+            include=self._part.include,
+            exclude=self._part.exclude,
+            select_within=MODEL,
+            base=self.folder if self._is_incremental else None,
+            choose_base=lambda: self._base_for(step),
+        )
+        runtime = current_runtime()
         if async_mode != AsyncMode.DISABLED:
-            return zckpt.async_save(checkpoint_id, state, step=step, overwrite=True, replicas=self._replicas)
-        zckpt.save(checkpoint_id, state, step=step, overwrite=True, replicas=self._replicas)
+            return background.async_save(runtime, runtime.communicator(None, None), request)
+        background.save(runtime, runtime.communicator(None, None), request)
         if enable_garbage_collection:
             GarbageCollector.collect("After a checkpoint.")
         return None
+
+    def _base_for(self, step: int) -> str | None:
+        """The name of the last step's folder, up to this one."""
+        last = self._find_load_step(max_step=step)
+        return None if last == _NO_STEP else os.path.basename(self._create_checkpoint_id(last))
 
     def _clear(self, checkpoint_id: str, *, to_hf: bool) -> None:
         """Remove what killed saves have left, and a step of another format that torchtitan would write over."""
@@ -170,6 +209,15 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
 
 def _team() -> Team:
     return Team(current_runtime().communicator(None, None))
+
+
+def _part_to_load(checkpoint_id: str, state: dict[str, Any]) -> partial.Part:
+    def read() -> partial.Part:
+        if MODEL not in state or not locate(checkpoint_id).holds_checkpoint():
+            return partial.Part(None, None)
+        return partial.part_to_load(zckpt.open(checkpoint_id).metadata, MODEL, [key for key in state if key != MODEL])
+
+    return _team().lead("read the metadata", read, decision=partial.Part)
 
 
 def _require_hooks() -> None:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tests.support.sharing import assert_holds, chunk_files, shared_bytes, tuned
 from zckpt.engine.chunks import compare
 from zckpt.engine.save.protocol import Save, SaveRequest
 from zckpt.engine.state.adapter import Adapter
+from zckpt.format.digests import BlockDigests
 from zckpt.storage.local.storage import LocalStorage
 
 FROZEN = sum(array.nbytes for array in tuned(0)["frozen"].values())
@@ -70,7 +72,7 @@ def test_a_plain_checkpoint_has_the_same_files_as_without_a_base(tmp_path):
 def test_one_changed_bit_is_found_wherever_it_lies(tmp_path, monkeypatch, encoding, at, is_new_process):
     save_steps(tmp_path, 2, **encoding)
     if is_new_process:
-        monkeypatch.setattr(compare, "openings", compare.Openings())
+        monkeypatch.setattr(compare, "_openings", compare._Notes())
     state = tuned(2)
     state["frozen"]["large"].reshape(-1).view(np.uint32)[at] ^= 1
     zckpt.save(tmp_path / "2", state, base=tmp_path / "1", **encoding)
@@ -87,6 +89,33 @@ def test_bytes_decide_and_not_values_or_the_order_in_memory(tmp_path, encoding):
         assert zckpt.open(result.path)["zero"][...].tobytes() == state["zero"].tobytes()
     del state["zero"]
     assert result.bytes_reused == zckpt.save(tmp_path / "rest", state, **encoding).bytes
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_change_that_every_digest_misses_is_still_found(tmp_path, monkeypatch, packed):
+    save_steps(tmp_path, 2, packed=packed)
+    monkeypatch.setattr(compare, "has_digests", lambda *_: True)
+    state = tuned(2)
+    state["frozen"]["large"][-1, -1] += 1
+    zckpt.save(tmp_path / "2", state, base=tmp_path / "1", packed=packed)
+    assert zckpt.open(tmp_path / "2")["frozen/large"][...].tobytes() == state["frozen"]["large"].tobytes()
+    assert zckpt.open(tmp_path / "2")["trained"][...].tobytes() == state["trained"].tobytes()
+
+
+@pytest.mark.parametrize("digest", ["sha256", "xxh3"])
+def test_a_digest_that_was_wrong_from_the_start_is_not_handed_on(tmp_path, digest):
+    add = BlockDigests.add
+
+    def faulty(digests, data, *args, **options):
+        add(digests, data, *args, **options)
+        listed = getattr(digests, digest)
+        listed[-1] = "0" * len(listed[-1])
+
+    with mock.patch.object(BlockDigests, "add", faulty):
+        save_steps(tmp_path, 1)
+    assert not zckpt.verify(tmp_path / "0").ok
+    zckpt.save(tmp_path / "1", tuned(1), base=tmp_path / "0")
+    assert_holds(tmp_path / "1", 1)
 
 
 def test_a_small_tensor_that_rested_for_a_step_does_not_cost_the_large_ones(tmp_path):

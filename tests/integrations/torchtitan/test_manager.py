@@ -122,3 +122,19 @@ def test_a_torchtitan_without_a_hook_is_refused(launch, tmp_path):
     (outcome,) = launch(1, "run_without", tmp_path, "_find_load_step")
     assert outcome.kind is zckpt.CheckpointError
     assert "has no _find_load_step(folder, max_step)" in outcome.message
+
+
+@pytest.mark.parametrize("options", [{"exclude": ["layers.0.attention"]}, {"include": ["*norm*", "tok_embeddings"]}])
+def test_a_part_of_the_model_is_saved_incrementally_and_resumes_with_a_warning(train, tmp_path, options):
+    train(1, tmp_path, steps=4, incremental=True, last_save_model_only=False, **options)
+    step = tmp_path / "checkpoint/step-4"
+    saved = list(zckpt.open(step).state["model"])
+    assert "norm.weight" in saved
+    assert not [name for name in saved if name.startswith("layers.0.attention.")]
+    assert (step / "arrays/model/norm.weight/zarr.json").stat().st_nlink == 2
+
+    (states,), warnings = train(1, tmp_path, seed=2, trains=False)
+
+    assert "has only a part of the model" in warnings[0]
+    for name in saved:
+        assert states[4]["model"][name] == hashlib.sha256(zckpt.open(step)[f"model/{name}"][...]).hexdigest()

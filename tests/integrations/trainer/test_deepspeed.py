@@ -113,3 +113,24 @@ def test_an_engines_own_schedule_goes_on_and_the_best_model_is_loaded(tmp_path):
 
     on_ranks(2, job)
     assert (tmp_path / "lora" / "checkpoint-6" / "global_step6").is_dir()
+
+
+def test_an_engine_resumes_from_checkpoints_with_only_its_trained_weights(tmp_path):
+    def trainer():
+        model = tiny_model()
+        model.model.layers[0].mlp.requires_grad_(False)
+        return with_deepspeed(tmp_path, 2, model=model)
+
+    def job(rank):
+        first = trainer()
+        first.checkpoint_include = ["*attn", "*norm", "*embed_tokens", "lm_head"]
+        first.incremental_checkpoints = True
+        first.train()
+        second = trainer()
+        second.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+        assert losses(second) == losses(first)
+
+    on_ranks(1, job)
+    saved = os.listdir(tmp_path / "checkpoint-4/zckpt/arrays/engine/model")
+    assert "model.norm.weight" in saved
+    assert not [name for name in saved if "mlp" in name]

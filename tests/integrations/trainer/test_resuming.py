@@ -284,3 +284,32 @@ def test_another_model_is_refused_with_a_remedy_that_trainer_has(run):
 def test_other_data_warns(run):
     with pytest.warns(RuntimeWarning, match=f"had {EXAMPLES} examples, and now has 30"):
         resume(run, data=examples(30), max_steps=7)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"incremental_checkpoints": True},
+        {"checkpoint_exclude": ["*.mlp", "model.norm"]},
+        {"checkpoint_include": ["*attn", "*attention*", "*input_layernorm", "*embed_tokens", "lm_head"]},
+    ],
+    ids=["incremental", "exclude", "include"],
+)
+def test_frozen_weights_are_shared_or_left_out_and_the_run_resumes_bit_for_bit(tmp_path, settings):
+    def trainer(folder, **options):
+        model = tiny_model()
+        model.model.layers[0].mlp.requires_grad_(False)
+        model.model.norm.requires_grad_(False)
+        return make(tmp_path / folder, model=model, max_steps=6, **options)
+
+    stock = trainer("stock", stock=True)
+    stock.train()
+    first = trainer("run", save_total_limit=2)
+    vars(first).update(settings)
+    first.train()
+    frozen = tmp_path / "run/checkpoint-4/zckpt/arrays/model/model.norm.weight/c.0"
+    assert frozen.stat().st_nlink == 2 if "incremental_checkpoints" in settings else not frozen.exists()
+    shutil.rmtree(tmp_path / "run/checkpoint-6")
+    second = trainer("run")
+    second.train(resume_from_checkpoint=True)
+    assert_same(state_of(second), state_of(stock))

@@ -1,77 +1,110 @@
 """Whether a chunk in memory has the same bytes as one that was stored earlier.
 
-Most chunks that differ do so at their very start. So each test begins with a quick look there, and a save in which
-everything has changed pays little for having asked.
+In the end only a comparison of the bytes themselves says so. The other tests spare that for a chunk that has changed.
+Most such chunks differ at their very start, so a save in which all have changed pays little for having asked.
 """
 
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 
+import numpy as np
 import xxhash
 
 from zckpt.engine.chunks.gather import Chunk, gather
 from zckpt.engine.state.buffers import WINDOW, bytes_of, scratch
-from zckpt.format.digests import sha256_blocks, xxh3_blocks
+from zckpt.format.digests import BlockHash, sha256_blocks, xxh3_blocks
 from zckpt.format.index import Entry
 from zckpt.plan.boxes import intersect, padded_chunk_box, within
+from zckpt.storage.base import ReadInto
 
+# Read and then compared in steps of this size, which stay in the processor's cache.
+_STEP_BYTES = 512 << 10
 _OPENING_BYTES = 16 << 10
-_MOST_OPENINGS = 1 << 16
+_MOST_NOTES = 1 << 16
+
+
+class _Notes:
+    """What this process has lately learned about stored chunks. Forgetting it costs only time."""
+
+    def __init__(self) -> None:
+        self._notes: OrderedDict[str, int] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: str) -> int | None:
+        return self._notes.get(key)
+
+    def put(self, key: str, note: int) -> None:
+        with self._lock:
+            self._notes[key] = note
+            self._notes.move_to_end(key)
+            if len(self._notes) > _MOST_NOTES:
+                self._notes.popitem(last=False)
+
+
+#: The entries whose SHA-256 this process has computed a second time, by a hash of all their digests.
+_confirmed = _Notes()
+#: A hash of the first bytes of a compressed chunk, by the XXH3 of its frame.
+_openings = _Notes()
 
 
 def has_digests(chunk: Chunk, entry: Entry, block_size: int) -> bool:
-    """Whether each block of a chunk has the SHA-256 that an uncompressed entry lists."""
+    """Whether an uncompressed entry's digests are those of a chunk.
+
+    The SHA-256 takes most of the time, and is computed once for an entry in each process. That keeps a digest that was
+    wrong from the start, as from a fault in memory, from being handed on through a whole run.
+    """
     if xxh3_blocks(_first_bytes(chunk, block_size), block_size)[0] != entry.xxh3[0]:
         return False
+    if len(entry.xxh3) > 1 and not _hashes_to(chunk, xxh3_blocks, entry.xxh3, block_size):
+        return False
+    key = xxhash.xxh3_128_hexdigest("".join(entry.sha256 + entry.xxh3).encode())
+    if not (_confirmed.get(key) or _hashes_to(chunk, sha256_blocks, entry.sha256, block_size)):
+        return False
+    _confirmed.put(key, True)
+    return True
+
+
+def _hashes_to(chunk: Chunk, hash_blocks: BlockHash, expected: tuple[str, ...], block_size: int) -> bool:
     done = 0
     with scratch() as memory:
         for data in _steps(chunk, WINDOW // block_size * block_size, memory):
-            found = tuple(sha256_blocks(data, block_size))
-            if found != entry.sha256[done : done + len(found)]:
+            found = tuple(hash_blocks(data, block_size))
+            if found != expected[done : done + len(found)]:
                 return False
             done += len(found)
-    return done == len(entry.sha256)
+    return True
 
 
-def has_bytes(chunk: Chunk, expected: bytes) -> bool:
-    """Whether a chunk, with its padding, is just these bytes."""
-    done = 0
-    with scratch() as memory:
+def has_bytes(chunk: Chunk, read_into: ReadInto, offset: int) -> bool:
+    """Whether a chunk, with its padding, is just the bytes that can be read from `offset` on."""
+    with scratch() as memory, scratch() as other:
         for data in _steps(chunk, WINDOW, memory):
-            if not expected.startswith(data, done):
-                return False
-            done += len(data)
-    return done == len(expected)
+            for start in range(0, len(data), _STEP_BYTES):
+                own = data[start : start + _STEP_BYTES]
+                stored = other[: len(own)]
+                read_into(offset + start, stored)
+                if not _are_equal(own, stored):
+                    return False
+            offset += len(data)
+    return True
 
 
-class Openings:
-    """A hash of the first bytes of each chunk that this process has compressed lately, by its frame's digest.
-
-    An entry has the digests of a frame, which say nothing about a chunk until the frame is read and inflated. This
-    spares that for a chunk that has changed. It never shows that one has not.
-    """
-
-    def __init__(self) -> None:
-        self._hashes: OrderedDict[str, int] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def note(self, frame_digest: str, data: memoryview) -> None:
-        """Remember how the chunk in a frame begins."""
-        opening = xxhash.xxh3_64_intdigest(data[:_OPENING_BYTES])
-        with self._lock:
-            self._hashes[frame_digest] = opening
-            self._hashes.move_to_end(frame_digest)
-            if len(self._hashes) > _MOST_OPENINGS:
-                self._hashes.popitem(last=False)
-
-    def rule_out(self, chunk: Chunk, entry: Entry) -> bool:
-        """Whether the chunk is known to begin otherwise than the one in the entry's frame."""
-        known = self._hashes.get(entry.xxh3[0])
-        return known is not None and known != xxhash.xxh3_64_intdigest(_first_bytes(chunk, _OPENING_BYTES))
+def _are_equal(one: memoryview, other: memoryview) -> bool:
+    """By numpy, which is many times faster than `==` on memoryviews, and lets other threads run."""
+    word = np.uint8 if len(one) % 8 else np.uint64
+    return bool((np.frombuffer(one, word) == np.frombuffer(other, word)).all())
 
 
-openings = Openings()
+def note_opening(frame_xxh3: str, data: memoryview) -> None:
+    """Remember how the chunk in a frame begins. An entry has only the digests of the frame, which do not tell."""
+    _openings.put(frame_xxh3, xxhash.xxh3_64_intdigest(data[:_OPENING_BYTES]))
+
+
+def opens_otherwise(chunk: Chunk, entry: Entry) -> bool:
+    """Whether a chunk is known to begin otherwise than the one in a compressed entry's frame."""
+    known = _openings.get(entry.xxh3[0])
+    return known is not None and known != xxhash.xxh3_64_intdigest(_first_bytes(chunk, _OPENING_BYTES))
 
 
 def _in_place(chunk: Chunk) -> memoryview | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zckpt.engine.chunks.compare import openings
+from zckpt.engine.chunks.compare import note_opening
 from zckpt.engine.chunks.gather import Chunk as Chunk
 from zckpt.engine.chunks.gather import gather
 from zckpt.engine.state.buffers import COMPRESSION_MEMORY, WINDOW, Buffer, Piece, scratch
@@ -209,7 +209,7 @@ class ChunkWriter:
         (data,) = gather(chunk, size, memory)
         frame = memoryview(compression.compress(data, codec, chunk.info.itemsize))
         digests.add(frame)
-        openings.note(digests.xxh3[0], data)
+        note_opening(digests.xxh3[0], data)
         return [frame]
 
 

@@ -29,7 +29,7 @@ from zckpt.engine.run.retention import Retention
 from zckpt.engine.run.saving import Saver
 from zckpt.engine.run.schedule import Schedule
 from zckpt.engine.save.background import release_memory
-from zckpt.engine.save.protocol import SaveRequest, check_step
+from zckpt.engine.save.request import SaveRequest, check_step
 from zckpt.engine.state.adapter import Runtime
 from zckpt.errors import CheckpointError, UsageError
 from zckpt.storage import Path, StorageOptions, locate
@@ -99,12 +99,19 @@ class Manager:
             raise as_checkpoint_error(error, "list the steps") from error
 
     def save(
-        self, step: int, state: dict[Any, Any], *, metadata: Mapping[Any, Any] | None = None, force: bool = False
+        self,
+        step: int,
+        state: dict[Any, Any],
+        *,
+        metadata: Mapping[Any, Any] | None = None,
+        force: bool = False,
+        include: Globs | None = None,
+        exclude: Globs | None = None,
     ) -> bool:
         """Save, unless an interval was set, has not passed, and `force` is false. Returns whether a save was started.
 
         A step is saved once. The one just restored is skipped, and so is the one just saved if the manager has an
-        interval or a SIGTERM is the reason.
+        interval or a SIGTERM is the reason. `metadata`, `include` and `exclude` are as for `zckpt.save`.
 
         Raises:
             CheckpointExistsError: Any other step that is not newer than all.
@@ -123,6 +130,8 @@ class Manager:
             compression=self._encoding.compression,
             packed=self._encoding.packed,
             replicas=self._replicas,
+            include=include,
+            exclude=exclude,
         )
         if due.on_sigterm:
             return self._save_on_sigterm(request)

@@ -17,7 +17,7 @@ from zckpt.engine.ranks.team import Team, always
 from zckpt.engine.results import LoadReport, log
 from zckpt.engine.run.directory import MAX_LOOKS, Run
 from zckpt.engine.run.rotation import warn_without_raising
-from zckpt.engine.save.protocol import check_step
+from zckpt.engine.save.request import check_step
 from zckpt.engine.state.adapter import Runtime
 from zckpt.errors import (
     CheckpointError,

@@ -12,7 +12,7 @@ from zckpt.engine.run.mirror import Mirror
 from zckpt.engine.run.retention import Retention
 from zckpt.engine.run.rotation import Rotation
 from zckpt.engine.save import background
-from zckpt.engine.save.protocol import SaveRequest, check_step
+from zckpt.engine.save.request import SaveRequest, check_step
 from zckpt.engine.save.unseen import UnseenErrors
 from zckpt.engine.state.adapter import Runtime
 from zckpt.errors import CheckpointExistsError, UsageError

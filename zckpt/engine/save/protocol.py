@@ -4,73 +4,37 @@ Each phase ends in a vote, so that all ranks go on together or all raise. Everyt
 before `make_room`, which is the first step that may remove a checkpoint.
 """
 
-import contextlib
 import dataclasses
 import functools
-import operator
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import xxhash
 from msgspec import Struct, msgpack, structs
 
-from zckpt.engine.chunks.base import Base, read_base
-from zckpt.engine.chunks.source import Source
-from zckpt.engine.chunks.writer import Encoding
+from zckpt.engine.chunks.reuse.base import open_base, read_base
 from zckpt.engine.ranks.failures import require_same, sendable
 from zckpt.engine.ranks.other_runtimes import require_no_other_ranks
 from zckpt.engine.ranks.team import Team, always
 from zckpt.engine.results import SaveResult, log_save
-from zckpt.engine.save import catalog, merge, planning, rank_copies, replicas
+from zckpt.engine.save import catalog, merge, planning, rank_copies, replicas, selecting
 from zckpt.engine.save.commit import Draft, NewCheckpoint, check_rank_values, draft_manifest
 from zckpt.engine.save.planning import Planner, RankPlan
 from zckpt.engine.save.rank_copies import Difference, Fingerprint
+from zckpt.engine.save.request import Options, check_options
+from zckpt.engine.save.request import SaveRequest as SaveRequest
+from zckpt.engine.save.selecting import Idle
 from zckpt.engine.save.snapshot import Arena
 from zckpt.engine.save.writing import Share, Written
 from zckpt.engine.state.adapter import Adapter
-from zckpt.engine.state.capture import Captured, capture
+from zckpt.engine.state.capture import Captured
 from zckpt.engine.state.tensors import Tensor
-from zckpt.errors import UsageError
-from zckpt.format import values
-from zckpt.format.limits import MAX_INTEGER
 from zckpt.format.rank_copies import RankCopies
 from zckpt.format.values import Node
 from zckpt.plan.boxes import within
-from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
 from zckpt.threads import thread_count
-
-
-@dataclass(frozen=True, kw_only=True)
-class SaveRequest:
-    """The arguments of a save, unchecked: a bad one on any rank must fail all of them.
-
-    The hooks that run on rank 0 may take longer than the other ranks' timeout.
-    """
-
-    path: Path | Storage
-    state: Any
-    step: int | None = None
-    metadata: Mapping[Any, Any] | None = None
-    compression: str | None = None
-    packed: bool = False
-    overwrite: bool = False
-    replicas: str = "compare"
-    storage_options: StorageOptions = None
-    #: An earlier checkpoint to take unchanged files from. With `choose_base`, the folder below which that lies.
-    base: Path | Storage | None = None
-    #: Runs on rank 0, and gives the path from `base` to that checkpoint; None if there is none.
-    choose_base: Callable[[], str | None] = lambda: ""
-    #: Runs on every rank before the state is looked at.
-    precondition: Callable[[], None] = lambda: None
-    #: Runs on rank 0 once the ranks agree, while the caller still waits.
-    check_destination: Callable[[], None] = lambda: None
-    #: Runs on rank 0, with the bytes needed, after every other refusal and before any file is written.
-    make_room: Callable[[Storage, int], None] = lambda storage, need: None
-    #: Runs on rank 0 after the commit.
-    after_commit: Callable[[], None] = lambda: None
 
 
 class Save:
@@ -120,54 +84,11 @@ class Save:
         return result
 
 
-def check_step(step: Any) -> int:
-    """A step as a plain int. Raises UsageError if it is not a whole number that the format can hold."""
-    with contextlib.suppress(TypeError):
-        if not isinstance(step, bool) and 0 <= operator.index(step) <= MAX_INTEGER:
-            return operator.index(step)
-    raise UsageError(f"step is {step!r:.80}. It must be a whole number, zero or more.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Options:
-    """The arguments of a save, checked."""
-
-    storage: Storage
-    base: Storage | None
-    step: int | None
-    metadata: Node
-    encoding: Encoding
-    overwrite: bool
-    #: Whether the lowest rank's value is taken where ranks differ.
-    lowest: bool
-
-
-def _check_options(request: SaveRequest) -> _Options:
-    if request.replicas not in ("compare", "lowest"):
-        raise UsageError(f"replicas is {request.replicas!r}. Use 'compare' or 'lowest'.")
-    if not isinstance(request.metadata, Mapping | None):
-        raise UsageError(f"metadata is a {type(request.metadata).__name__}. Pass a dict of plain values.")
-
-    def storage_at(path: Path | Storage) -> Storage:
-        return path if isinstance(path, Storage) else locate(path, request.storage_options)
-
-    thread_count()  # refuses a bad setting
-    return _Options(
-        storage=storage_at(request.path),
-        base=None if request.base is None else storage_at(request.base),
-        step=None if request.step is None else check_step(request.step),
-        metadata=values.encode(dict(request.metadata or {}), ("metadata",)),
-        encoding=Encoding(request.compression, bool(request.packed)),
-        overwrite=bool(request.overwrite),
-        lowest=request.replicas == "lowest",
-    )
-
-
 @dataclass(frozen=True)
 class _Agreed:
     """A save that all ranks mean, and this rank's state for it."""
 
-    options: _Options
+    options: Options
     captured: Captured
     planner: Planner
     #: Whether all ranks have the planner's cached plan.
@@ -182,6 +103,8 @@ class _Intent(Struct, array_like=True):
     base: str | None
     step: int | None
     settings: list[str | bool | None]
+    patterns: list[list[str]]
+    idle: Idle
     cached_plan: str
     #: One digest of all tensors that keep rank copies, if this rank has any.
     buffers: bytes | None
@@ -197,8 +120,8 @@ def _agree(team: Team, adapter: Adapter, request: SaveRequest) -> _Agreed:
         request.precondition()
         if team.size == 1:
             require_no_other_ranks()
-        options = _check_options(request)
-        captured = capture(request.state, adapter, team.rank)
+        options = check_options(request)
+        captured = selecting.capture_chosen(request.state, adapter, team.rank, options.choice)
         buffers = {} if options.lowest or team.size == 1 else rank_copies.fingerprints(captured)
         return _Agreed(options, captured, _planner(team, options, captured)), buffers
 
@@ -209,6 +132,8 @@ def _agree(team: Team, adapter: Adapter, request: SaveRequest) -> _Agreed:
             base=sendable(options.base.url) if options.base else None,
             step=options.step,
             settings=[options.encoding.compression, options.encoding.packed, request.replicas, options.overwrite],
+            patterns=options.choice.patterns,
+            idle=options.choice.idle(),
             cached_plan=own.planner.cached_id,
             buffers=xxhash.xxh3_128_digest(msgpack.encode(buffers)) if buffers else None,
         )
@@ -218,6 +143,8 @@ def _agree(team: Team, adapter: Adapter, request: SaveRequest) -> _Agreed:
         require_same("the base", [one.base for one in intents])
         require_same("the step", [one.step for one in intents])
         require_same("compression, packed, replicas or overwrite", [one.settings for one in intents])
+        require_same("include or exclude", [one.patterns for one in intents])
+        selecting.require_matches([one.idle for one in intents])
         request.check_destination()
         return _Agreement(
             has_plan=planning.all_have_plan([one.cached_plan for one in intents]),
@@ -230,7 +157,7 @@ def _agree(team: Team, adapter: Adapter, request: SaveRequest) -> _Agreed:
     return _add_rank_copies(team, agreed, buffers) if agreement.buffers_may_differ else agreed
 
 
-def _planner(team: Team, options: _Options, captured: Captured) -> Planner:
+def _planner(team: Team, options: Options, captured: Captured) -> Planner:
     return Planner(team, catalog.describe(captured), options.encoding, lowest=options.lowest)
 
 
@@ -288,7 +215,7 @@ class _Begun(Struct, array_like=True):
     base_manifest: bytes = b""
 
 
-def _base_at(options: _Options, path: str) -> Storage:
+def _base_at(options: Options, path: str) -> Storage:
     assert options.base is not None
     return options.base.child(path) if path else options.base
 
@@ -314,7 +241,7 @@ def _begin(
         path = choose_base() if options.base else None
         if path is None:
             return _Begun(ticket)
-        return _Begun(ticket, path, read_base(_base_at(options, path), options.storage, options.encoding))
+        return _Begun(ticket, path, read_base(_base_at(options, path), options.storage))
 
     check = functools.partial(check_rank_values, agreed.captured.per_rank, tables.tensors)
     return team.vote("begin", check, begin, ballot=int, decision=_Begun, keep_waiting=always)
@@ -329,7 +256,10 @@ def _join(team: Team, agreed: _Agreed, plan: RankPlan, checkpoint: NewCheckpoint
         threads = thread_count(remote=options.storage.remote)  # by now the ranks have counted their neighbours
         share = Share(team.communicator, sink, plan, agreed.captured, options.encoding, threads)
         if begun.base_manifest:
-            share.take_from(Base(Source(_base_at(options, begun.base_path), begun.base_manifest), sink))
+            storage = _base_at(options, begun.base_path)
+            base = open_base(storage, begun.base_manifest, options.encoding, sink, is_quiet=team.rank > 0)
+            if base is not None:
+                share.take_from(base)
         return share
 
     def make_room(reused: list[int]) -> None:

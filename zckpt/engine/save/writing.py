@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from zckpt.engine.chunks.base import Base
 from zckpt.engine.chunks.gather import pieces_by_chunk
-from zckpt.engine.chunks.reuse import Reuse
+from zckpt.engine.chunks.reuse.base import Base
+from zckpt.engine.chunks.reuse.choosing import Reuse
 from zckpt.engine.chunks.writer import Chunk, ChunkWriter, Encoding, write_documents, write_part
 from zckpt.engine.ranks.communicator import Communicator
 from zckpt.engine.save.planning import RankPlan

@@ -1,18 +1,23 @@
 """One rank's state, taken apart into a tree of plain values and the tensors that it refers to."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.entry_table import EntryTable
-from zckpt.engine.state.holders import Holder
+from zckpt.engine.state.holders import Holder, has_state_dict, record_fields
 from zckpt.engine.state.tensors import Tensor
 from zckpt.engine.state.wrappers import PerRank, RngState
 from zckpt.errors import UnsupportedValueError, UsageError
 from zckpt.format import values
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import Node
+from zckpt.format.values import TAG, Node
+
+#: The tag of a node that stands for a value which was not taken apart. It must be cut from the tree before a save.
+UNSAVED = "unsaved"
+#: Gets a name, and whether the value there has members with names of their own.
+IsUnwanted = Callable[[str, bool], bool]
 
 
 @dataclass
@@ -27,6 +32,8 @@ class Captured:
     per_rank: dict[str, Node] = field(default_factory=dict)
     #: The names of lists of optimizer groups.
     group_lists: list[str] = field(default_factory=list)
+    #: Only if a part of the state is to be saved: `Holder.parameter_entries` of each optimizer, by its name.
+    optimizers: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 def check_state(state: object) -> None:
@@ -37,11 +44,14 @@ def check_state(state: object) -> None:
         )
 
 
-def capture(state: Any, adapter: Adapter, rank: int) -> Captured:
-    """Take a state apart without copying its tensors. Raises UnsupportedValueError for what cannot be saved."""
+def capture(state: Any, adapter: Adapter, rank: int, is_unwanted: IsUnwanted | None = None) -> Captured:
+    """Take a state apart without copying its tensors. Raises UnsupportedValueError for what cannot be saved.
+
+    If that `is_unwanted`, it gets an `UNSAVED` node instead.
+    """
     check_state(state)
     with adapter.rng_preserved() as rng:
-        walk = _Walk(adapter, rank, rng)
+        walk = _Walk(adapter, rank, rng) if is_unwanted is None else _PartialWalk(adapter, rank, rng, is_unwanted)
         adapter.scan(state, ())
         walk.found.tree = values.encode(state, (), walk.encode)
     if values.entries(walk.found.tree) is None:
@@ -108,4 +118,35 @@ class _Walk:
         self._in_per_rank = True
         self.found.per_rank[node["name"]] = values.encode(value, (*keys, self._rank), self.encode)
         self._in_per_rank = False
+        return node
+
+
+class _PartialWalk(_Walk):
+    """For a save with `include` or `exclude`. What those leave out need not be anything that could be saved."""
+
+    def __init__(self, adapter: Adapter, rank: int, rng: dict[str, Any], is_unwanted: IsUnwanted) -> None:
+        super().__init__(adapter, rank, rng)
+        self._is_unwanted = is_unwanted
+        #: Whether an error is on its way out of a value that is wanted.
+        self._has_failed = False
+
+    def encode(self, value: Any, keys: Keys) -> Node:
+        name = name_of(keys)
+        if len(keys) == 1 and self._is_unwanted(name, True):
+            return {TAG: UNSAVED, "value": ""}  # without even calling its `state_dict`
+        open_holders, in_per_rank = set(self._open_holders), self._in_per_rank
+        try:
+            return super().encode(value, keys)
+        except UnsupportedValueError as error:
+            has_members = has_state_dict(value) or record_fields(value) is not None
+            if self._has_failed or not self._is_unwanted(name, has_members) or in_per_rank:
+                self._has_failed = not in_per_rank  # a per-rank value is wanted or not as a whole
+                raise
+            self._open_holders, self._in_per_rank = open_holders, in_per_rank
+            return {TAG: UNSAVED, "value": str(error)}
+
+    def _holder(self, holder: Holder, keys: Keys) -> Node:
+        node = super()._holder(holder, keys)
+        if holder.groups_key:
+            self.found.optimizers[name_of(keys)] = holder.parameter_entries()
         return node

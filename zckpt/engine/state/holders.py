@@ -58,6 +58,10 @@ class Holder:
         """The owner, and all other objects that its load is known to change."""
         return [self.owner]
 
+    def parameter_entries(self) -> dict[str, str]:
+        """For an optimizer: the names that its parameters have in the state, by those in its contents."""
+        return {}
+
     def is_stateless(self) -> bool:
         """Whether the owner is known to have nothing to load. DCP's files have no entry for such an object."""
         return False

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from zckpt.engine.chunks.base import Base, file_matches, read_base
 from zckpt.engine.chunks.fetch import read_stored, whole_chunk
+from zckpt.engine.chunks.reuse.base import open_base, read_base
+from zckpt.engine.chunks.reuse.files import file_matches
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding, write_documents
 from zckpt.engine.progress import Meter, Progress
@@ -121,10 +122,10 @@ class Transfer:
     def sharing_with(self, storage: Storage) -> Callable[[str, Contents], bool] | None:
         """A shortcut: take a file from the checkpoint at `storage` if it has the same digests. None if it cannot be."""
         manifest = self.source.manifest
-        raw = read_base(storage, self.destination, Encoding(manifest.compression, manifest.packed, manifest.block_size))
-        if not raw:
+        encoding = Encoding(manifest.compression, manifest.packed, manifest.block_size)
+        base = open_base(storage, read_base(storage, self.destination), encoding, self.sink)
+        if base is None:
             return None
-        base = Base(Source(storage, raw), self.sink)
         try:
             known = {_identity(contents): contents for contents in files_of(base.source).values()}
         except CheckpointError as error:
@@ -133,7 +134,7 @@ class Transfer:
 
         def share(file: str, contents: Contents) -> bool:
             entries = [chunk.entry for chunk in known.get(_identity(contents), [])]
-            return bool(entries) and base.is_whole_file(entries) and base.share(file, entries, by_sha256=True)
+            return bool(entries) and base.is_whole_file(entries) and base.share(file, entries)
 
         return share
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Literal
 
 from zckpt.engine.load.protocol import Load, LoadRequest
+from zckpt.engine.load.selection import Globs
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import SaveResult, warn
 from zckpt.engine.save import background as saves
@@ -33,6 +34,9 @@ class ModelParallelStrategy(framework.StockStrategy):
         replicas: As for `zckpt.save`.
         verify: As for `zckpt.load`.
         storage_options: As for `zckpt.save`.
+        incremental: Give each save the checkpoint that was last saved or loaded as its `base`.
+        include: As for `zckpt.save`, but for the names in the module's `state_dict`.
+        exclude: Likewise. To load such a checkpoint, set the module's `strict_loading` to False.
 
     Example:
         >>> trainer = Trainer(strategy=ModelParallelStrategy(data_parallel_size=4, tensor_parallel_size=2))
@@ -48,6 +52,9 @@ class ModelParallelStrategy(framework.StockStrategy):
         replicas: Literal["compare", "lowest"] = "compare",
         verify: Literal["full", "fast"] = "full",
         storage_options: StorageOptions = None,
+        incremental: bool = False,
+        include: Globs | None = None,
+        exclude: Globs | None = None,
         **kwargs: Any,
     ) -> None:
         options = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
@@ -63,6 +70,7 @@ class ModelParallelStrategy(framework.StockStrategy):
         self._replicas = replicas
         self._verify = verify
         self._storage_options = storage_options
+        self._saving = lightning_io.PartialSaves(incremental, include, exclude)
         #: What `lightning_module_state_dict` last gave, until it is saved.
         self._model_entries: dict[Any, Any] = {}
         self._pending: Future[SaveResult] | None = None
@@ -110,6 +118,7 @@ class ModelParallelStrategy(framework.StockStrategy):
             replicas=self._replicas,
             storage_options={**(self._storage_options or {}), **(storage_options or {})},
         )
+        request = self._saving.apply(request)
         self._wait()
         with lightning_io.explaining_hyperparameters():
             if replaces_other_kind:
@@ -204,6 +213,7 @@ class ModelParallelStrategy(framework.StockStrategy):
         )
         lightning_io.register_with_lightning()
         _load(team, adapter, request)
+        self._saving.last_path = path
         checkpoint = state.loaded(own)
         if trains and "loops" in checkpoint:
             data = state.saved_data(own, self._mesh())

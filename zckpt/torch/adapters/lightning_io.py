@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import glob
 import os
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ import torch
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.load.match.classes.supply import Supply
 from zckpt.engine.load.protocol import Load, LoadRequest
+from zckpt.engine.load.selection import Globs, Patterns
 from zckpt.engine.ranks.communicator import Solo
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log
@@ -70,10 +72,34 @@ class _Collecting(_ValuesOnly):
         return value
 
 
+class PartialSaves:
+    """The options by which Lightning's saves write less: `incremental`, `include` and `exclude`."""
+
+    def __init__(self, incremental: bool, include: Globs | None, exclude: Globs | None) -> None:
+        self._is_incremental = incremental
+        self._include = None if include is None else Patterns("include", include).texts
+        self._exclude = Patterns("exclude", exclude).texts
+        #: Of the checkpoint that was last saved or loaded. Lightning removes one only after it has saved another.
+        self.last_path: Path | Storage | None = None
+
+    def apply(self, request: SaveRequest) -> SaveRequest:
+        """The next save, with these options."""
+        base = self.last_path if self._is_incremental else None
+        self.last_path = request.path
+        return dataclasses.replace(
+            request, base=base, include=self._include, exclude=self._exclude, select_within="state_dict"
+        )
+
+
 class CheckpointIO(plugins.CheckpointIO):
     """Makes a Lightning `Trainer` or `Fabric` write and read zckpt checkpoints.
 
     The arguments are those of `zckpt.save` and `zckpt.load`. Import Lightning before you create this.
+
+    Args:
+        incremental: Give each save the checkpoint that was last saved or loaded as its `base`.
+        include: As for `zckpt.save`, but for the names in the module's `state_dict`.
+        exclude: Likewise. To load such a checkpoint, set the module's `strict_loading` to False.
 
     Example:
         trainer = Trainer(plugins=[CheckpointIO()])
@@ -87,7 +113,11 @@ class CheckpointIO(plugins.CheckpointIO):
         packed: bool = False,
         verify: Literal["full", "fast"] = "full",
         storage_options: StorageOptions = None,
+        incremental: bool = False,
+        include: Globs | None = None,
+        exclude: Globs | None = None,
     ) -> None:
+        self._saving = PartialSaves(incremental, include, exclude)
         self._storage_options = storage_options
         self._compression = compression
         self._packed = packed
@@ -111,7 +141,7 @@ class CheckpointIO(plugins.CheckpointIO):
             storage_options={**(self._storage_options or {}), **(storage_options or {})},
         )
         with explaining_hyperparameters(), _link_set_aside(path):
-            background.save(_ValuesOnlyRuntime(), Solo(), request)
+            background.save(_ValuesOnlyRuntime(), Solo(), self._saving.apply(request))
 
     def load_checkpoint(self, path: Path, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         """The whole checkpoint, verified. No code is ever run from it, whatever `weights_only` says.
@@ -130,6 +160,7 @@ class CheckpointIO(plugins.CheckpointIO):
             if key in checkpoint and key not in lightning_values.HYPERPARAMETERS:
                 checkpoint[key] = lightning_values.Entry(Supply())  # a plug-in sees no class, so this only warns
         made = read_alone(storage, saved, checkpoint, self._verify)
+        self._saving.last_path = path
         if map_location is None or torch.device(map_location).type == "cpu":
             return checkpoint
         # The copy takes each tensor from the memo, and keeps the rest: ties, types, and a state dict's `_metadata`.

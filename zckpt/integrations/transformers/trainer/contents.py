@@ -18,6 +18,7 @@ import transformers
 import zckpt
 from zckpt.engine.results import warn
 from zckpt.format.names import name_of
+from zckpt.integrations import partial
 from zckpt.integrations.transformers.trainer import folders
 from zckpt.integrations.transformers.trainer.position import Batching
 from zckpt.torch.state.deepspeed.internals import is_engine
@@ -37,6 +38,11 @@ def state_to_save(trainer: transformers.Trainer, folder: Path, *, with_embedding
         # Not an array: one that grows would make each save plan anew, and each replica copy all of the state.
         state[STATE_COPY] = (folder / folders.TRAINER_STATE).read_bytes().decode()
     return state
+
+
+def name_of_model(state: dict[str, Any]) -> str:
+    """Where in a checkpoint of this state the model's entries lie."""
+    return "engine/model" if "engine" in state else "model"
 
 
 def metadata_to_save(state: dict[str, Any], batching: Batching | None) -> dict[str, Any]:
@@ -67,7 +73,10 @@ def load_training(trainer: transformers.Trainer, folder: Path) -> None:
     unsaved = [name for name in objects if name not in entries | {"optim"}]
     state = {_model_key(trainer): _model_to_load(trainer, checkpoint)}
     state |= {name: value for name, value in objects.items() if name not in unsaved}
-    _load(checkpoint, state)
+    others = [name for name in state if name != _model_key(trainer)]
+    if "engine" in state:
+        others += [f"engine/{name}" for name in checkpoint.state.get("engine", ["optim"]) if name != "model"]
+    _load(checkpoint, state, *partial.part_to_load(checkpoint.metadata, name_of_model(state), others))
     for name in unsaved:
         warn(f"{folder} has no {name} of this kind, so that starts anew.")
 
@@ -76,7 +85,10 @@ def load_model(trainer: transformers.Trainer, folder: Path) -> None:
     """Load the weights alone."""
     checkpoint = zckpt.open(folders.checkpoint_in(folder))
     state = {_model_key(trainer): _model_to_load(trainer, checkpoint)}
-    _load(checkpoint, state, include="engine/model" if "engine" in state else None)
+    include, exclude = partial.part_to_load(checkpoint.metadata, name_of_model(state), others=[])
+    if include is None and "engine" in state:
+        include = ["engine/model"]
+    _load(checkpoint, state, include, exclude)
 
 
 def load_rng(folder: Path) -> None:
@@ -86,12 +98,19 @@ def load_rng(folder: Path) -> None:
         _load(checkpoint, {"rng": zckpt.RngState()})
 
 
-def _load(checkpoint: zckpt.Checkpoint, state: dict[str, Any], include: str | None = None) -> None:
+def _load(
+    checkpoint: zckpt.Checkpoint,
+    state: dict[str, Any],
+    include: list[str] | None = None,
+    exclude: list[str] | None = None,
+) -> None:
     rename = None
     if "engine" in checkpoint.metadata["entries"]:  # the other way round, zckpt finds the engine by itself
         rename = {f"engine/{name}": name for name in ("model", "optim") if name in state}
     try:
-        report = zckpt.load(checkpoint.path, state, reshard=True, cast=True, include=include, rename=rename)
+        report = zckpt.load(
+            checkpoint.path, state, reshard=True, cast=True, include=include, exclude=exclude, rename=rename
+        )
     except zckpt.StateMismatchError as error:
         error.add_note(
             "Trainer has no such options: it needs the model, the trainable parameters and the optimizer that saved "

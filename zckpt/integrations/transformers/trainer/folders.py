@@ -70,6 +70,14 @@ def finished_steps_after(folder: Path) -> list[Path]:
     return [step for step in steps_in(folder.parent) if _number(step) > _number(folder) and is_finished(step)]
 
 
+def base_for(folder: Path) -> str | None:
+    """The last of our checkpoints up to this step, as a path from the run's folder. None if there is none."""
+    for step in reversed(steps_in(folder.parent)):
+        if _number(step) <= _number(folder) and _is_committed(step):
+            return str(checkpoint_in(Path(step.name)))
+    return None
+
+
 def _number(folder: Path) -> int:
     return int(folder.name.removeprefix("checkpoint-"))
 

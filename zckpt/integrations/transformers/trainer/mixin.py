@@ -15,7 +15,9 @@ import torch
 import transformers
 from transformers.trainer_utils import TrainOutput, has_length
 
+from zckpt.engine.load.selection import Globs
 from zckpt.engine.results import warn
+from zckpt.integrations import partial
 from zckpt.integrations.transformers.trainer import contents, exporting, folders, hooks, position, resuming, setups
 from zckpt.integrations.transformers.trainer.position import Batching, Course, Extent
 from zckpt.integrations.transformers.trainer.saving import Saver, all_ranks
@@ -29,6 +31,10 @@ class CheckpointMixin(transformers.Trainer):
             has an `on_save`, which may want to read the checkpoint.
         export_checkpoints: Also write what `save_model` writes into each checkpoint-N, so that `from_pretrained`
             opens it. Training waits for that.
+        incremental_checkpoints: Share the files that have not changed with the checkpoint before, as `base` does in
+            `zckpt.save`. Damage to such a file hits all checkpoints that share it.
+        checkpoint_include: Save only the entries of the model that match these patterns, such as "lm_head".
+        checkpoint_exclude: Leave out those that match these. A resume leaves what was not saved as it is.
 
     Example:
         >>> class Trainer(CheckpointMixin, trl.SFTTrainer): ...
@@ -36,6 +42,9 @@ class CheckpointMixin(transformers.Trainer):
 
     background_saves: bool | None = None
     export_checkpoints: bool = False
+    incremental_checkpoints: bool = False
+    checkpoint_include: Globs | None = None
+    checkpoint_exclude: Globs | None = None
 
     #: The zckpt step that `train` resumes from.
     __resumed: Path | None = None
@@ -102,7 +111,9 @@ class CheckpointMixin(transformers.Trainer):
             exporting.save_configs(self, folder)
         with self.__keeping_books():
             super()._save_checkpoint(model, trial)
-        self._zckpt_saver.start(self, folder, self.__course.batching if self.__course else None)
+        batching = self.__course.batching if self.__course else None
+        part = partial.part_of(self.checkpoint_include, self.checkpoint_exclude)
+        self._zckpt_saver.start(self, folder, batching, part, is_incremental=self.incremental_checkpoints)
         if pushes or not self.__may_go_on():
             self._zckpt_saver.wait()
         if pushes:
@@ -267,7 +278,7 @@ def _changed(owner: object, **values: object) -> Iterator[None]:
 
 
 class Trainer(CheckpointMixin):
-    """transformers' `Trainer`, with zckpt's checkpoints. `CheckpointMixin` describes its two settings.
+    """transformers' `Trainer`, with zckpt's checkpoints. `CheckpointMixin` describes its settings.
 
     Example:
         >>> from zckpt.integrations.transformers import Trainer

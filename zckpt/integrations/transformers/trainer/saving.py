@@ -12,6 +12,7 @@ from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import SaveResult, warn
 from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
+from zckpt.integrations import partial
 from zckpt.integrations.transformers.trainer import contents, folders
 from zckpt.integrations.transformers.trainer.position import Batching
 from zckpt.runtime import current_runtime
@@ -38,7 +39,15 @@ class Saver:
         self.wait()
         all_ranks().lead("make the step's folder", lambda: folders.prepare(folder))
 
-    def start(self, trainer: transformers.Trainer, folder: Path, batching: Batching | None) -> None:
+    def start(
+        self,
+        trainer: transformers.Trainer,
+        folder: Path,
+        batching: Batching | None,
+        part: partial.Part,
+        *,
+        is_incremental: bool,
+    ) -> None:
         """Copy the state, and return. Old steps are removed in the background too, after the commit."""
         if self._is_first_save:
             self._is_first_save = False
@@ -58,8 +67,13 @@ class Saver:
             path=folders.checkpoint_in(folder),
             state=state,
             step=trainer.state.global_step,
-            metadata=contents.metadata_to_save(state, batching),
+            metadata=contents.metadata_to_save(state, batching) | partial.metadata_of(part),
             overwrite=True,
+            include=part.include,
+            exclude=part.exclude,
+            select_within=contents.name_of_model(state),
+            base=folder.parent if is_incremental else None,
+            choose_base=lambda: folders.base_for(folder),
             after_commit=after_commit,
         )
         runtime = current_runtime()

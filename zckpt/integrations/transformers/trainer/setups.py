@@ -25,7 +25,7 @@ def unsupported_setup(trainer: transformers.Trainer) -> str | None:
         "fewer ranks than the job has": dist.is_initialized() and dist.get_world_size() != args.world_size,
         # zckpt needs one folder that all ranks see.
         "save_on_each_node": args.save_on_each_node,
-        # zckpt saves the random numbers of no other device, and Trainer none of MPS.
+        # Trainer has code of its own for other devices, such as XLA, with which zckpt has not been tried.
         f"the device {args.device.type}": args.device.type not in ("cpu", "cuda", "mps"),
     }
     return next((name for name, applies in setups.items() if applies), None)

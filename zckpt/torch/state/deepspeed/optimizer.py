@@ -69,6 +69,10 @@ class MastersOptimizerHolder(MatchingHolder):
         # All parameters of a master have one `step`. Saved as a tie, it might be counted up once for each of them.
         return contents | {"state": map_tensors(contents["state"], torch.clone)}
 
+    def parameter_entries(self) -> dict[str, str]:
+        with self._masters_in_groups():
+            return self._inner.parameter_entries()
+
     def group_origins(self, node: Node) -> list[set[int]] | None:
         """As `OptimizerHolder.group_origins`."""
         with self._masters_in_groups():

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from zckpt.engine.chunks.base import Base
 from zckpt.engine.chunks.gather import Chunk
+from zckpt.engine.chunks.reuse.base import Base
 from zckpt.engine.chunks.writer import ChunkWriter, Pack
 from zckpt.format.index import Entry
 from zckpt.threads import run_all
@@ -71,7 +71,7 @@ class Reuse:
 
     def _take_file(self, chunk: Chunk) -> bool:
         entry = self._base.entry_like(chunk)
-        if entry is None or not self._base.is_whole_file([entry]) or not self._base.share(entry.file, [entry]):
+        if entry is None or not self._base.is_whole_file([entry]) or not self._base.share(entry.file, [entry], [chunk]):
             return False
         self.entries.append((chunk.info.path, entry))
         return True
@@ -92,7 +92,7 @@ class Reuse:
         self.new_packs += [Pack(self._writer.new_pack_key(), chunks) for chunks in _group(loose)]
 
     def _take_pack(self, key: str, contents: list[_Unchanged]) -> None:
-        if self._base.share(key, [one.entry for one in contents]):
+        if self._base.share(key, [one.entry for one in contents], [one.chunk for one in contents]):
             self.entries.extend([(chunk.info.path, replace(entry, file=key)) for chunk, entry in contents])
         else:
             self.new_packs.append(Pack(key, [one.chunk for one in contents]))

@@ -8,43 +8,54 @@ writes that file itself.
 import contextlib
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from zckpt.engine.chunks import compare
 from zckpt.engine.chunks.fetch import inflate, read_stored, whole_chunk
 from zckpt.engine.chunks.gather import Chunk
-from zckpt.engine.chunks.source import Source
+from zckpt.engine.chunks.reuse.files import file_holds, file_matches
+from zckpt.engine.chunks.source import Source, read_manifest
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.results import log
-from zckpt.engine.state.buffers import scratch
 from zckpt.errors import CheckpointError, CorruptCheckpointError
-from zckpt.format.digests import BlockHash, sha256_blocks, xxh3_blocks
 from zckpt.format.index import Entry
-from zckpt.format.manifest import Manifest
 from zckpt.storage.base import Sink, Storage, WrongSizeError
 
-# Read and then hashed in steps of this size, so that the hash finds them in the processor's cache.
-_STEP_BYTES = 1 << 20
 # In an object store a copy takes three requests, and a put one. And the copy saves no space.
 _LEAST_REMOTE_BYTES = 64 << 10
 
 
-def read_base(storage: Storage, destination: Storage, encoding: Encoding) -> bytes:
-    """The manifest of the checkpoint at `storage`. Empty if no file of it can serve, and then the reason is logged."""
+def read_base(storage: Storage, destination: Storage) -> bytes:
+    """The manifest at `storage`, still unchecked. Empty if no file there can serve, and then the reason is logged."""
+    if storage.remote != destination.remote:
+        _tell_why_not(storage, "Files are not shared between a folder and an object store.")
+        return b""
     try:
-        source = Source.open(storage)
+        _, raw = read_manifest(storage)
+    except CheckpointError as error:
+        _tell_why_not(storage, str(error))
+        return b""
+    return raw
+
+
+def open_base(storage: Storage, raw: bytes, encoding: Encoding, sink: Sink, *, is_quiet: bool = False) -> "Base | None":
+    """For what `read_base` gave. None unless that is a checkpoint with this encoding."""
+    if not raw:
+        return None
+    try:
+        source = Source(storage, raw)
     except CheckpointError as error:
         problem = str(error)
     else:
         manifest = source.manifest
-        if storage.remote != destination.remote:
-            problem = "Files are not shared between a folder and an object store."
-        elif Encoding(manifest.compression, manifest.packed, manifest.block_size) != encoding:
-            problem = f"It has compression={manifest.compression!r} and packed={manifest.packed}."
-        else:
-            return source.raw
-    log.warning("%s is written in full, since %s cannot be its base. %s", destination.url, storage.url, problem)
-    return b""
+        if Encoding(manifest.compression, manifest.packed, manifest.block_size) == encoding:
+            return Base(source, sink)
+        problem = f"It has compression={manifest.compression!r} and packed={manifest.packed}."
+    if not is_quiet:
+        _tell_why_not(storage, problem)
+    return None
+
+
+def _tell_why_not(storage: Storage, problem: str) -> None:
+    log.warning("%s cannot be a base, so everything is written. %s", storage.url, problem)
 
 
 class Base:
@@ -59,7 +70,7 @@ class Base:
         self._has_told_of_damage = False
 
     def entry_like(self, chunk: Chunk) -> Entry | None:
-        """The base's entry for the same chunk of the same array, if it was made from the same bytes."""
+        """The base's entry for the same chunk of the same array, unless the chunk has changed."""
         manifest, own = self.source.manifest, chunk.info
         name = self._names.get(own.path)
         if name is None or not self._is_usable:
@@ -80,19 +91,23 @@ class Base:
 
     def _inflates_to(self, chunk: Chunk, name: str, entry: Entry) -> bool:
         """Inflating the old frame takes less time than making a new one, which need not come out the same."""
-        if compare.openings.rule_out(chunk, entry):
+        if compare.opens_otherwise(chunk, entry):
             return False
         (read,) = whole_chunk(self.source, name, entry)
         try:
-            data = inflate(self.source, read, read_stored(self.source, read))
+            data = memoryview(inflate(self.source, read, read_stored(self.source, read)))
         except CorruptCheckpointError:
             self._tell_of_damage(entry.file)
             return False
         except CheckpointError as error:
             self.give_up(str(error))
             return False
-        compare.openings.note(entry.xxh3[0], memoryview(data))
-        return compare.has_bytes(chunk, data)
+        compare.note_opening(entry.xxh3[0], data)
+
+        def read_into(offset: int, buffer: memoryview) -> None:
+            buffer[:] = data[offset : offset + len(buffer)]
+
+        return compare.has_bytes(chunk, read_into, 0)
 
     def is_whole_file(self, entries: Sequence[Entry]) -> bool:
         """Whether these chunks, in this order, are all of one file of the base, and that is worth sharing."""
@@ -109,16 +124,19 @@ class Base:
             return self.source.storage.size(self.source.manifest.key(entries[0].file)) == end
         return False
 
-    def share(self, key: str, entries: Sequence[Entry], *, by_sha256: bool = False) -> bool:
-        """Make the file with just these chunks the attempt's file `key`. If this fails, the caller must write `key`.
+    def share(self, key: str, entries: Sequence[Entry], chunks: Sequence[Chunk] | None = None) -> bool:
+        """Make the file with just these entries the attempt's file `key`. If this fails, the caller must write `key`.
 
-        The file's XXH3 is checked, which finds any damage. A caller that has not computed the entries' SHA-256 from
-        bytes of its own asks for that too.
+        With the `chunks` that `entry_like` gave the entries for, an uncompressed file must have their very bytes, and
+        a compressed one the frames that were found to. Without them, it must have both of its digests.
         """
-        file = entries[0].file
+        file, manifest = entries[0].file, self.source.manifest
 
         def is_right(storage: Storage, key: str) -> bool:
-            is_intact = file_matches(storage, key, entries, self.source.manifest, by_sha256=by_sha256)
+            if chunks is None or manifest.compression:
+                is_intact = file_matches(storage, key, entries, manifest, by_sha256=chunks is None)
+            else:
+                is_intact = file_holds(storage, key, entries, chunks)
             if not is_intact:
                 self._tell_of_damage(file)
             return is_intact
@@ -175,41 +193,3 @@ class Base:
                 "%s is missing or damaged, so it is written anew. Verify the checkpoints that may share it.",
                 self.source.url_of(file),
             )
-
-
-def file_matches(storage: Storage, key: str, entries: Sequence[Entry], manifest: Manifest, *, by_sha256: bool) -> bool:
-    """Whether a file is just these chunks, end to end, by the XXH3 of each block and perhaps by its SHA-256 too."""
-    size = sum(entry.length for entry in entries)
-    steps = _steps(entries, manifest)
-    try:
-        if storage.size(key) != size:
-            return False
-        with storage.open(key, [(start, stop) for _, _, start, stop in steps]) as read_into, scratch() as memory:
-            for entry, first_block, start, stop in steps:
-                length = stop - start
-                data = memory[:length] if length <= len(memory) else np.empty(length, np.uint8).data
-                read_into(start, data)
-                block = length if manifest.compression else manifest.block_size
-                if not _has(xxh3_blocks, data, block, entry.xxh3, first_block):
-                    return False
-                if by_sha256 and not _has(sha256_blocks, data, block, entry.sha256, first_block):
-                    return False
-    except (WrongSizeError, FileNotFoundError):
-        return False
-    return True
-
-
-def _steps(entries: Sequence[Entry], manifest: Manifest) -> list[tuple[Entry, int, int, int]]:
-    """Each step's chunk, its first block in that chunk, and where it starts and stops in the file."""
-    steps = []
-    for entry in entries:
-        block = entry.length if manifest.compression else manifest.block_size
-        step = max(block, _STEP_BYTES // block * block)
-        for done in range(0, entry.length, step):
-            steps.append((entry, done // block, entry.offset + done, entry.offset + min(done + step, entry.length)))
-    return steps
-
-
-def _has(hash_blocks: BlockHash, data: memoryview, block: int, listed: tuple[str, ...], first_block: int) -> bool:
-    found = tuple(hash_blocks(data, block))
-    return found == listed[first_block : first_block + len(found)]
