@@ -25,11 +25,12 @@ POSIX_ONLY = {
     signal: "SIGHUP SIGKILL SIGPIPE SIGALRM SIGUSR1 SIGQUIT SIG_BLOCK SIG_UNBLOCK pthread_sigmask pthread_kill alarm",
     mmap: " ".join(name for name in dir(mmap) if name.startswith(("MAP_", "PROT_", "MADV_"))),
 }
+C_MODULES = ("zckpt.format._sha256", "zckpt.engine.chunks.native._reader")
 O_BINARY = 1 << 30
 
 
 def pretend():
-    for name in ("fcntl", "resource", "pwd", "grp", "termios", "zckpt.format._sha256"):
+    for name in ("fcntl", "resource", "pwd", "grp", "termios", *C_MODULES):
         sys.modules[name] = None
     real_open, real_library, usage = os.open, ctypes.CDLL, shutil.disk_usage(".")
 
