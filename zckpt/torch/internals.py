@@ -183,6 +183,14 @@ def customizes_optimizer_state(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def annealing_functions() -> dict[str, Callable[[float], float]]:
+    """By strategy, the functions that SWALR has in its state before torch 2.10. Empty for a later torch."""
+    swalr = torch.optim.swa_utils.SWALR
+    if hasattr(swalr, "_set_anneal_func"):
+        return {}
+    return {"cos": swalr._cosine_anneal, "linear": swalr._linear_anneal}
+
+
 def is_norm(module: nn.Module) -> bool:
     """Whether it is a normalization layer of the kind that can keep running statistics."""
     return isinstance(module, nn.modules.batchnorm._NormBase)

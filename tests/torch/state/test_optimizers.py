@@ -117,6 +117,21 @@ def test_every_scheduler_resumes_exactly(load, name, kind):
     assert train(state, 4) == train(saved, 4)
 
 
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_swalr_resumes_with_the_saved_strategy_which_is_stored_by_name(tmp_path, is_chained):
+    saved, state = job(0), job(1)
+    for one, strategy in ((saved, "linear"), (state, "cos")):
+        one["sched"] = optim.swa_utils.SWALR(one["optim"], 0.1, anneal_strategy=strategy)
+        if is_chained:
+            one["sched"] = schedules.ChainedScheduler([one["sched"]])
+    train(saved, 2)
+    zckpt.save(tmp_path / "c", saved)
+    stored = zckpt.open(tmp_path / "c").state["sched"]
+    assert (stored["_schedulers"][0] if is_chained else stored)["_anneal_strategy"] == "linear"
+    zckpt.load(tmp_path / "c", state)
+    assert train(state, 4) == train(saved, 4)
+
+
 @pytest.mark.parametrize("make", [optim.AdamW, Overriding])
 @pytest.mark.parametrize("own_steps", [0, 1])
 def test_moments_keep_their_dtype_unless_a_cast_is_asked_for(load, make, own_steps):

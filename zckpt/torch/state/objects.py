@@ -77,7 +77,10 @@ class ObjectHolder(MatchingHolder):
             for tree in self._trees:
                 for name, param in tree.root.named_parameters():
                     frameworks.require_real_values(param, name)
-        return contents
+        return schedulers.with_named_annealing(contents)
+
+    def restore(self, contents: Any) -> None:
+        super().restore(schedulers.with_annealing_function(contents))
 
     def match(self, matcher: Matching, node: Node, place: Place) -> Finish:
         contents = self.contents()

@@ -14,6 +14,7 @@ import torch
 from zckpt.engine.load.match.matching import Matching
 from zckpt.engine.load.match.saved import children
 from zckpt.format.values import Node, canonical, elements, encode, entries, tag_of, with_entries
+from zckpt.torch import internals
 
 #: A mapping with one of these keys is a scheduler's state: torch's, ReduceLROnPlateau's, or timm's.
 _RATE_KEYS = ("base_lrs", "min_lrs", "base_values")
@@ -125,3 +126,28 @@ def _own_containers(own: Any) -> list[tuple[Hashable, Any]]:
 
 def _is_hollow(value: Any) -> bool:
     return all(map(_is_hollow, value)) if isinstance(value, list) else isinstance(value, dict) and not value
+
+
+def with_named_annealing(state: Any) -> Any:
+    """Before torch 2.10 the state of SWALR holds a function. Give its name instead, as later versions do."""
+    names = {function: name for name, function in internals.annealing_functions().items()}
+    return _with_entry_replaced(state, "anneal_func", "_anneal_strategy", names)
+
+
+def with_annealing_function(state: Any) -> Any:
+    """The reverse of `with_named_annealing`."""
+    return _with_entry_replaced(state, "_anneal_strategy", "anneal_func", internals.annealing_functions())
+
+
+def _with_entry_replaced(state: Any, old_key: str, new_key: str, new_values: Mapping[Any, Any]) -> Any:
+    """In a scheduler's state, and in those of the schedulers that it chains."""
+    if not new_values or type(state) is not dict or state.keys().isdisjoint(("anneal_epochs", "_schedulers")):
+        return state
+    changed = dict(state)
+    if isinstance(state.get("_schedulers"), list):
+        changed["_schedulers"] = [
+            _with_entry_replaced(one, old_key, new_key, new_values) for one in state["_schedulers"]
+        ]
+    if "anneal_epochs" in state and state.get(old_key) in new_values:
+        changed[new_key] = new_values[changed.pop(old_key)]
+    return changed
