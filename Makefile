@@ -6,7 +6,7 @@ PYTEST ?= -n 2 --dist loadfile
 # The newest Python 3.12+ here, if there is one: it gets the newest zarr, and no torch.
 NEWEST = $(shell sh .ci/newest-python)
 MINIO = $(or $(ZCKPT_MINIO),$(shell command -v minio),$(CURDIR)/.tools/minio/bin/minio)
-PACKAGING = pyproject.toml setup.py $(wildcard zckpt/format/*.[ch] zckpt/format/*/*.[ch])
+PACKAGING = pyproject.toml setup.py $(shell find zckpt -name '*.[ch]')
 
 .PHONY: demo test test-with-torch test-without-torch test-integrations test-cluster test-gpu lint bench release-check
 .PHONY: cpu-torch minio zarrita nfs-kernel

@@ -38,6 +38,9 @@ jobs:
         with:
           init-shell: none
 
+      # For the tests of the C code on an emulated processor.
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends bochs bochs-term bochsbios vgabios
+
       # PyPI's torch for Linux brings several GB of CUDA libraries.
       - name: Install torch for the CPU
         run: make cpu-torch
