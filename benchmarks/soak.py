@@ -33,7 +33,7 @@ from zckpt.torch.ranks import gloo
 
 SHAPE = (1000, 96)
 KEEP = 3
-# gloo may miss a death in the middle of a transfer. The survivors then raise at the timeout; any later is a hang.
+# The trainer's own group may miss a death in mid-transfer. It then raises at the timeout; any later is a hang.
 TIMEOUT_SECONDS = 45
 HANG_SECONDS = 120
 LOST_A_PEER = 3
@@ -118,7 +118,7 @@ def work(rank, size, port, folder, life, keep, can_exchange, progress):
     faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    gloo._GRACE_SECONDS = gloo._REVIVAL_SECONDS = 0.02  # both are spent only on making sure of a death
+    gloo._REVIVAL_SECONDS = 0.02  # it is spent only on making sure of a death
     if not can_exchange:
         syscalls.exchange = lambda *_: False
     logging.getLogger("zckpt").addHandler(Acknowledgements(progress))

@@ -8,6 +8,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from zckpt.errors import UsageError
@@ -16,10 +17,32 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+@dataclass
+class _Neighbours:
+    """The most ranks that any of this process's groups has counted, itself included. Zero before one has."""
+
+    on_machine: int = 0
+    #: Fewer than on the machine if the launcher binds ranks to cores, as srun may.
+    on_cores: int = 0
+
+
+_counted = _Neighbours()
+
+
+def note_neighbours(*, on_machine: int, on_cores: int) -> None:
+    """Record how many ranks of a group share this machine, and how many may run on just the cores that this one may."""
+    _counted.on_machine = max(_counted.on_machine, on_machine)
+    _counted.on_cores = max(_counted.on_cores, on_cores)
+
+
 def local_ranks() -> int:
-    """How many ranks share this machine, as torchrun says."""
+    """How many ranks share this machine. They count that at their first vote. torchrun says it too; srun does not."""
+    return max(1, _counted.on_machine, _launched_ranks())
+
+
+def _launched_ranks() -> int:
     setting = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(setting)) if setting.isdecimal() else 1
+    return int(setting) if setting.isdecimal() else 0
 
 
 def thread_count(*, remote: bool = False) -> int:
@@ -32,13 +55,20 @@ def thread_count(*, remote: bool = False) -> int:
     if remote:
         return 8
     # Even on one core, some threads hash while others wait for the disk.
-    return min(8, max(4, _cores() // local_ranks()))
+    return min(8, max(4, len(own_cores()) // _ranks_on_cores()))
 
 
-def _cores() -> int:
+def _ranks_on_cores() -> int:
+    if _launched_ranks() > _counted.on_machine:  # some were not counted, as when a subgroup saves
+        return _launched_ranks()
+    return max(1, _counted.on_cores)
+
+
+def own_cores() -> list[int]:
+    """The cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def run_all(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

@@ -1,6 +1,5 @@
 """The engine's view of a process that has torch. Importing it registers torch's value types."""
 
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from zckpt.engine.state.adapter import Adapter, Runtime
 from zckpt.errors import UsageError
 from zckpt.format.registry import add_type
 from zckpt.torch import internals
+from zckpt.torch.ranks.channel import channel_of
 from zckpt.torch.ranks.gloo import GlooCommunicator
 from zckpt.torch.state.adapter import TorchAdapter
 
@@ -41,8 +41,8 @@ class TorchRuntime(Runtime):
             raise UsageError(f"timeout is {timeout!r}. Give it in seconds, more than zero.")
         if group.size() == 1:
             return Solo()
-        limit = internals.group_timeout(group) if timeout is None else timedelta(seconds=timeout)
-        return GlooCommunicator(group, limit, channel)
+        limit = internals.group_timeout(group).total_seconds() if timeout is None else float(timeout)
+        return GlooCommunicator(channel_of(group, channel), limit)
 
     def adapter(self, world_size: int) -> Adapter:
         return TorchAdapter(world_size)

@@ -1,1 +1,1 @@
-"""The engine's communicator on torch.distributed."""
+"""The engine's communicator for the ranks of torch.distributed. Start reading at `gloo`."""

@@ -1,49 +1,41 @@
-"""zckpt's own gloo group beside the job's, so that checkpoints never interleave with training's collectives.
+"""zckpt's own gloo connections beside the job's, so that checkpoints never interleave with training's collectives.
+
+Votes go up and down a binary tree with rank 0 at its root, so they cost any rank three connections at most. Other
+connections are made when two ranks first have bytes for each other (`edges`). After a failure all ranks raise the same
+verdict (`blame`), and the next call connects anew.
 
 Only sends and receives are used. A failure then has a peer to blame, and no tensor is left with one of gloo's worker
 threads, which would abort the process by freeing it while the interpreter shuts down.
-
-gloo says little about a failure, and a closed connection may just be a rank that gave up on a third. So a rank whose
-transfer fails notes in the `Roster` whom it was waiting for, and closes its connections, which makes the others fail
-and do the same. The first to work out who is at fault records a verdict, and all raise it. The next call reconnects.
 """
 
 import contextlib
-import math
 import struct
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, Literal
 
-import torch
-import torch.distributed as dist
+from msgspec import msgpack
 
 from zckpt.engine.ranks.communicator import InFlight
-from zckpt.engine.ranks.failures import rank_names
 from zckpt.errors import CheckpointError
-from zckpt.torch import internals
-from zckpt.torch.ranks.roster import Roster, Verdict
+from zckpt.torch.ranks import blame
+from zckpt.torch.ranks.blame import Incident
+from zckpt.torch.ranks.channel import Channel
+from zckpt.torch.ranks.edges import Edges, Task, Transfer, Verb
+from zckpt.torch.ranks.errors import AbsentError, LateError, LostError, UnreachableError
+from zckpt.torch.ranks.roster import Verdict
 
 # A receiver must know the size beforehand. So a message begins with a frame of fixed size, which holds its length and
 # its first bytes, and most messages end there.
 _FRAME_BYTES = 1024
 _LENGTH = struct.Struct("<Q")
-# How long a rank that hung up has to say why, before it counts as dead.
-_GRACE_SECONDS = 2.0
+_BY_RANK = msgpack.Decoder(dict[int, bytes])
+_FIRST_TAG, _REST_TAG, _BLOCK_TAG = range(3)
 # After a death the next call cannot succeed unless the network was at fault, so it does not wait for the timeout.
 _REVIVAL_SECONDS = 5.0
-_FIRST_TAG, _REST_TAG, _SLIVER_TAG = range(3)
-
-
-@dataclass(eq=False)
-class _Work:
-    """The one reference to a gloo transfer, so that it can be dropped."""
-
-    handle: Any
-    peer: int
+# How long two ranks that are both ready may take to connect, before the network counts as closed between them.
+_REACH_SECONDS = 15.0
+_PROBE_SECONDS = 1.0
 
 
 @dataclass
@@ -51,70 +43,48 @@ class _InFlight:
     wait: Callable[[], None]
 
 
-class _Channel:
-    """The connections of one group for one purpose. After a failure they are made anew."""
-
-    def __init__(self, group: dist.ProcessGroup, name: str) -> None:
-        store = dist.PrefixStore(f"zckpt/{name}", internals.group_store(group))
-        self.roster = Roster(store, group.rank(), group.size())
-        self.gloo: Any = None
-        self.works: set[_Work] = set()
-
-    def disconnect(self) -> None:
-        """Closing the sockets is what tells the other ranks, and open transfers keep them open."""
-        while self.works:
-            self.works.pop().handle = None
-        self.gloo = None
-
-
-_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _Channel]] = weakref.WeakKeyDictionary()
-
-
 class GlooCommunicator:
     """The `Communicator` of one call. It connects on first use, and after a failure raises that failure again."""
 
-    def __init__(self, group: dist.ProcessGroup, timeout: timedelta, channel: str) -> None:
-        self.rank, self.size = group.rank(), group.size()
-        self.timeout = timeout.total_seconds()
-        channels = _channels.setdefault(group, {})
-        if channel not in channels:
-            channels[channel] = _Channel(group, channel)
-        self._channel = channels[channel]
-        self._is_connected = False
+    def __init__(self, channel: Channel, timeout: float) -> None:
+        self.rank, self.size, self.timeout = channel.rank, channel.size, timeout
+        self._channel = channel
+        self._parent = (self.rank - 1) // 2
+        self._children = [child for child in (2 * self.rank + 1, 2 * self.rank + 2) if child < self.size]
+        self._edges: Edges | None = None
         self._failure: CheckpointError | None = None
         #: Why the others ended the last session, if they did so without this rank.
         self._missed: str | None = None
         #: The verdict on the last session, until the rank that it takes for dead is back.
         self._death: Verdict | None = None
-        #: Whom this rank is waiting for, and until when.
-        self._peer = 0
-        self._deadline = math.inf
+        #: Whom this rank is waiting for.
+        self._awaited: Sequence[int] = []
 
     def gather(self, data: bytes, phase: str) -> list[bytes]:
-        """Each rank sends straight to rank 0."""
-        with self._exchange(phase):
-            self._channel.roster.arrive()
+        """Each rank passes up its own bytes, and those of the ranks below it."""
+        with self._exchange(phase) as edges:
+            by_rank = {self.rank: data}
+            for message in self._receive_from(edges, self._children, needs_all_ranks=True):
+                by_rank.update(_BY_RANK.decode(message))
             if self.rank == 0:
-                return [data, *self._receive_from(range(1, self.size))]
-            self._send_to([0], data)
+                return [by_rank[rank] for rank in range(self.size)]
+            self._send_to(edges, [self._parent], msgpack.encode(by_rank), needs_all_ranks=True)
             return []
 
     def broadcast(self, data: bytes, phase: str) -> bytes:
-        """Down a binary tree."""
-        with self._exchange(phase, awaited=0 if self.rank else None):
+        """Down the tree. Ranks that have had their last answer may exit meanwhile."""
+        with self._exchange(phase) as edges:
             if self.rank:
-                parent = (self.rank - 1) // 2
-                (data,) = self._receive_from([parent])
-            children = [2 * self.rank + 1, 2 * self.rank + 2]
-            self._send_to([child for child in children if child < self.size], data)
+                (data,) = self._receive_from(edges, [self._parent], needs_all_ranks=False)
+            self._send_to(edges, self._children, data, needs_all_ranks=False)
             return data
 
     def send(self, data: memoryview, peer: int) -> InFlight:
-        """Start to send a sliver."""
+        """Start to send. This does not wait for the peer."""
         return self._transfer("send", data, peer)
 
     def receive(self, into: memoryview, peer: int) -> InFlight:
-        """Start to receive a sliver."""
+        """Start to receive. This does not wait for the peer."""
         return self._transfer("recv", into, peer)
 
     def abandon(self) -> None:
@@ -123,119 +93,146 @@ class GlooCommunicator:
         self._failure = self._failure or CheckpointError(verdict)
         with contextlib.suppress(RuntimeError):
             self._channel.roster.end(Verdict(verdict))
+            self._channel.roster.give_up([])
         self._channel.disconnect()
 
-    def _send_to(self, peers: Sequence[int], data: bytes) -> None:
+    def _send_to(self, edges: Edges, peers: Sequence[int], data: bytes, *, needs_all_ranks: bool) -> None:
         message = bytearray(_LENGTH.pack(len(data))) + data
         first, rest = message[:_FRAME_BYTES].ljust(_FRAME_BYTES, b"\0"), message[_FRAME_BYTES:]
-        works = []
-        for peer in peers:
-            works.append(self._start("send", first, peer, _FIRST_TAG))
-            if rest:
-                works.append(self._start("send", rest, peer, _REST_TAG))
-        self._wait(works)
+        transfers = [Transfer("send", first, peer, _FIRST_TAG) for peer in peers]
+        if rest:
+            transfers += [Transfer("send", rest, peer, _REST_TAG) for peer in peers]
+        self._carry_out(edges, transfers, needs_all_ranks)
 
-    def _receive_from(self, peers: Sequence[int]) -> list[bytes]:
+    def _receive_from(self, edges: Edges, peers: Sequence[int], *, needs_all_ranks: bool) -> list[bytes]:
         firsts = {peer: bytearray(_FRAME_BYTES) for peer in peers}
-        self._wait([self._start("recv", first, peer, _FIRST_TAG) for peer, first in firsts.items()])
+        transfers = [Transfer("recv", first, peer, _FIRST_TAG) for peer, first in firsts.items()]
+        self._carry_out(edges, transfers, needs_all_ranks)
         ends = {peer: _LENGTH.size + _LENGTH.unpack_from(first)[0] for peer, first in firsts.items()}
         rests = {peer: bytearray(max(0, end - _FRAME_BYTES)) for peer, end in ends.items()}
-        self._wait([self._start("recv", rest, peer, _REST_TAG) for peer, rest in rests.items() if rest])
+        transfers = [Transfer("recv", rest, peer, _REST_TAG) for peer, rest in rests.items() if rest]
+        self._carry_out(edges, transfers, needs_all_ranks)
         return [bytes(firsts[peer][_LENGTH.size : ends[peer]] + rests[peer]) for peer in peers]
 
-    def _transfer(self, verb: Literal["send", "recv"], memory: memoryview, peer: int) -> InFlight:
-        phase = "exchange slivers"
-        with self._exchange(phase):
-            work = self._start(verb, memory, peer, _SLIVER_TAG)
+    def _carry_out(self, edges: Edges, transfers: Sequence[Transfer], needs_all_ranks: bool) -> None:
+        for transfer in transfers:
+            edges.start(transfer, self.timeout)
+        self._wait(edges, transfers, needs_all_ranks)
+
+    def _transfer(self, verb: Verb, memory: memoryview, peer: int) -> InFlight:
+        phase = "exchange blocks"
+        with self._exchange(phase) as edges:
+            transfer = edges.start(Transfer(verb, memory, peer, _BLOCK_TAG), self.timeout)
 
         def wait() -> None:
             with self._exchange(phase):
-                self._wait([work])
+                self._wait(edges, [transfer], needs_all_ranks=True)
 
         return _InFlight(wait)
 
-    def _start(self, verb: Literal["send", "recv"], memory: bytearray | memoryview, peer: int, tag: int) -> _Work:
-        self._peer, self._deadline = peer, math.inf
-        tensor = torch.frombuffer(memory, dtype=torch.uint8)
-        work = _Work(getattr(self._channel.gloo, verb)([tensor], peer, tag), peer)
-        self._channel.works.add(work)
-        return work
+    def _wait(self, edges: Edges, transfers: Sequence[Transfer], needs_all_ranks: bool) -> None:
+        """With `needs_all_ranks`, the end of any connection is a failure, and not only that of these transfers'."""
+        transfers = [transfer for transfer in transfers if not transfer.is_done]
+        if not transfers:
+            return
+        deadline = time.monotonic() + self.timeout
+        self._awaited = [transfer.peer for transfer in transfers]
 
-    def _wait(self, works: list[_Work]) -> None:
-        self._deadline = time.monotonic() + self.timeout
-        for work in works:
-            self._peer = work.peer
-            # gloo rounds down to milliseconds, and must not give up before the deadline.
-            work.handle.wait(timedelta(seconds=max(0, self._deadline - time.monotonic()) + 0.01))
-            work.handle = None
-            self._channel.works.remove(work)
+        def probe() -> Exception | None:
+            return edges.probe(None if needs_all_ranks else [one.peer for one in transfers if not one.is_done])
 
-    def _connect(self) -> None:
+        for peer in self._awaited:
+            self._watch(edges.connect(peer, self.timeout), deadline, probe)
+        self._watch(edges.finish(transfers, deadline), deadline, probe)
+        self._awaited = []
+
+    def _watch(self, task: Task | None, deadline: float, probe: Callable[[], Exception | None]) -> None:
+        """Wait for a task, unless the time runs out, another rank gives up, or two probes in a row find a fault.
+
+        One is not enough: a rank that has sent its last bytes may exit before the task has seen them.
+        """
+        if task is None:
+            return
+        roster = self._channel.roster
+        fault, next_probe = None, time.monotonic() + _PROBE_SECONDS
+        while not task.has_ended(max(0, min(roster.last_delay, deadline - time.monotonic()))):
+            if time.monotonic() >= deadline:
+                raise LateError
+            with contextlib.suppress(RuntimeError):  # the store may have ended with a rank 0 that is done
+                if roster.has_failed():
+                    raise LateError
+            if time.monotonic() >= next_probe:
+                earlier, fault, next_probe = fault, probe(), time.monotonic() + _PROBE_SECONDS
+                if earlier and fault:
+                    raise fault
+        task.check()
+
+    def _connect(self) -> Edges:
         """Take over the channel's connections, or make new ones if it has none or their session has ended."""
         channel = self._channel
         verdict = channel.roster.verdict()
-        if channel.gloo is None or verdict:
-            patience = self.timeout
-            if verdict and channel.gloo is not None:
-                self._missed = verdict.text
-            if verdict and verdict.is_death:
-                self._death = verdict
-                patience = min(patience, _REVIVAL_SECONDS)
-            channel.disconnect()
-            self._deadline = time.monotonic() + patience
-            session = channel.roster.start_session(self._deadline)
-            if session is None:
-                raise RuntimeError("not all ranks came")
-            store = dist.PrefixStore("gloo", session)
-            channel.gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout))
-        self._is_connected = True
+        if channel.edges and not verdict:
+            return channel.edges
+        patience = self.timeout
+        if verdict and channel.edges:
+            self._missed = verdict.text
+        if verdict and verdict.is_death:
+            self._death = verdict
+            patience = min(patience, _REVIVAL_SECONDS)
+        channel.disconnect()
+        edges = channel.connect(time.monotonic() + patience)
+        if edges is None:
+            raise AbsentError
         self._missed = self._death = None
+        self._connect_tree(edges)
+        return edges
+
+    def _connect_tree(self, edges: Edges) -> None:
+        """All ranks have just met, so a connection that fails now is the network's fault."""
+        neighbours = self._awaited = [self._parent, *self._children] if self.rank else self._children
+        deadline = time.monotonic() + self.timeout
+        hosts = {peer: self._channel.host_of(peer, deadline) for peer in neighbours}
+
+        def probe() -> Exception | None:
+            stuck = [peer for peer in neighbours if edges.connect(peer, self.timeout)]
+            for peer in stuck:
+                if edges.seconds_since_meeting(peer) > _REACH_SECONDS:
+                    return LostError(peer, f"no connection within {_REACH_SECONDS:g} s")
+            return None
+
+        try:
+            for task in [edges.connect(peer, self.timeout) for peer in neighbours]:
+                self._watch(task, deadline, probe)
+        except LostError as error:
+            raise UnreachableError(error.peer, hosts[error.peer], str(error)) from None
+        self._awaited = []
 
     @contextlib.contextmanager
-    def _exchange(self, phase: str, awaited: int | None = None) -> Iterator[None]:
-        """Connect, and turn gloo's errors into the verdict. `awaited` is the rank whose answer the peer passes on."""
+    def _exchange(self, phase: str) -> Iterator[Edges]:
+        """Connect, and turn a failure into the verdict. RuntimeError is what the store raises."""
         if self._failure:
             raise self._failure
         try:
-            if not self._is_connected:
-                self._connect()
-            yield
-        except RuntimeError as error:
-            first_line = str(error).partition("\n")[0]
-            cause = " ".join(first_line.split())[:200]
-            error.__traceback__ = None  # its frames hold on to the connections
+            self._edges = self._edges or self._connect()
+            yield self._edges
+        except (AbsentError, LateError, LostError, UnreachableError, OSError, RuntimeError) as error:
+            text = self._explain(Incident(error.with_traceback(None), phase, self.timeout, self._awaited))
         else:
             return
-        try:
-            text = self._find_verdict(phase, awaited, cause).text
-        except RuntimeError:
-            self._channel.disconnect()
-            text = f"Lost rank 0, or the launcher's store, during '{phase}'. Restart the job. ({cause})"
         if self._missed and not self._death:
             text += f" This rank may be the late one, since the others had given up before it came: {self._missed}"
-        self._failure = CheckpointError(text)
+        self._edges, self._failure = None, CheckpointError(text)
         raise self._failure from None
 
-    def _find_verdict(self, phase: str, awaited: int | None, cause: str) -> Verdict:
-        """Leave the session, and agree with the other ranks on who is at fault."""
-        roster = self._channel.roster
-        is_late = time.monotonic() >= self._deadline
-        roster.accuse(awaited if is_late and awaited is not None else self._peer, is_late=is_late)
-        self._channel.disconnect()
-        return roster.end(roster.verdict() or self._death or self._own_verdict(phase, cause, is_late=is_late))
-
-    def _own_verdict(self, phase: str, cause: str, *, is_late: bool) -> Verdict:
-        roster = self._channel.roster
-        culprits = roster.behind() if is_late else []
-        if not culprits:
-            patience = self.timeout / 4 if is_late else self.timeout
-            culprit = roster.culprit(min(_GRACE_SECONDS, patience))
-            if culprit.is_dead:
-                text = f"Gave up on rank {culprit.rank}, which died or was cut off during '{phase}'. Restart the job."
-                return Verdict(f"{text} ({cause})", is_death=True)
-            culprits = [culprit.rank]
-        return Verdict(
-            f"Gave up on {rank_names(culprits)}, which did not get through '{phase}' within {self.timeout:g} s. Check "
-            "that every rank is alive and makes the same zckpt calls; if storage is just slow, pass a longer "
-            f"timeout. ({cause})"
-        )
+    def _explain(self, incident: Incident) -> str:
+        try:
+            if isinstance(incident.error, RuntimeError):
+                raise incident.error
+            return blame.find_verdict(self._channel, incident, self._death).text
+        except RuntimeError as error:
+            self._channel.disconnect()
+            verdict = blame.network_verdict(self.rank, incident)
+            if verdict:
+                return verdict.text
+            cause = " ".join(str(error).partition("\n")[0].split())[:200]
+            return f"Lost rank 0, or the launcher's store, during '{incident.phase}'. Restart the job. ({cause})"

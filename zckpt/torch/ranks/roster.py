@@ -3,22 +3,33 @@
 torchrun keeps its store across restarts, so any key may be left from an earlier life of the job. Each set of
 connections therefore has a session, a prefix that has never been used, which the ranks learn from a live rank 0.
 
+A rank reads and writes a fixed number of small keys when a session starts, and again if it fails. Otherwise it only
+looks whether the session has failed: once in a call, and now and then in a long wait. A failure's judge reads more.
+
 | Key | Holds |
 |---|---|
 | `tickets` | A counter. Each rank draws a ticket from it when it wants a session |
 | `welcome` | From rank 0: its own ticket, which numbers the session, and how many tickets it has seen drawn |
-| `session/N/joined` | How many ranks are in the session |
-| `session/N/arrived/RANK` | How many exchanges the rank has reached |
-| `session/N/accused/RANK` | Whom the rank was waiting for when it gave up, and whether its time had run out |
+| `session/N/joined`, `names` | How many ranks are in the session, and which |
+| `session/N/place/PLACE` | How many ranks share a machine, a set of cores or a network stack |
+| `session/N/landmark` | The address of some rank, if one has any but loopback |
+| `session/N/address/RANK` | Where the rank listens |
+| `session/N/edge/LOW-HIGH/` | gloo's two records for the connection between these ranks |
+| `session/N/failed` | How many ranks have given up. The first is the judge |
+| `session/N/awaited/RANK` | Whom the rank was waiting for when it gave up |
 | `session/N/verdict` | Why the session ended |
 """
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import msgspec
 import torch.distributed as dist
+
+# Ranks that wait ask the store less and less often: in the end this many times a second between them all, but
+# each at least as often as the second of these delays says.
+_POLLS_PER_SECOND = 4000
+_MIN_LAST_DELAY, _MAX_LAST_DELAY = 0.1, 2.0
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -28,11 +39,12 @@ class Verdict(msgspec.Struct, frozen=True):
     is_death: bool = False
 
 
-class Culprit(NamedTuple):
-    """The rank that the others were waiting for. If it is not dead, it is late."""
+class Address(msgspec.Struct, frozen=True, array_like=True):
+    """Where a rank listens."""
 
-    rank: int
-    is_dead: bool
+    host: str
+    #: A loopback address leads to the rank only from the same `network.stack_name()`.
+    stack: str
 
 
 class Roster:
@@ -41,17 +53,14 @@ class Roster:
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._session: dist.Store | None = None
-        self._exchanges = 0
+        #: The longest time between two looks at the store.
+        self.last_delay = min(max(size / _POLLS_PER_SECOND, _MIN_LAST_DELAY), _MAX_LAST_DELAY)
 
-    def start_session(self, deadline: float) -> dist.Store | None:
-        """Start a session with all ranks. None if some did not come in time."""
-        self._session, self._exchanges = None, 0
+    def start_session(self, places: Sequence[str], landmark: str | None, deadline: float) -> dist.Store | None:
+        """None if some ranks did not come in time. Each is counted in its `places`, and may offer a landmark."""
+        self._session = None
         store = self._store
         ticket = store.add("tickets", 1)
-
-        def welcome() -> None:
-            if self._rank == 0:
-                store.set("welcome", f"{ticket} {store.add('tickets', 0)}")
 
         def is_welcome() -> bool:
             # Unlike `get`, `compare_set` does not wait for a key that is absent.
@@ -61,89 +70,127 @@ class Roster:
             self._session = dist.PrefixStore(f"session/{number}", store)
             return True
 
-        welcome()
-        if not _poll(is_welcome, deadline):
-            return None
-        session = self._session
-        assert session is not None
-        self.arrive()
-        session.add("joined", 1)
-
-        def is_full_or_ended() -> bool:
-            if self.verdict() or session.add("joined", 0) == self._size:
+        def is_full_or_failed() -> bool:
+            # Rank 0 counts the tickets first, so it welcomes none that was drawn after this session had failed.
+            tickets = store.add("tickets", 0) if self._rank == 0 else 0
+            if self.has_failed() or self._count("joined") == self._size:
                 return True
-            welcome()  # again, for the tickets that were drawn since
+            if self._rank == 0:
+                store.set("welcome", f"{ticket} {tickets}")
             return False
 
-        if _poll(is_full_or_ended, deadline) and not self.verdict():
-            return session
+        if self._rank == 0:
+            store.set("welcome", f"{ticket} {store.add('tickets', 0)}")
+        if not self.poll(is_welcome, deadline):
+            return None
+        self._join(places, landmark)
+        if self.poll(is_full_or_failed, deadline) and not self.has_failed():
+            return self._session
         return None
 
-    def arrive(self) -> None:
-        """Note that this rank has reached the next exchange."""
+    def _join(self, places: Sequence[str], landmark: str | None) -> None:
         assert self._session is not None
-        self._exchanges += 1
-        self._session.set(f"arrived/{self._rank}", str(self._exchanges))
+        for place in places:
+            self._session.add(f"place/{place}", 1)
+        if landmark:
+            self._session.compare_set("landmark", "", landmark)
+        self._session.append("names", f"{self._rank} ")  # type: ignore[attr-defined, unused-ignore]
+        self._session.add("joined", 1)
+
+    def ranks_in(self, place: str) -> int:
+        """How many ranks have joined with this place."""
+        return self._count(f"place/{place}")
+
+    def landmark(self) -> str | None:
+        """The first address that a rank offered."""
+        return self._read("landmark")
+
+    def absent(self) -> list[int]:
+        """The ranks that have not joined. Without a welcome, that is rank 0 as far as this rank can tell."""
+        if self._session is None:
+            return [0]
+        present = set(map(int, (self._read("names") or "").split()))
+        return [rank for rank in range(self._size) if rank not in present]
+
+    def publish(self, address: Address) -> None:
+        """Say where this rank listens."""
+        assert self._session is not None
+        self._session.set(f"address/{self._rank}", msgspec.json.encode(address).decode())
+
+    def address_of(self, peer: int, deadline: float) -> Address | None:
+        """Where a rank listens. None if the time runs out, or the session fails, before it has said so."""
+        key = f"address/{peer}"
+        self.poll(lambda: self._has(key) or self.has_failed(), deadline)
+        text = self._read(key)
+        return msgspec.json.decode(text, type=Address) if text else None
+
+    def has_failed(self) -> bool:
+        """Whether any rank has given up."""
+        return self._count("failed") > 0
+
+    def give_up(self, awaited: Sequence[int]) -> int:
+        """Note whom this rank was waiting for. Returns how many ranks have given up before it."""
+        if self._session is None:
+            return 0
+        self._session.set(f"awaited/{self._rank}", msgspec.json.encode(awaited).decode())
+        return self._session.add("failed", 1) - 1
+
+    def late_ranks(self, awaited: Sequence[int], grace: float) -> list[int]:
+        """Follow who was waiting for whom, from these ranks to those that were waiting for nobody.
+
+        Ranks that were waiting have `grace` seconds to say so. In a circle, the first ranks are taken to be late.
+        """
+        late, silent, seen = [], set(awaited), {self._rank, *awaited}
+
+        def have_all_spoken() -> bool:
+            unread = list(silent)
+            while unread:
+                rank = unread.pop()
+                text = self._read(f"awaited/{rank}")
+                if text is None:
+                    continue
+                peers = set(msgspec.json.decode(text, type=list[int]))
+                if not peers:
+                    late.append(rank)
+                silent.remove(rank)
+                silent.update(peers - seen)
+                unread.extend(peers - seen)
+                seen.update(peers)
+            return not silent
+
+        self.poll(have_all_spoken, time.monotonic() + grace)
+        return [*late, *silent] or list(awaited)
 
     def verdict(self) -> Verdict | None:
-        """Why the session ended, if it has."""
+        """Why the session ended, if that is known."""
         text = self._read("verdict")
         return msgspec.json.decode(text, type=Verdict) if text else None
 
     def end(self, verdict: Verdict) -> Verdict:
         """End the session, and return its verdict. The first one stands, so that all ranks give the same."""
-        if self._session:
-            self._session.compare_set("verdict", "", msgspec.json.encode(verdict).decode())
-        return self.verdict() or verdict
-
-    def accuse(self, peer: int, *, is_late: bool) -> None:
-        """Note whom this rank was waiting for, when its time ran out or the connection closed."""
-        if self._session:
-            self._session.set(f"accused/{self._rank}", f"{peer} {is_late:d}")
-
-    def behind(self) -> list[int]:
-        """The ranks that have not come as far as this one, and are not known to have waited for another."""
         if self._session is None:
-            return [0]
-        return [
-            rank
-            for rank in range(self._size)
-            if int(self._read(f"arrived/{rank}") or 0) < self._exchanges and not self._read(f"accused/{rank}")
-        ]
+            return verdict
+        standing = self._session.compare_set("verdict", "", msgspec.json.encode(verdict).decode())
+        return msgspec.json.decode(standing, type=Verdict)
 
-    def culprit(self, grace: float) -> Culprit:
-        """Follow the accusations to a rank that makes none. A live one has `grace` seconds to make its own.
+    def poll(self, is_done: Callable[[], bool], deadline: float) -> bool:
+        """Whether `is_done` came true in time."""
+        delay = self.last_delay / 100
+        while not is_done():
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
+            time.sleep(min(delay, left))
+            delay = min(1.5 * delay, self.last_delay)
+        return True
 
-        That rank is dead if, on the way to it, connections closed but nobody's time ran out.
-        """
-        _poll(lambda: self.verdict() is not None, time.monotonic() + grace)
-        rank = self._rank
-        last_late: int | None = None
-        visited = set()
-        while rank not in visited:
-            visited.add(rank)
-            accusation = self._read(f"accused/{rank}")
-            if accusation is None:
-                return Culprit(rank, is_dead=last_late is None)
-            rank, is_late = map(int, accusation.split())
-            if is_late:
-                last_late = rank
-        # A circle: one rank gave up on another, which then found it gone.
-        return Culprit(rank if last_late is None else last_late, is_dead=False)
+    def _count(self, key: str) -> int:
+        return self._session.add(key, 0) if self._session else 0
+
+    def _has(self, key: str) -> bool:
+        return self._session is not None and self._session.check([key])
 
     def _read(self, key: str) -> str | None:
-        if self._session and self._session.check([key]):
+        if self._session and self._has(key):
             return self._session.get(key).decode()
         return None
-
-
-def _poll(is_done: Callable[[], bool], deadline: float) -> bool:
-    """Whether `is_done` came true in time."""
-    delay = 0.001
-    while not is_done():
-        left = deadline - time.monotonic()
-        if left <= 0:
-            return False
-        time.sleep(min(delay, left))
-        delay = min(1.5 * delay, 0.1)
-    return True
