@@ -3,6 +3,7 @@ import threading
 import pytest
 
 import zckpt
+from zckpt import threads
 from zckpt.threads import run_all, thread_count
 
 
@@ -34,3 +35,23 @@ def test_the_thread_count_can_be_set(monkeypatch):
     monkeypatch.setenv("ZCKPT_THREADS", "0")
     with pytest.raises(zckpt.CheckpointError, match="ZCKPT_THREADS"):
         thread_count()
+
+
+@pytest.mark.parametrize(
+    ("launched", "on_machine", "on_cores", "cores", "expected"),
+    [
+        ("", 0, 0, 40, (1, 8)),
+        ("8", 0, 0, 40, (8, 5)),
+        ("", 8, 8, 40, (8, 5)),
+        ("", 8, 1, 6, (8, 6)),
+        ("8", 2, 2, 40, (8, 5)),
+    ],
+    ids=["alone", "torchrun", "srun", "srun with bound cores", "a subgroup"],
+)
+def test_a_rank_takes_its_share_of_the_machine(monkeypatch, launched, on_machine, on_cores, cores, expected):
+    monkeypatch.delenv("ZCKPT_THREADS", raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", launched)
+    monkeypatch.setattr(threads, "_counted", threads._Neighbours())
+    monkeypatch.setattr(threads, "own_cores", lambda: list(range(cores)))
+    threads.note_neighbours(on_machine=on_machine, on_cores=on_cores)
+    assert (threads.local_ranks(), thread_count()) == expected

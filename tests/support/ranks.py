@@ -46,6 +46,14 @@ class Raised:
     trace: str
 
 
+def join_fake_group(store, rank, size, timeout=100):
+    """A group that has a store and no connections. Its collectives do nothing."""
+    import torch.distributed as dist
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
+    dist.init_process_group("fake", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
+
+
 def _main(rank, size, folder, job, environment, backend, group_timeout):
     import torch
     import torch.distributed as dist
@@ -53,7 +61,9 @@ def _main(rank, size, folder, job, environment, backend, group_timeout):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
-    if backend:
+    if backend == "fake":
+        join_fake_group(dist.FileStore(f"{folder}/store", size), rank, size, group_timeout)
+    elif backend:
         store = dist.FileStore(f"{folder}/store", size)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=group_timeout)

@@ -136,30 +136,41 @@ class Roster:
         return self._session.add("failed", 1) - 1
 
     def late_ranks(self, awaited: Sequence[int], grace: float) -> list[int]:
-        """Follow who was waiting for whom, from these ranks to those that were waiting for nobody.
+        """The ranks that held up this one, which was waiting for `awaited`, or that held up rank 0.
 
         Ranks that were waiting have `grace` seconds to say so. In a circle, the first ranks are taken to be late.
         """
-        late, silent, seen = [], set(awaited), {self._rank, *awaited}
+        deadline = time.monotonic() + grace
+        late = self._follow(awaited, deadline)
+        late |= self._follow(self._awaited_by(0) or [], deadline)
+        return sorted(late or awaited)
+
+    def _follow(self, awaited: Sequence[int], deadline: float) -> set[int]:
+        """Follow who was waiting for whom, from these ranks to those that were waiting for nobody, or do not say."""
+        late, silent, seen = set(), set(awaited), set(awaited)
 
         def have_all_spoken() -> bool:
             unread = list(silent)
             while unread:
                 rank = unread.pop()
-                text = self._read(f"awaited/{rank}")
-                if text is None:
+                peers = self._awaited_by(rank)
+                if peers is None:
                     continue
-                peers = set(msgspec.json.decode(text, type=list[int]))
                 if not peers:
-                    late.append(rank)
+                    late.add(rank)
+                new = set(peers) - seen
                 silent.remove(rank)
-                silent.update(peers - seen)
-                unread.extend(peers - seen)
-                seen.update(peers)
+                silent.update(new)
+                seen.update(new)
+                unread.extend(new)
             return not silent
 
-        self.poll(have_all_spoken, time.monotonic() + grace)
-        return [*late, *silent] or list(awaited)
+        self.poll(have_all_spoken, deadline)
+        return late | silent
+
+    def _awaited_by(self, rank: int) -> list[int] | None:
+        text = self._read(f"awaited/{rank}")
+        return None if text is None else msgspec.json.decode(text, type=list[int])
 
     def verdict(self) -> Verdict | None:
         """Why the session ended, if that is known."""
