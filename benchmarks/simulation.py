@@ -13,6 +13,7 @@ from msgspec import msgpack
 from torch.distributed.checkpoint import default_planner, filesystem, metadata, planner
 
 from benchmarks import workloads
+from benchmarks.coordination import coordination_table
 from benchmarks.harness import Settings, table
 from zckpt.engine.chunks.fetch import plan_reads
 from zckpt.engine.chunks.source import Source
@@ -157,6 +158,7 @@ def _dcp(size: int) -> list[object]:
 def simulation(settings: Settings) -> str:
     """Simulated planning for Llama-70B with Adam moments under FSDP2, loaded on three quarters of the ranks."""
     rows = [_zckpt(size, settings.folder / str(size)) for size in (64, 256, 1024, 16384)] + [_dcp(64), _dcp(256)]
-    return table(
+    planning_table = table(
         ["", "Ranks", "Manifest, MB", "Save planning on the coordinator, s", "Load planning per rank, s"], rows
     )
+    return f"{planning_table}\n\n{coordination_table((64, 1024, 16384))}"
