@@ -43,6 +43,8 @@ def _build(revision: str, folder: Path) -> None:
     subprocess.run(build, cwd=folder, stdout=sys.stderr, check=True)
     if _is_compiled(folder) != _is_compiled(ROOT):
         raise SystemExit(f"Only one of {revision} and the working tree has the compiled SHA-256. Build both.")
+    if _is_compiled(ROOT) and not any(ROOT.glob("zckpt/engine/chunks/native/_reader*.so")):
+        raise SystemExit("The working tree's compiled modules are out of date. Install it again.")
 
 
 def _is_compiled(tree: Path) -> bool:
