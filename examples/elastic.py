@@ -53,6 +53,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(WIDTH, 64), nn.Tanh(), nn.Linear(64, WIDTH))
     fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
+    model.set_force_sum_reduction_for_comms(True)  # gloo cannot average in torch 2.8
     optim = torch.optim.AdamW(model.parameters(), lr=1e-2)
     state = {"model": model, "optim": optim}
 

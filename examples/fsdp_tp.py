@@ -23,6 +23,7 @@ def build(shape, seed):
     model = nn.Sequential(nn.Linear(16, 48), nn.Tanh(), nn.Linear(48, 5), nn.Tanh())
     parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
     fully_shard(model, mesh=mesh["dp"])
+    model.set_force_sum_reduction_for_comms(True)  # gloo cannot average in torch 2.8
     return {"model": model, "optim": torch.optim.AdamW(model.parameters(), lr=1e-2)}, mesh["dp"]
 
 

@@ -81,6 +81,7 @@ def train(args, device):
     model, mesh = GPT(), init_device_mesh(device, (ranks,))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
+        module.set_force_sum_reduction_for_comms(True)  # gloo cannot average in torch 2.8
     optim = torch.optim.AdamW(model.parameters(), lr=5e-3)
     sched = torch.optim.lr_scheduler.LinearLR(optim, start_factor=0.1, total_iters=10)
     torch.manual_seed(1 + rank)  # for dropout

@@ -200,6 +200,8 @@ class Job:
         def is_true(key, value):
             if not isinstance(value, DTensor):
                 return frozen(value) == truth[key]
+            if self.layout == "fsdp2_tp_uneven" and torch.__version__ < "2.10":
+                return frozen(value.full_tensor()) == truth[key]  # its `distribute_tensor` does not cut as FSDP2 does
             full = torch.frombuffer(bytearray(truth[key][2]), dtype=torch.float32).view(truth[key][1])
             share = distribute_tensor(full, value.device_mesh, value.placements, src_data_rank=None)
             return frozen(value) == frozen(share)
