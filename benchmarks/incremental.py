@@ -37,8 +37,10 @@ class _Lora(torch.nn.Module):
 
 def _lora_state(name: str) -> dict[str, Any]:
     from transformers import AutoModelForCausalLM
+    from transformers.utils import logging
 
     torch.manual_seed(0)
+    logging.disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).requires_grad_(False)
     for param in model.parameters():
         param.data = param.data.clone()  # out of the mapped file, as after a move to a device
@@ -51,7 +53,7 @@ def _lora_state(name: str) -> dict[str, Any]:
 def _train(state: dict[str, Any]) -> int:
     """One step. Returns the bytes of the tensors that it updates."""
     model, optim = state["model"], state["optim"]
-    tokens = torch.randint(model.config.vocab_size, (1, 4))
+    tokens = torch.randint(model.config.vocab_size, (1, 3))
     model(tokens, labels=tokens).loss.backward()
     optim.step()
     optim.zero_grad()
@@ -112,9 +114,9 @@ def _check(checkpoint: Path, state: dict[str, Any]) -> None:
         assert saved[f"model/{name}"][...].tobytes() == tensor.view(torch.uint8).numpy().tobytes(), name
 
 
-def incremental(settings: Settings, model: str = MODEL, ranks: int = 1) -> str:
+def incremental(settings: Settings, model: str = MODEL) -> str:
     """LoRA on the pretrained SmolLM2-135M, from the third save on; and the same state when all of it has changed."""
-    samples, new_per_changed = run(ranks, _contest, settings, model)
+    samples, new_per_changed = run(1, _contest, settings, model)
     tables = []
     for case, title in {"lora": "LoRA", "all": "Everything changed"}.items():
         head = [title, "Full save, s", "With base, s", "x full save", "Extra MiB"]
