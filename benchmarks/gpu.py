@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import os
 import shutil
 import tempfile
@@ -53,6 +54,7 @@ class DeviceState:
 def _measure(samples: Samples, name: str, device: str, work: Callable[[], Any]) -> Any:
     """The slowest rank's time, from an idle device to an idle device."""
     synchronize = torch.get_device_module(device).synchronize
+    gc.collect()  # else one contender could pay for another's garbage
     synchronize()
     barrier()
     start = time.perf_counter()
@@ -77,6 +79,19 @@ def _bare_copy(state: DeviceState) -> Pause:
     return copy
 
 
+def _has_reusable_stager() -> bool:
+    """In torch 2.11 and 2.12 a DefaultStager drops its pinned memory after a save, and fails if it is used again."""
+    if not hasattr(staging, "DefaultStager"):  # before torch 2.9
+        return False
+    stager = staging.DefaultStager(staging.StagingOptions(False, False, False, False))
+    try:
+        for _ in range(2):
+            stager.stage({"tensor": torch.ones(1)})
+    except KeyError:
+        return False
+    return True
+
+
 def _dcp_pauses(state: DeviceState, path: Path) -> dict[str, Pause]:
     """DCP does not sync its files here: that comes after the pause, and would only make the benchmark longer."""
     is_cuda = state.device == "cuda"  # without which DCP neither pins nor queues
@@ -85,7 +100,8 @@ def _dcp_pauses(state: DeviceState, path: Path) -> dict[str, Pause]:
     save = functools.partial(dcp.async_save, state.tensors, process_group=dist.new_group(backend="gloo"))
     cached = writer(cache_staged_state_dict=is_cuda)
     pauses: dict[str, Pause] = {"DCP, cached pinned state": lambda: save(storage_writer=cached)}
-    if not hasattr(staging, "DefaultStager"):  # before torch 2.9
+    if not _has_reusable_stager():
+        once(lambda: print(f"torch {torch.__version__} has no DefaultStager that keeps its pinned memory.\n"))
         return pauses
 
     def stager(on_thread: bool) -> Any:
