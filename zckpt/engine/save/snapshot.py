@@ -1,6 +1,7 @@
 """The one extra copy of the state that a background save reads from."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -45,7 +46,8 @@ class Arena:
     def copy(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The same tensors in this arena, valid until the next call. Tied ones are copied once.
 
-        The devices' copies are queued first, and run while threads copy what lies on the host.
+        The devices' copies are queued first, and run while threads copy what lies on the host. The largest lead: a
+        small one takes longer to queue than to run, and the device would stand idle.
         """
         identities: dict[str, Hashable] = {name: tensor.identity or name for name, tensor in tensors.items()}
         distinct = {identities[name]: tensor for name, tensor in tensors.items()}
@@ -53,7 +55,7 @@ class Arena:
         pieces: dict[Hashable, list[Piece]] = {identity: [] for identity in distinct}
         host_copies: list[_SlabCopy] = []
         with Copies() as device_copies:
-            for identity, tensor in distinct.items():
+            for identity, tensor in sorted(distinct.items(), key=lambda item: -math.prod(item[1].shape)):
                 for box, buffer, dtype in _filled_pieces(tensor):
                     if buffer.queue is None:
                         array, for_host = _take(for_host, box, dtype)
@@ -63,10 +65,10 @@ class Arena:
                         device_copies.read(buffer, whole(array.shape), array)
                     pieces[identity].append(Piece(box, HostBuffer(array)))
             run_all(_SlabCopy.run, host_copies, thread_count())
-        return {
-            name: dataclasses.replace(tensor, pieces=pieces[identities[name]], value=None)
-            for name, tensor in tensors.items()
-        }
+            return {  # inside the block, since the devices are still at work
+                name: dataclasses.replace(tensor, pieces=pieces[identities[name]], value=None)
+                for name, tensor in tensors.items()
+            }
 
     def _reserve(self, room: _Room) -> list[memoryview]:
         if self._memory is None or len(self._memory[0]) < room.host or len(self._memory[1]) < room.device:

@@ -10,6 +10,7 @@ from zckpt.engine.state.buffers import WINDOW, array_in, scratch
 from zckpt.engine.state.transfers import WriteBehind
 from zckpt.storage.local.sink import LocalSink
 from zckpt.torch.tensors.describe import Describer
+from zckpt.torch.tensors.devices.buffer import DeviceBuffer
 
 on_each_kind = pytest.mark.parametrize("kind", ["cuda", "xpu", "mps"])
 with_each_save = pytest.mark.parametrize("save", [zckpt.save, zckpt.async_save], ids=["sync", "async"])
@@ -135,6 +136,20 @@ def test_a_snapshot_queues_all_its_copies_and_waits_once(tmp_path, gpu):
     assert gpu.current_stream().waits == 1
     assert gpu.crossed == {True: 30 * 8000, False: 0}
     assert frozen(saved(tmp_path / "c")) == frozen(state)
+
+
+def test_a_snapshot_queues_its_largest_copies_first(tmp_path, gpu, monkeypatch):
+    sizes, start_read = [], DeviceBuffer.start_read
+
+    def spying(self, box, out):
+        sizes.append(out.size)
+        start_read(self, box, out)
+
+    monkeypatch.setattr(DeviceBuffer, "start_read", spying)
+    state = {f"{size}": gpu.put(torch.arange(size)) for size in (2, 900, 1, 30)}
+    zckpt.async_save(tmp_path / "c", state).result()
+    assert sizes == [900, 30, 2, 1]
+    assert list(frozen(saved(tmp_path / "c"))[1].items()) == list(frozen(state)[1].items())
 
 
 def spy_on_writes(monkeypatch, on_piece):
