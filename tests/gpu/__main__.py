@@ -12,6 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 NEEDED = ("torch", "numpy", "ml_dtypes", "msgspec", "xxhash", "pytest", "cloudpickle")
 TEST_SECONDS, BENCHMARK_SECONDS = 220, 220
+# Once it is interrupted, pytest reports the failures so far.
+REPORT_SECONDS = 10
 
 
 def require_packages() -> None:
@@ -34,12 +36,15 @@ def describe_gpus() -> str:
 def passes(arguments: list[str], device: str, seconds: int) -> bool:
     """Run a module of Python, and end it and its ranks when its time is up."""
     only_this_machine = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    environment = os.environ | only_this_machine | {"ZCKPT_TEST_DEVICE": device}
+    environment = os.environ | only_this_machine | {"ZCKPT_TEST_DEVICE": device, "PYTHONUNBUFFERED": "1"}
     process = subprocess.Popen([sys.executable, "-m", *arguments], cwd=ROOT, env=environment, start_new_session=True)
     try:
         return process.wait(seconds) == 0
     except subprocess.TimeoutExpired:
         print(f"{arguments[0]} did not finish within {seconds} s.", file=sys.stderr)
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(REPORT_SECONDS)
         return False
     finally:
         with contextlib.suppress(ProcessLookupError):
@@ -57,7 +62,7 @@ def main() -> None:
     if device == "cuda":
         print(describe_gpus(), flush=True)
     # The suite's own conftest.py needs packages that these tests do not.
-    tests = passes(["pytest", "--noconftest", "--durations=3", "tests/gpu"], device, TEST_SECONDS)
+    tests = passes(["pytest", "--noconftest", "--tb=short", "--durations=3", "tests/gpu"], device, TEST_SECONDS)
     size = ["--small"] if device == "cpu" else []
     benchmark = passes(["benchmarks.gpu", "--device", device, *size], device, BENCHMARK_SECONDS)
     if not (tests and benchmark):

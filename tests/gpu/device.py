@@ -3,6 +3,7 @@
 Each test runs in processes of its own, since a process that has started CUDA cannot fork one that uses it.
 """
 
+import faulthandler
 import os
 
 import pytest
@@ -15,19 +16,26 @@ IS_CUDA = DEVICE == "cuda"
 #: NCCL takes one rank for each GPU.
 RANKS = min(2, torch.cuda.device_count()) if IS_CUDA else 2
 
+_RANK_SECONDS = 90
+
 needs_cuda = pytest.mark.skipif(not IS_CUDA, reason="is for `make test-gpu`")
 
 
 def on_devices(size, function, *, group=True):
-    """`function(rank)` in `size` processes, each on its own GPU. On GPUs their group has NCCL alone."""
+    """`function(rank)` in `size` processes, each on its own GPU if there are enough.
+
+    On GPUs their group has NCCL alone. A rank that crashes or hangs prints where it was.
+    """
 
     def run(rank):
+        faulthandler.enable()
+        faulthandler.dump_traceback_later(_RANK_SECONDS - 10)
         if IS_CUDA:
-            torch.cuda.set_device(rank)
+            torch.cuda.set_device(rank % RANKS)
         return function(rank)
 
     backend = "nccl" if IS_CUDA else "gloo"
-    return on_ranks(size, run, backend=backend if group else None, timeout=100, group_timeout=60)
+    return on_ranks(size, run, backend=backend if group else None, timeout=_RANK_SECONDS, group_timeout=60)
 
 
 def on_new_stream():

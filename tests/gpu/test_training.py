@@ -1,5 +1,6 @@
 """Training that resumes from a checkpoint takes the very steps of training that was never interrupted."""
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -49,28 +50,25 @@ def two_more_steps(state):
     return frozen([state["model"], state["optim"]])
 
 
-def test_each_setup_resumes_with_its_dropout(tmp_path):
-    def build(setup, seed):
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_setup_resumes_with_its_dropout(tmp_path, setup):
+    def build(seed):
         make_model, options = SETUPS[setup]
         torch.manual_seed(seed)
         model = make_model()
         return {"model": model, "optim": torch.optim.AdamW(model.parameters(), **options), "rng": zckpt.RngState()}
 
     def run(rank):
-        differing = []
-        for number, setup in enumerate(SETUPS):
-            for save in (zckpt.save, zckpt.async_save):
-                path = tmp_path / f"{number}-{save.__name__}"
-                step(state := build(setup, rank))
-                keep_busy()
-                step(state)  # whose kernels may still be queued
-                result = save(path, state, packed=True)
-                expected = two_more_steps(state)
-                finished(result)
-                zckpt.load(path, state := build(setup, 10 + rank))
-                if two_more_steps(state) != expected:
-                    differing.append((setup, save.__name__))
-        assert not differing
+        for save in (zckpt.save, zckpt.async_save):
+            path = tmp_path / save.__name__
+            step(state := build(rank))
+            keep_busy()
+            step(state)  # whose kernels may still be queued
+            result = save(path, state, packed=True)
+            expected = two_more_steps(state)
+            finished(result)
+            zckpt.load(path, state := build(10 + rank))
+            assert two_more_steps(state) == expected, save.__name__
 
     on_devices(RANKS, run)
 
