@@ -34,7 +34,8 @@ def test_any_view_of_any_dtype_comes_back_bit_for_bit(tmp_path, dtype):
     zckpt.load(tmp_path / "c", {name: view(bases[name]) for name, view in VIEWS.items()})
     for name, view in VIEWS.items():
         expected = noise(dtype, 1)
-        view(expected).copy_(saved[name])
+        copyable = torch.uint8 if dtype == torch.float4_e2m1fn_x2 else dtype  # torch 2.8 cannot copy float4
+        view(expected).view(copyable).copy_(saved[name].view(copyable))
         assert frozen(bases[name]) == frozen(expected), name
 
 
