@@ -30,29 +30,24 @@ class Sample:
     seconds: float
     #: Growth of the resident set above its size at the start.
     peak: int
-    #: Bytes that came through read calls, from the disk or the page cache.
-    read: int
 
 
 @dataclass
 class Samples:
-    """Each measurement's rounds. A round has the slowest rank's time, the largest peak, and all ranks' reads."""
+    """Each measurement's rounds. A round has the slowest rank's time, and the largest peak."""
 
     rounds: dict[str, list[Sample]] = field(default_factory=lambda: defaultdict(list))
 
     def measure(self, name: str, work: Callable[[], Any]) -> Any:
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        resident, read = _counter("status", "VmRSS") << 10, _counter("io", "rchar")
+        resident = _memory("VmRSS")
         barrier()
         start = time.perf_counter()
         result = work()
         seconds = time.perf_counter() - start
-        own = Sample(seconds, (_counter("status", "VmHWM") << 10) - resident, _counter("io", "rchar") - read)
-        every = gathered(own)
-        self.rounds[name].append(
-            Sample(max(one.seconds for one in every), max(one.peak for one in every), sum(one.read for one in every))
-        )
+        every = gathered(Sample(seconds, _memory("VmHWM") - resident))
+        self.rounds[name].append(Sample(max(one.seconds for one in every), max(one.peak for one in every)))
         return result
 
     def median(self, name: str) -> float:
@@ -69,12 +64,10 @@ class Samples:
     def peak(self, *names: str) -> str:
         return f"{max(sample.peak for name in names for sample in self.rounds[name]) / 2**20:.0f}"
 
-    def read(self, name: str) -> str:
-        return f"{statistics.median(sample.read for sample in self.rounds[name]) / 1e9:.2f}"
 
-
-def _counter(file: str, name: str) -> int:
-    return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self", file).read_text())[0])
+def _memory(name: str) -> int:
+    """One of the kernel's figures for this process, in bytes."""
+    return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
 def run(size: int, job: Callable[..., Any], *args: Any) -> Any:

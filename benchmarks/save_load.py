@@ -44,9 +44,9 @@ def report(samples: Samples, operations: tuple[str, ...] = ("save", "cold", "war
                 (samples.spread(key), samples.ratio(key, f"DCP/{operation}")) if key in samples.rounds else ("", "")
             )
         ]
-        rows.append([name, *cells, samples.peak(*filter(samples.rounds.__contains__, keys)), samples.read(keys[-1])])
+        rows.append([name, *cells, samples.peak(*filter(samples.rounds.__contains__, keys))])
     head = [title for operation in operations for title in (titles[operation], "x DCP")]
-    return table(["", *head, "Extra MiB", "GB read"], rows)
+    return table(["", *head, "Extra MiB"], rows)
 
 
 def gpt2(settings: Settings) -> str:
