@@ -42,7 +42,7 @@ class LocalSink(Sink):
         self._unsynced: deque[tuple[Descriptor, str]] = deque()
         self._syncing = threading.Lock()
         self._flusher = Flusher()
-        self._most_open = _most_open()
+        self._most_open = most_unsynced()
 
     def _prepare_path(self, key: str) -> str:
         """A key's path, with its folders made. The root is never made: if that is gone, the attempt was given up."""
@@ -140,7 +140,7 @@ class LocalSink(Sink):
             file.close_quietly()
 
 
-def _most_open() -> int:
+def most_unsynced() -> int:
     """How many files may wait for their fsync. Most of the process's descriptors are left to the program."""
     allowed = syscalls.descriptor_limit()
     if allowed is None:
