@@ -60,7 +60,7 @@ def _measure(samples: Samples, name: str, device: str, work: Callable[[], Any]) 
     start = time.perf_counter()
     result = work()
     synchronize()
-    samples.rounds[name].append(Sample(max(gathered(time.perf_counter() - start)), peak=0, read=0))
+    samples.rounds[name].append(Sample(max(gathered(time.perf_counter() - start)), peak=0))
     return result
 
 
