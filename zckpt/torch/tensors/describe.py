@@ -20,6 +20,7 @@ from zckpt.torch.tensors.devices.addresses import address_of, has_own_memory
 from zckpt.torch.tensors.devices.buffer import DeviceBuffer
 from zckpt.torch.tensors.devices.queues import queue_of, wait_if_pinned
 from zckpt.torch.tensors.placements import LocalBox, local_boxes, local_shape, split_axes
+from zckpt.torch.tensors.protection import BorrowedBuffer, Protections
 from zckpt.torch.tensors.subclasses import torchao
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)}
@@ -47,6 +48,7 @@ class Describer:
 
     def __init__(self) -> None:
         self._shardings: dict[Hashable, _Sharding] = {}
+        self._protections = Protections()
 
     def describe(self, value: torch.Tensor, name: str) -> Tensor:
         """Raises UnsupportedValueError for a tensor whose elements cannot be read and written where they lie."""
@@ -54,7 +56,7 @@ class Describer:
             if is_dtensor(value):
                 return self._describe_dtensor(value, name)
             if internals.is_sharded_tensor(value):
-                return _describe_sharded_tensor(value, name)
+                return self._describe_sharded_tensor(value, name)
             if torchao.unwrapped(value) is not value:
                 return dataclasses.replace(self.describe(torchao.unwrapped(value), name), value=value)
         dtype = _checked_dtype(value, name)
@@ -62,7 +64,7 @@ class Describer:
         identity: Hashable = id(value)
         if value.numel() and not (value.is_conj() or value.is_neg()):
             identity = (address_of(value), shape, strides, dtype)
-        buffer, order = _buffer(value, dtype), order_of(shape, strides)
+        buffer, order = self._buffer(value, dtype), order_of(shape, strides)
         return Tensor.whole(dtype, shape, buffer, library="torch", order=order, identity=identity, value=value)
 
     def _describe_dtensor(self, value: Any, name: str) -> Tensor:
@@ -78,7 +80,7 @@ class Describer:
         pieces = []
         for box, place in sharding.boxes:
             part = local[slices(place)] if len(sharding.boxes) > 1 and volume(box) else local
-            pieces.append(Piece(box, _buffer(part, dtype)))
+            pieces.append(Piece(box, self._buffer(part, dtype)))
         # A DTensor has no address of its own. Its local tensor has, unless that is empty.
         identity = (sharding.number, address_of(local), strides, dtype) if local.numel() else id(value)
         return Tensor(
@@ -109,16 +111,27 @@ class Describer:
             sharding = self._shardings[key] = _Sharding(len(self._shardings), boxes, local_shape(boxes), copies, axes)
         return sharding
 
+    def _describe_sharded_tensor(self, value: Any, name: str) -> Tensor:
+        """FSDP1 hands out its parameters as ShardedTensors."""
+        pieces = []
+        for shard in value.local_shards():
+            if shard.tensor.numel():
+                box = box_at(shard.metadata.shard_offsets, shard.tensor.shape)
+                pieces.append(Piece(box, self._buffer(shard.tensor, _checked_dtype(shard.tensor, name))))
+        dtype, shape = DTYPE_NAMES[value.dtype], tuple(value.size())
+        return Tensor(dtype, shape, pieces, "torch", is_distributed=True, identity=id(value), value=value)
 
-def _describe_sharded_tensor(value: Any, name: str) -> Tensor:
-    """FSDP1 hands out its parameters as ShardedTensors."""
-    pieces = []
-    for shard in value.local_shards():
-        if shard.tensor.numel():
-            box = box_at(shard.metadata.shard_offsets, shard.tensor.shape)
-            pieces.append(Piece(box, _buffer(shard.tensor, _checked_dtype(shard.tensor, name))))
-    dtype, shape = DTYPE_NAMES[value.dtype], tuple(value.size())
-    return Tensor(dtype, shape, pieces, "torch", is_distributed=True, identity=id(value), value=value)
+    def _buffer(self, value: torch.Tensor, dtype: str) -> Buffer:
+        if not value.numel():
+            return HostBuffer(np.empty(value.shape, carrier(dtype)))
+        queue = queue_of(value)
+        if queue is not None:
+            return DeviceBuffer(value, queue)
+        wait_if_pinned(value)
+        array = np.asarray(_HostMemory(value, dtype))
+        if value.untyped_storage().resizable():
+            return HostBuffer(array)
+        return BorrowedBuffer(array, self._protections)
 
 
 def _checked_dtype(value: torch.Tensor, name: str) -> str:
@@ -169,13 +182,3 @@ class _HostMemory:
             "strides": tuple([stride * itemsize for stride in tensor.stride()]),
             "typestr": carrier(dtype).str,
         }
-
-
-def _buffer(value: torch.Tensor, dtype: str) -> Buffer:
-    if not value.numel():
-        return HostBuffer(np.empty(value.shape, carrier(dtype)))
-    queue = queue_of(value)
-    if queue is not None:
-        return DeviceBuffer(value, queue)
-    wait_if_pinned(value)
-    return HostBuffer(np.asarray(_HostMemory(value, dtype)))
