@@ -1,6 +1,8 @@
 """The compiled reader gives what the Python one gives, and leaves every fault to it."""
 
+import contextlib
 import os
+import resource
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -77,15 +79,19 @@ def test_small_chunks_share_a_call_and_the_tiny_ones_go_to_python(tmp_path, monk
     assert (len(sizes), max(sizes), left_to_python) == (4, 16, ["w60"])
 
 
-def test_a_process_with_few_descriptors_opens_fewer_files_at_once(tmp_path, monkeypatch):
-    saved = {f"w{number}": VALUES[number] for number in range(20)}
+def test_a_process_with_few_free_descriptors_opens_fewer_files_at_once(tmp_path, monkeypatch, left_to_python):
+    saved = {f"w{number}": VALUES[number] for number in range(40)}
+    loaded = {name: np.zeros_like(values) for name, values in saved.items()}
     zckpt.save(tmp_path, saved)
-    sizes, run, sysconf = [], native.reader.run, os.sysconf
-    monkeypatch.setenv("ZCKPT_THREADS", "8")
-    monkeypatch.setattr(os, "sysconf", lambda name: 64 if name == "SC_OPEN_MAX" else sysconf(name))
-    monkeypatch.setattr(native.reader, "run", lambda jobs, *rest: sizes.append(len(jobs)) or run(jobs, *rest))
-    zckpt.load(tmp_path, {name: np.zeros_like(values) for name, values in saved.items()})
-    assert set(sizes) == {2}
+    monkeypatch.setenv("ZCKPT_THREADS", "2")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as held:
+        files = [held.enter_context(open(os.devnull)) for _ in range(200)]
+        held.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files[-1].fileno() + 10, limits[1]))
+        zckpt.load(tmp_path, loaded)
+    np.testing.assert_equal(loaded, saved)
+    assert not left_to_python
 
 
 @pytest.mark.parametrize("place", [0, 5 * BLOCK + 1, -1])

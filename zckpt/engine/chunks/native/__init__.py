@@ -55,8 +55,8 @@ class NativeReader:
     def __init__(self, source: StoredCheckpoint) -> None:
         self._block = source.manifest.block_size
         self._may_map = reader.is_worth_mapping(os.fsencode(source.storage.url))
-        #: How many files a batch may have open: one for each lane, within a quarter of the process's descriptors.
-        self.most_files = max(1, min(WIDE_LANES, os.sysconf("SC_OPEN_MAX") // (4 * source.threads)))
+        #: How many files a batch may have open: one for each lane, within a quarter of the free descriptors.
+        self.most_files = max(1, min(WIDE_LANES, _free_descriptors() // (4 * source.threads)))
 
     @staticmethod
     def if_useful(source: StoredCheckpoint, reads: list[Read]) -> "NativeReader | None":
@@ -109,6 +109,15 @@ class NativeReader:
             memory = window[: max(self._block, step_bytes(digest))]
             found = reader.run(call.jobs, call.targets, self._block, wide_from, memory, self._may_map)
         return found is not None and found.hex() == "".join(call.expected)
+
+
+def _free_descriptors() -> int:
+    """Data loaders and sockets may hold most of what a process is allowed."""
+    limit = os.sysconf("SC_OPEN_MAX")
+    try:
+        return limit - len(os.listdir("/dev/fd"))
+    except OSError:
+        return limit
 
 
 def _target(read: Read, overlap: Overlap) -> _Target | None:
