@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 PRELUDE = """
-import faulthandler, mmap, os, tempfile, threading
+import ctypes, faulthandler, mmap, os, tempfile, threading
 from zckpt.engine.chunks.native import reader
 
 ours, other = tempfile.NamedTemporaryFile(), tempfile.TemporaryFile()
@@ -62,6 +62,19 @@ def test_a_bus_error_of_other_code_takes_its_usual_course(tmp_path, script, repo
     assert ended.returncode == -signal.SIGBUS, ended.stderr
     assert ended.stderr.count("Fatal Python error: Bus error") == reports
     assert not reports or "in read" not in ended.stderr.partition("Current thread")[2]
+
+
+def test_a_handler_that_other_code_has_noted_and_put_back_does_not_call_itself(tmp_path):
+    script = """
+libc, noted = ctypes.PyDLL(None), ctypes.create_string_buffer(256)
+while not any(noted.raw[:8]):
+    during_a_read(lambda: libc.sigaction(7, None, noted))
+libc.sigaction(7, noted, None)
+assert read()
+doomed[0]
+"""
+    ended = ending_of(script, tmp_path)
+    assert ended.returncode == -signal.SIGBUS, ended.stderr
 
 
 def test_a_fault_in_the_file_or_the_target_fails_the_read_and_leaves_no_handler(tmp_path):

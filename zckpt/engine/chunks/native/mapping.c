@@ -48,8 +48,8 @@ static pthread_key_t guard_key;
 static bool has_key;
 static struct sigaction displaced;
 static int mapped_batches;
-/* Set for good once other code has replaced the handler. That code may pass signals on to it, so putting it in front
- * again could make a loop.
+/* Set for good once other code has replaced the handler, or has put it back between batches. That code may pass
+ * signals on to it, so putting it in front again could make a loop.
  */
 static bool is_retired;
 
@@ -104,7 +104,7 @@ static bool begin_guard(void)
     sigset_t blocked;
 
     has_key = has_key || pthread_key_create(&guard_key, NULL) == 0;
-    is_retired = is_retired || (mapped_batches && !is_handler_ours());
+    is_retired = is_retired || is_handler_ours() != (mapped_batches > 0);
     if (is_retired || !has_key || pthread_sigmask(SIG_BLOCK, NULL, &blocked) || sigismember(&blocked, SIGBUS))
         return false;
     /* In two calls, so that `displaced` is complete before the handler can run. */
