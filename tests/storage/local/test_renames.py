@@ -72,10 +72,10 @@ def test_a_single_file_needs_only_that_files_can_be_renamed(tmp_path):
 
 
 class RestartingServer(Disk):
-    """Gets each rename twice, and answers the second, as rename(2) says that NFS may."""
+    """Gets each rename and link twice, and answers the second, as rename(2) and link(2) say that NFS may."""
 
     def handle(self, call, perform):
-        if call.name == "rename":
+        if call.name in ("rename", "replace") or (call.name == "link" and "/data" not in call.args[1]):
             perform()
         return perform()
 
@@ -87,3 +87,14 @@ def test_a_rename_that_was_done_and_reported_as_failed_counts_as_done(tmp_path, 
         zckpt.save(tmp_path / "ckpt", state_at(2), overwrite=True)
     assert version_at(tmp_path / "ckpt") == 2
     assert os.listdir(tmp_path) == ["ckpt"]
+
+
+@pytest.mark.parametrize(("name", "to"), [("out.safetensors", None), ("out", "hf")])
+def test_a_conversion_too_counts_such_a_rename_as_done(tmp_path, monkeypatch, name, to):
+    without_exchange(monkeypatch)
+    for version in (1, 2):
+        zckpt.save(tmp_path / "ckpt", state_at(version), overwrite=True)
+        with RestartingServer(tmp_path).watching():
+            zckpt.convert(tmp_path / "ckpt", tmp_path / name, to=to, subtree="model", overwrite=True)
+        assert zckpt.open(tmp_path / name)["w"][0] == version
+    assert sorted(os.listdir(tmp_path)) == ["ckpt", name]

@@ -27,6 +27,7 @@ from zckpt.storage.local.folders import (
     make_durable,
     make_folders,
     names_in,
+    rename,
     require_renames,
 )
 from zckpt.storage.local.storage import LocalStorage
@@ -92,7 +93,7 @@ def new_file(path: str, overwrite: bool) -> Iterator[BinaryIO]:
             yield file
         syscalls.flush_drive(draft)
         if check_destination(path, None, overwrite):
-            os.replace(draft, path)
+            rename(draft, path)
         else:
             _place_new(draft, path)
         make_durable(parent)
@@ -143,7 +144,7 @@ class FolderDraft:
             _replace_folder(self.path, self._final, self._kind.own)
         else:
             make_durable(self.path)
-            os.rename(self.path, self._final)
+            rename(self.path, self._final)
             make_durable(os.path.dirname(self._final))
 
     def close(self) -> None:
@@ -204,8 +205,8 @@ def _replace_folder(draft: str, path: str, own: re.Pattern[str]) -> None:
             _make_links_absolute(draft, path)
     make_durable(draft)
     if not syscalls.exchange(draft, path):
-        os.rename(path, os.path.join(os.path.dirname(draft), "previous"))
-        os.rename(draft, path)
+        rename(path, os.path.join(os.path.dirname(draft), "previous"))
+        rename(draft, path)
     make_durable(os.path.dirname(path))
 
 
@@ -225,9 +226,10 @@ def _place_new(draft: str, path: str) -> None:
     try:
         os.link(draft, path)
     except OSError as error:
-        if os.path.lexists(path):
+        if not os.path.lexists(path):
+            rename(draft, path)  # the file system has no links
+        elif not os.path.samestat(os.lstat(draft), os.lstat(path)):  # NFS may answer the same request's second copy
             raise lost_race_error(path) from error
-        os.rename(draft, path)  # the file system has no links
 
 
 def _move_files_in(draft: str, path: str, kind: FolderKind) -> None:
@@ -244,7 +246,7 @@ def _move_files_in(draft: str, path: str, kind: FolderKind) -> None:
                 make_durable(path)
             if not kind.own.fullmatch(name) and os.path.isfile(f"{path}/{name}"):
                 shutil.copy2(f"{path}/{name}", f"{aside}/old-{name}", follow_symlinks=False)
-                os.replace(f"{draft}/{name}", f"{path}/{name}")
+                rename(f"{draft}/{name}", f"{path}/{name}")
                 replaced.append(name)
             else:
                 _place_new(f"{draft}/{name}", f"{path}/{name}")
@@ -253,7 +255,7 @@ def _move_files_in(draft: str, path: str, kind: FolderKind) -> None:
         for name in reversed(placed):
             os.unlink(f"{path}/{name}")
         for name in replaced:
-            os.replace(f"{aside}/old-{name}", f"{path}/{name}")
+            rename(f"{aside}/old-{name}", f"{path}/{name}")
         raise
     make_durable(path)
 
@@ -276,7 +278,7 @@ def _replace_files(draft: str, path: str, kind: FolderKind) -> None:
     """
     changed = _changed(draft, path, kind)
     if len(changed) == 1:
-        os.replace(f"{draft}/{changed[0]}", f"{path}/{changed[0]}")
+        rename(f"{draft}/{changed[0]}", f"{path}/{changed[0]}")
     else:
         _exchange_files(draft, path, kind, changed)
     make_durable(path)
@@ -290,8 +292,8 @@ def _exchange_files(draft: str, path: str, kind: FolderKind, changed: list[str])
     """Move the old files beside the draft, and then the new ones in. After an error all go back."""
 
     def move(source: str, target: str) -> None:
-        os.rename(source, target)
-        undo.callback(os.rename, target, source)
+        rename(source, target)
+        undo.callback(rename, target, source)
 
     with contextlib.ExitStack() as undo:
         for name in reversed(_entry_points_last(path, kind)):
