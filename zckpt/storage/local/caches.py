@@ -5,12 +5,10 @@ may miss a new checkpoint, or find the old one under a name that another has tak
 folder or file is opened, which nfs(5) calls close-to-open consistency, and forgets the names of a folder that changed.
 """
 
-import contextlib
 import errno
 import os
 import sys
 from collections.abc import Callable
-from pathlib import PurePath
 from typing import TypeVar
 
 from zckpt.storage.descriptors import Descriptor
@@ -22,12 +20,15 @@ def refresh(path: str) -> None:
     """Open each folder on the way to `path`, and that too if it is one. Any of them may have a stale name."""
     if not hasattr(os, "O_DIRECTORY"):
         return
-    last = PurePath(path)
-    for folder in (*reversed(last.parents), last):
-        # A folder that may not be read is still refreshed, and what comes next reports any real fault.
-        with contextlib.suppress(OSError):
+    # Each operation on a checkpoint begins here, and pathlib would take several times as long as the system calls.
+    folder = ""
+    for name in (path if path.startswith("/") else f"./{path}").split("/"):
+        folder += f"{name}/"
+        try:
             if may_be_cached(os.stat(folder)):
-                Descriptor.open(str(folder), os.O_RDONLY | os.O_DIRECTORY).close()
+                Descriptor.open(folder, os.O_RDONLY | os.O_DIRECTORY).close()
+        except OSError:
+            continue  # a folder that may not be read is still refreshed, and what comes next reports any real fault
 
 
 def refreshing_if_missing(use: Callable[[str], T], path: str) -> T:
