@@ -14,9 +14,10 @@ from typing import Any
 from zckpt.errors import UsageError
 from zckpt.format.digests import Bytes
 from zckpt.format.names import MANIFEST
-from zckpt.storage.base import Attempt, File, Listing, ReadInto, Sink, Storage
+from zckpt.storage.base import Attempt, File, Listing, ReadInto, Repeatable, Sink, Storage
 from zckpt.storage.remote.bucket import Bucket
 from zckpt.storage.remote.commit import RemoteAttempt
+from zckpt.storage.remote.feed import PART_BYTES
 from zckpt.storage.remote.files import RemoteFile
 from zckpt.storage.remote.roots import CONTROL_FOLDER, Prefix
 from zckpt.storage.remote.spool import Spool
@@ -190,19 +191,47 @@ class _RemoteSink(Sink):
         self._prefix = root._prefix
         #: The size of each object that an interrupted run left; listed at the first need.
         self._left_over: dict[str, int] | None = None
+        #: The keys of copies that failed without a clear refusal. The store may still carry those out.
+        self._in_doubt: set[str] = set()
         self._lock = threading.Lock()
 
     def write(self, key: str, pieces: Iterable[Bytes]) -> None:
+        if key in self._in_doubt:
+            raise OSError(
+                errno.EIO,
+                "The store may still copy the base's object here, and that is damaged or cannot be read. Save again, "
+                "without that base",
+                f"{self._root.url}/{key}",
+            )
         self._bucket.upload(self._prefix.key(key), pieces)
 
     def link(self, key: str, source: Storage, source_key: str) -> bool:
         if not isinstance(source, RemoteStorage) or not self._bucket.is_same_as(source._bucket):
             return False
+        if self._in_doubt:
+            return False  # other copies would take as long to fail
         size = source.size(source_key)
         if size > _COPY_BYTES:
             return False
-        self._bucket.copy(source._prefix.key(source_key), self._prefix.key(key), size)
+        origin = source._prefix.key(source_key)
+        try:
+            self._bucket.copy(origin, self._prefix.key(key), size)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            # A gateway gives up on a long copy, which lands later. So the key must never get any other bytes.
+            self._in_doubt.add(key)
+            self._relay(origin, key, size)
         return True
+
+    def _relay(self, origin: str, key: str, size: int) -> None:
+        """Copy an object through this process."""
+
+        def pieces() -> Iterator[memoryview]:
+            for start in range(0, size, PART_BYTES):
+                yield self._bucket.get_range(origin, start, min(start + PART_BYTES, size))
+
+        self._bucket.upload(self._prefix.key(key), Repeatable(pieces))
 
     def reuse(self, key: str, source: Storage, source_key: str, is_right: Callable[[Storage, str], bool]) -> bool:
         return self.link(key, source, source_key) and is_right(self._root, key)
