@@ -4,7 +4,7 @@ import pytest
 
 import zckpt
 from zckpt import threads
-from zckpt.threads import run_all, thread_count
+from zckpt.threads import is_cancelled, run_all, thread_count
 
 
 def test_items_run_at_once_and_results_keep_their_order():
@@ -27,6 +27,28 @@ def test_an_error_is_raised_only_when_no_thread_is_busy():
     with pytest.raises(KeyboardInterrupt):
         run_all(work, range(2), 2)
     assert len(finished) == 1
+
+
+def test_work_learns_that_it_was_cancelled_also_from_an_outer_call():
+    together, seen = threading.Barrier(3, timeout=60), []
+
+    def wait_for_the_failure(_):
+        seen.append(is_cancelled())
+        together.wait()
+        while not is_cancelled():
+            threading.Event().wait(0.001)
+
+    def work(item):
+        if item == "waits":
+            run_all(wait_for_the_failure, range(2), 2)
+        else:
+            together.wait()
+            raise OSError("failed")
+
+    with pytest.raises(OSError, match="failed"):
+        run_all(work, ["waits", "fails"], 2)
+    assert seen == [False, False]
+    assert not is_cancelled()
 
 
 def test_the_thread_count_can_be_set(monkeypatch):

@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from zckpt.errors import UsageError
 
@@ -99,6 +99,23 @@ def run_all(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]
     return [queue.results[position] for position in range(len(items))]
 
 
+def is_cancelled() -> bool:
+    """Whether this thread works for a `run_all` that has failed or was interrupted. A long wait should end then."""
+    queue = _serving.queue
+    while queue is not None and not queue.errors:
+        queue = queue.outer
+    return queue is not None
+
+
+class _Serving(threading.local):
+    """The innermost `run_all` that a thread works for."""
+
+    queue: "_WorkQueue[Any, Any] | None" = None
+
+
+_serving = _Serving()
+
+
 class _WorkQueue(Generic[T, R]):
     """The items of one `run_all`, and what became of them."""
 
@@ -110,10 +127,13 @@ class _WorkQueue(Generic[T, R]):
         self._finished: list[threading.Event] = []
         self.results: dict[int, R] = {}
         self.errors: list[BaseException] = []
+        self.outer = _serving.queue
 
     def drain(self) -> None:
         """Work until no item is left, or one has failed."""
+        before = _serving.queue
         try:
+            _serving.queue = self
             while not self.errors:
                 with self._lock:
                     taken = next(self._items, None)
@@ -123,6 +143,8 @@ class _WorkQueue(Generic[T, R]):
                 self.results[position] = self._work(item)
         except BaseException as error:
             self.errors.append(error)
+        finally:
+            _serving.queue = before
 
     def assist(self) -> None:
         """As `drain`, on a thread that `wait` waits for."""

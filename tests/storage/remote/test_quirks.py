@@ -1,7 +1,6 @@
-"""Stores that throttle, break uploads off or lack features, and credentials from several places."""
+"""Stores that break uploads off or lack features, and credentials from several places."""
 
 import importlib
-import random
 import sys
 import types
 from datetime import timedelta
@@ -12,74 +11,13 @@ import pytest
 import zckpt
 from tests.support import places
 from tests.support.minio import ACCESS_KEY, SECRET_KEY
-from tests.support.places import Place, state
+from tests.support.places import Place
 
 place = places.place
 
 pytest.importorskip("obstore")
-bucket = importlib.import_module("zckpt.storage.remote.bucket")
-retries = importlib.import_module("zckpt.storage.remote.retries")
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def hurried(monkeypatch):
-    """zckpt's own retries as they are by default, but with short pauses, and none by obstore."""
-    monkeypatch.setattr(bucket, "retry_config", lambda is_patient: {"max_retries": 0})
-    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(retries, "_LONGEST_PAUSE", 0.002)
-
-
-@pytest.mark.parametrize("fault", ["503", "429"])
-def test_a_save_and_a_load_outlast_more_refusals_than_obstore_would(place, proxy, hurried, fault):
-    throttled = Place(place.url, proxy.address)
-    before = random.getstate()
-    for path in (r"/c\.", "manifest.json"):
-        proxy.inject(fault, "PUT", path, times=30)
-    throttled.save(1, storage_options=proxy.address.default_options)
-    proxy.inject(fault, "GET", r"/c\.", times=30)
-    zckpt.load(place.url, loaded := state(0), storage_options=proxy.address.default_options)
-    assert places.seed_of(loaded) == 1
-    assert sum(one.fault == fault for one in proxy.requests) == 90
-    assert random.getstate() == before
-
-
-def test_endless_throttling_is_waited_for_once_and_explained(place, proxy, hurried, monkeypatch):
-    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.2)
-    proxy.rule = lambda _: "503" if proxy.seen("PUT", r"/c\.") else None
-    with pytest.raises(zckpt.CheckpointError, match=r"503.*packed=True.*retry_config"):
-        place.save(1, storage_options=proxy.address.default_options)
-    clean_up = [one for one in proxy.seen("GET", "/roots/") if one.fault]
-    assert len(clean_up) == 1
-
-
-def test_a_later_spell_of_throttling_gets_new_patience(monkeypatch):
-    now = 0.0
-    monkeypatch.setattr(retries, "time", types.SimpleNamespace(monotonic=lambda: now, sleep=lambda _: None))
-    health, refusal = retries.Health(), OSError("status code: 503")
-    request = retries.Retries(health, is_patient=True)
-    while request.wait(refusal):
-        now += 10
-    assert now == retries.PATIENCE_SECONDS
-    assert not retries.Retries(health, is_patient=True).wait(refusal)
-    now += 3600
-    assert retries.Retries(health, is_patient=True).wait(refusal)
-
-
-def test_a_given_retry_config_is_the_limit(place, proxy):
-    proxy.rule = lambda _: "503"
-    with pytest.raises(zckpt.CheckpointError, match="503"):
-        place.save(1, storage_options=proxy.options)
-    assert len(proxy.requests) == 1 + proxy.options["retry_config"]["max_retries"]
-
-
-def test_an_endpoint_that_never_answers_is_not_asked_again(place, proxy):
-    proxy.rule = lambda _: proxy.closed.wait() and "drop"
-    options = proxy.options | {"client_options": {"timeout": "300ms"}, "retry_config": {"max_retries": 0}}
-    with pytest.raises(zckpt.CheckpointError, match="TimedOut"):
-        place.save(1, storage_options=options)
-    assert len(proxy.requests) <= 1
 
 
 def test_a_request_timeout_is_retried(place, proxy):

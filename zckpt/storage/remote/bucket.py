@@ -54,7 +54,7 @@ class Bucket:
         self.is_conditional: bool | None = None
         self._scheme = url.partition(":")[0]
         self._stores: dict[tuple[int, bool], ObjectStore] = {}
-        self._health = Health()
+        self.health = Health(url)
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,17 +92,17 @@ class Bucket:
         """Call `send`, which moves about `size` bytes or uploads `feed`, and again after a failure that may pass."""
         _refuse_after_fork(self.url)
         store = self._store(size, is_multipart=feed is not None)
-        retries = Retries(self._health, is_patient=not self.options.get("retry_config"))
+        retries = Retries(self.health, is_patient=not self.options.get("retry_config"))
         while True:
             try:
                 answer = outside_uploads(lambda: send(store))
-                self._health.note_answer()
+                self.health.note_answer()
                 return answer
             except (exceptions.BaseError, FileNotFoundError) as error:
                 failure: Exception = translated(error, self.url, key, self.options)
                 if isinstance(failure, FileNotFoundError | FileExistsError):
-                    self._health.note_answer()
-                if (feed is None or feed.can_restart(error)) and retries.wait(error):
+                    self.health.note_answer()
+                if retries.wait(error, can_repeat=feed is None or feed.can_restart(error)):
                     continue
             except BaseException as error:
                 if not is_panic(error):

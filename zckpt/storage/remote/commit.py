@@ -167,12 +167,19 @@ class RemoteAttempt(Attempt):
             log.warning("Could not clean up under %s; a later save will: %s", self._prefix.url, error)
 
     def abort(self, *, keep_files: bool = False) -> None:
-        self._heartbeat.stop()
-        was_open, self._is_open = self._is_open, False
-        if was_open and not keep_files:
-            try:
-                marker = self._own_marker()
-                if marker:
-                    self._prefix.end_attempt(self.root, marker)
-            except (OSError, CheckpointError) as error:
-                log.warning("Could not remove the attempt under %s; a later save will: %s", self._prefix.url, error)
+        if not self._is_open:
+            return
+        self._is_open = False
+        # The caller has an error to report, or Ctrl-C, and what stays here costs only space.
+        with self._bucket.health.hurried():
+            self._heartbeat.stop()
+            if not keep_files:
+                self._remove()
+
+    def _remove(self) -> None:
+        try:
+            marker = self._own_marker()
+            if marker:
+                self._prefix.end_attempt(self.root, marker)
+        except (OSError, CheckpointError) as error:
+            log.warning("Could not remove the attempt under %s; a later save will: %s", self._prefix.url, error)

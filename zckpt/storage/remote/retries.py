@@ -5,11 +5,18 @@ for both. So its clients get a short one, and `Retries` goes on where the store 
 upload gets a patient client, since zckpt cannot repeat a single part; by then the endpoint has proved right.
 """
 
+import contextlib
+import logging
 import random
 import re
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
+
+from zckpt.threads import is_cancelled
+
+log = logging.getLogger("zckpt")
 
 #: How long a request is repeated while the store throttles. It stays under the 5 minutes that credentials have left at
 #: least, and under the 10 of an attempt's heartbeat and of NCCL's timeout, which other ranks wait by default.
@@ -19,8 +26,14 @@ _LONGEST_PAUSE = 15.0
 # Failures that lie further apart than this belong to separate spells of throttling.
 _CALM_SECONDS = 60.0
 _QUICK_SECONDS = 15.0
+# A spell that lasts longer is logged, or the job would seem to hang.
+_SILENT_SECONDS = 10.0
+# How often a pause looks whether it should end early.
+_GLANCE_SECONDS = 0.1
 
 _THROTTLED = re.compile(r"status code: (503|429)|<Code>SlowDown<")
+# An overloaded store mixes these with its refusals. obstore has retried them, and reports only the last of its tries.
+_FAILING = re.compile(r"status code: 50[024]|HTTP error: error sending")
 # obstore does not retry a body that breaks off, a conditional put whose connection is reset, or the 400 by which S3
 # reports a body that came too slowly. MinIO resets the connection on which it has refused a put.
 _BROKEN = re.compile(
@@ -42,10 +55,13 @@ def retry_config(*, is_patient: bool) -> dict[str, Any]:
 class Health:
     """What the requests to one bucket have learned of it. Threads share it; a lost update only shifts a deadline."""
 
-    def __init__(self) -> None:
+    def __init__(self, url: str) -> None:
+        self._url = url
         self.has_answered = False
+        self.is_hurried = False
         #: When the first and the latest of the requests were sent that were throttled with no success between them.
         self._spell: tuple[float, float] | None = None
+        self._logged_at: float | None = None
 
     def note_answer(self) -> None:
         """The store has served a request."""
@@ -60,6 +76,22 @@ class Health:
         self._spell = min(since, sent), time.monotonic()
         return since
 
+    def log_waiting(self) -> None:
+        """Say that requests are waiting, unless that was said within their patience."""
+        now = time.monotonic()
+        if self._logged_at is None or now - self._logged_at > PATIENCE_SECONDS:
+            self._logged_at = now
+            log.warning("%s is throttling or unavailable. Trying for up to %g s.", self._url, PATIENCE_SECONDS)
+
+    @contextlib.contextmanager
+    def hurried(self) -> Iterator[None]:
+        """Within this block no request waits for throttling to end, on any thread."""
+        self.is_hurried = True
+        try:
+            yield
+        finally:
+            self.is_hurried = False
+
 
 class Retries:
     """The repeats of one request. Every request of zckpt's can be repeated."""
@@ -70,29 +102,46 @@ class Retries:
         self._started = self._sent = time.monotonic()
         self._pauses_if_broken = list(_PAUSES_IF_BROKEN)
         self._pause = _FIRST_PAUSE
+        self._was_throttled = False
 
-    def wait(self, error: Exception) -> bool:
-        """Pause before the next try, and return True; or return False if there is to be none."""
-        pause = self._pause_after(str(error))
-        if pause is None:
+    def wait(self, error: Exception, *, can_repeat: bool = True) -> bool:
+        """Note a failure. Then pause before the next try, and return True; or return False if there is to be none."""
+        text = str(error)
+        is_throttled = self._is_throttling(text)
+        pause = self._pause_if_throttled() if is_throttled else self._pause_if_broken(text)
+        if pause is None or not can_repeat:
             return False
-        time.sleep(pause)
+        while pause > 0:
+            if is_throttled and (self._health.is_hurried or is_cancelled()):
+                return False
+            time.sleep(min(pause, _GLANCE_SECONDS))
+            pause -= _GLANCE_SECONDS
         self._sent = time.monotonic()
         return True
 
-    def _pause_after(self, text: str) -> float | None:
+    def _is_throttling(self, text: str) -> bool:
+        """Once the store has asked for patience, any fault that may pass is taken as more of the same."""
         if _THROTTLED.search(text):
-            return self._pause_if_throttled()
-        if "TimedOut" in text and not self._health.has_answered:
+            self._was_throttled = self._is_patient
+            return True
+        return self._was_throttled and bool(_FAILING.search(text) or _BROKEN.search(text))
+
+    def _pause_if_broken(self, text: str) -> float | None:
+        has_answered = self._health.has_answered
+        if "TimedOut" in text and not has_answered:
             return None  # whatever listens there may be no store
-        if _BROKEN.search(text) and self._pauses_if_broken:
+        may_hide_throttling = self._is_patient and has_answered and _FAILING.search(text)
+        if (may_hide_throttling or _BROKEN.search(text)) and self._pauses_if_broken:
             return self._pauses_if_broken.pop(0)
         return None
 
     def _pause_if_throttled(self) -> float | None:
-        # The whole spell counts, or the clean-up after a save that gave up would wait as long again.
+        # The whole spell counts, or each request that follows one that gave up would wait as long again.
         since = min(self._started, self._health.note_throttled(self._sent))
-        if not self._is_patient or time.monotonic() - since >= PATIENCE_SECONDS:
+        waited = time.monotonic() - since
+        if not self._is_patient or waited >= PATIENCE_SECONDS:
             return None
+        if waited >= _SILENT_SECONDS:
+            self._health.log_waiting()
         pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
         return random.SystemRandom().uniform(pause / 2, pause)  # ranks seed alike, and the state of `random` is theirs
