@@ -13,8 +13,8 @@ from tests.cli.doctor.runs import Run, alone, needs_fork, program, reporter, run
 from tests.torch.checkup.jobs import job
 
 pytestmark = needs_fork
-# Long enough for the steps that are meant to pass, on a busy machine.
-SHORT = ("--timeout", 6)
+# Ranks get three times as long to come, which is enough on a busy machine.
+SHORT = ("--timeout", 4)
 
 
 @pytest.fixture
@@ -73,7 +73,9 @@ def test_storage_that_is_not_shared_is_found_and_no_machine_keeps_anything(isola
 
 
 @pytest.mark.parametrize(
-    ("options", "check", "remedy"), [("ro", "write", "for writing"), ("size=3m", "speed", "Free ")], ids=["ro", "full"]
+    ("options", "check", "remedy"),
+    [("ro", "write", "for writing"), ("size=256k", "tensors", "Free ")],
+    ids=["ro", "full"],
 )
 def test_a_disk_that_is_read_only_or_full_fails(isolated, tmp_path, options, check, remedy):
     found = isolated(
@@ -100,26 +102,65 @@ def test_without_rank_0_the_lowest_rank_that_came_reports(tmp_path):
 
 
 def test_two_processes_with_one_rank_do_not_pass_for_two_ranks(tmp_path):
-    quiet, speaking = sorted(job(2, tmp_path, "--timeout", 3, ranks=[0, 0]), key=lambda one: one.out)
+    quiet, speaking = sorted(job(2, tmp_path, *SHORT, ranks=[0, 0]), key=lambda one: one.out)
     assert "rank 1 did not come" in speaking.failure("ranks")
     assert (quiet.status, quiet.out) == (1, "")
     assert "Another process has come as rank 0" in quiet.err
 
 
 def test_an_interface_that_one_rank_lacks_fails_the_network(tmp_path):
-    found = reporter(job(2, tmp_path, *SHORT, fault="if RANK: os.environ['GLOO_SOCKET_IFNAME'] = 'absent0'"))
+    found = reporter(job(2, tmp_path, fault="if RANK: os.environ['GLOO_SOCKET_IFNAME'] = 'absent0'"))
     assert "GLOO_SOCKET_IFNAME" in found.failure("network")
     assert found.named("ok") == ["ranks", "cleanup"]
 
 
+def test_a_rank_that_starts_later_than_a_step_may_take_is_waited_for(tmp_path):
+    found = reporter(job(2, tmp_path, fault="limit('ranks', 6); time.sleep(7 * RANK)"))
+    assert (found.status, found.named("warning")) == (0, [])
+
+
+def test_a_slow_disk_is_not_taken_for_bad_memory(tmp_path):
+    fault = """
+from zckpt.cli.doctor import tensors
+def save(self, real=tensors._RoundTrip.save):
+    self._exam.timeout = 1
+    time.sleep(5 * RANK)
+    real(self)
+tensors._RoundTrip.save = save
+"""
+    assert "raise --timeout" in reporter(job(2, tmp_path, fault=fault)).failure("tensors")
+    assert os.listdir(tmp_path) == []
+
+
+def test_many_ranks_begin_with_a_small_save(tmp_path):
+    found = reporter(job(8, tmp_path, fault="import zckpt.cli.doctor.speed as speed; speed._ENOUGH_SECONDS = 0"))
+    assert (found.status, found.report["speed"]["bytes"]) == (0, 16_000_000)
+
+
+def test_a_mount_that_does_not_answer_a_lookup_is_an_error_and_no_hang(tmp_path):
+    found = alone(tmp_path, "--timeout", 1, fault="zckpt.storage.refresh = lambda path: time.sleep(1000)")
+    assert found.status == 1
+    assert "no answer within 1 s. Check the mount" in found.report["error"]["message"]
+
+
 def test_a_rank_whose_storage_hangs_is_named(tmp_path):
-    found = reporter(job(2, tmp_path, *SHORT, fault="if RANK: os.fsync = lambda fd: time.sleep(1000)"))
-    assert found.failure("shared").startswith("On rank 1: There was no answer within 6 s.")
+    fault = """
+from zckpt.cli.doctor import storage
+def shared(exam, real=storage.shared):
+    exam.timeout = 4
+    return real(exam)
+storage.shared = shared
+if RANK:
+    limit("shared", 2)
+    os.fsync = lambda fd: time.sleep(1000)
+"""
+    found = reporter(job(2, tmp_path, fault=fault))
+    assert found.failure("shared").startswith("On rank 1: There was no answer within 2 s.")
     assert os.listdir(tmp_path) == []
 
 
 def test_storage_that_never_answers_is_a_failure_and_no_hang(tmp_path):
-    found = alone(tmp_path, "--timeout", 2, fault="os.fsync = lambda fd: time.sleep(1000)")
+    found = alone(tmp_path, fault="limit('sync', 2); os.fsync = lambda fd: time.sleep(1000)")
     assert "no answer within 2 s" in found.failure("sync")
     assert found.named("not_run") == ["rename", "lock", "tensors", "devices", "speed"]
     assert os.listdir(tmp_path) == []
@@ -129,16 +170,17 @@ def test_a_process_that_freezes_is_given_up_on(tmp_path):
     fault = """
 import zckpt.cli.doctor.exam
 zckpt.cli.doctor.exam.MARGIN_SECONDS = 1
+limit("sync", 2)
 os.fsync = lambda fd: os.kill(os.getpid(), signal.SIGSTOP)
 """
-    found = alone(tmp_path, "--timeout", 2, fault=fault)
+    found = alone(tmp_path, fault=fault)
     assert "no answer" in found.failure("sync")
     assert os.listdir(tmp_path) == []
 
 
 def test_when_rank_0_is_killed_another_explains_and_cleans_up(tmp_path):
     fault = "if not RANK: on_file('/arrays/wide', lambda: (os.kill(SUPERVISOR, signal.SIGKILL), time.sleep(99)))"
-    first, second = job(2, tmp_path / "run", *SHORT, fault=fault)
+    first, second = job(2, tmp_path / "run", fault=fault)
     assert (first.status, second.status) == (-signal.SIGKILL, 1)
     assert "Rank 1 failed the check 'tensors'" in second.err
     assert os.listdir(tmp_path) == []
@@ -154,4 +196,4 @@ def test_ranks_pass_on_an_object_store(s3):
 def test_an_endpoint_that_never_answers_is_no_hang(s3):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         variables = s3.environment | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
-        assert "no answer within 2 s" in alone(s3.new_url(), "--timeout", 2, **variables).failure("write")
+        assert "no answer within 2 s" in alone(s3.new_url(), fault="limit('write', 2)", **variables).failure("write")

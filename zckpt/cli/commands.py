@@ -243,9 +243,7 @@ def prune(
 @app.command()
 def doctor(
     path: Annotated[str, Argument(metavar="PATH", help="Where checkpoints are to go. What is there is left as it is.")],
-    timeout: Annotated[
-        int, Option(metavar="SECONDS", min=1, max=86_400, help="How long to wait for a rank, or for one step.")
-    ] = 25,
+    timeout: Annotated[int, Option(metavar="SECONDS", min=1, max=86_400, help="How long one step may take.")] = 25,
     megabytes: Annotated[int, Option(metavar="N", min=4, help="The most that a rank saves to measure speed.")] = 256,
     as_json: Json = False,
 ) -> int:

@@ -17,7 +17,7 @@ needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="only a forked c
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
 _PROGRAM = """
-import errno, fcntl, multiprocessing.connection, os, resource, signal, socket, sys, time
+import dataclasses, errno, fcntl, multiprocessing.connection, os, resource, signal, socket, sys, time
 import zckpt
 from zckpt.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -31,6 +31,18 @@ def failing(code):
 def on_file(part, action):
     "Call `action` whenever a file is opened that has `part` in its path."
     sys.addaudithook(lambda event, args: event == "open" and part in str(args[0]) and action())
+
+def limit(name, seconds):
+    "Give one check's steps another --timeout, so that a busy machine cannot make the others fail."
+    from zckpt.cli.doctor import checks
+    def finding(exam, check, real=checks._finding):
+        usual = exam.request, exam.timeout
+        if check.name == name:
+            exam.request, exam.timeout = dataclasses.replace(exam.request, seconds=seconds), 0.75 * seconds
+        found = real(exam, check)
+        exam.request, exam.timeout = usual
+        return found
+    checks._finding = finding
 
 {fault}
 main()

@@ -43,7 +43,7 @@ def test_a_healthy_folder_passes_and_its_checkpoints_are_not_touched():
     assert found.named("not_run") == ["devices"]
     report = found.report
     assert (report["path"], report["ok"], report["world_size"]) == (os.path.realpath("run"), True, 1)
-    assert report["speed"]["bytes"] in (4_000_000, 8_000_000)  # the first, if that save took a second
+    assert report["speed"]["bytes"] in (4_000_000, 8_000_000)  # the first, if that save was slow
     assert all(report["speed"][f"{kind}_seconds"] > 0 for kind in ("save", "load", "pause"))
     assert (contents("run"), sorted(os.listdir("run"))) == before
 
@@ -76,6 +76,12 @@ def test_a_check_fails_with_its_remedy_and_stops_only_those_that_need_it(check, 
     assert os.listdir() == []
 
 
+def test_speed_is_measured_within_a_quarter_of_the_free_space():
+    fault = "from zckpt.storage.local.storage import LocalStorage; LocalStorage.free_bytes = lambda self: 8_000_000"
+    found = alone("run", fault=fault)
+    assert (found.status, found.report["speed"]["bytes"]) == (0, 2_000_000)
+
+
 def test_a_background_save_that_does_not_copy_the_state_is_found():
     fault = """
 import types
@@ -105,7 +111,7 @@ def test_a_checkpoint_or_a_file_as_the_path_is_refused_and_stays_as_it_is():
     Path("run/file").write_text("mine")
     before = contents("run"), os.stat("run/step").st_mtime_ns
     assert f"Give the folder that it lies in: {os.path.realpath('run')}" in alone("run/step").failure("write")
-    assert "Not a directory" in alone("run/file").failure("write")
+    assert "no part of it may be a file" in alone("run/file").failure("write")
     assert (contents("run"), os.stat("run/step").st_mtime_ns) == before
 
 

@@ -21,7 +21,7 @@ def launch_with(monkeypatch, variables):
         ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_NTASKS=8", 0, 4),
         ("SLURM_PROCID=3 WORLD_SIZE=4", 3, 4),
         ("SLURM_PROCID=3 SLURM_NTASKS=4", 3, 4),
-        ("SLURM_PROCID=0 SLURM_NTASKS=4 MASTER_ADDR=127.0.0.1", 0, 4),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 MASTER_ADDR=127.0.0.1", 0, 1),
         ("OMPI_COMM_WORLD_RANK=7 OMPI_COMM_WORLD_SIZE=8 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", 7, 8),
     ],
 )
@@ -52,6 +52,7 @@ def test_a_batch_script_without_srun_is_told_that_only_one_task_was_checked():
     found = alone("run", SLURM_PROCID=0, SLURM_NTASKS=8)
     assert (found.status, found.named("warning")) == (0, ["ranks"])
     assert "8 tasks" in found["ranks"]["detail"]
+    assert "with srun" in found["ranks"]["remedy"]
 
 
 @needs_fork

@@ -13,8 +13,17 @@ from zckpt.torch.checkup import devices
 pytestmark = needs_fork
 # Rank 0 has two "accelerators", and rank 1 has one, all of them the CPU.
 ACCELERATORS = """
+import threading
 from zckpt.torch.checkup import devices
+current = threading.local()  # as torch's current device is
+
+def load(path, *args, real=zckpt.load, **options):
+    assert "/device-" not in path or current.is_chosen
+    real(path, *args, **options)
+zckpt.load = load
+
 def accelerators(place, neighbours):
+    current.is_chosen = True
     found = {index: devices.host() for index in range(place, 3, neighbours)}
     for index, device in found.items():
         device.name = f"made-up:{index}"
@@ -62,9 +71,14 @@ def test_the_ranks_of_a_machine_share_its_accelerators_out(monkeypatch, count, s
     assert chosen == [share[0] for share in shares if count > 1]
 
 
-def test_locks_that_other_machines_do_not_see_are_a_warning(tmp_path):
-    fault = "if RANK: socket.gethostname, fcntl.flock = lambda: 'localhost', lambda *_: None"
-    found = reporter(job(2, tmp_path, fault=f"socket.gethostname = lambda: '127.0.0.1'\n{fault}"))
+def test_locks_that_other_machines_do_not_see_are_a_warning_though_the_machines_have_one_name(tmp_path):
+    fault = """
+from zckpt.torch.ranks import network
+network.stack_name = lambda: "loopback"
+if RANK:
+    network.machine_name, fcntl.flock = lambda: "another", lambda *_: None
+"""
+    found = reporter(job(2, tmp_path, fault=fault))
     assert (found.status, found.report["machines"], found.named("warning")) == (0, 2, ["lock"])
     assert "only within one machine" in found["lock"]["detail"]
 

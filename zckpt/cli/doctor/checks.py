@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from zckpt.cli.doctor import cluster, speed, storage, tensors
-from zckpt.cli.doctor.exam import MARGIN_SECONDS, Exam, ProblemError, Request, Status, StuckError, explained
+from zckpt.cli.doctor.exam import MARGIN_SECONDS, Exam, ProblemError, Request, SlowError, Status, StuckError, explained
 from zckpt.cli.doctor.report import Finding, Report
-from zckpt.storage import locate
 
 #: How long a rank that is through stays for the others, so that the launcher does not end them before the report.
 FAREWELL_SECONDS = MARGIN_SECONDS
@@ -36,16 +35,19 @@ _REMEDIES_BY_ERROR = {
     errno.ENOSPC: "Free some space, or choose another PATH.",
     errno.EDQUOT: "Free some space, or have the quota raised.",
     errno.EROFS: "Mount the file system for writing, or choose another PATH.",
+    errno.ENOTDIR: "Give a folder as PATH. It need not exist, but no part of it may be a file.",
+    errno.ELOOP: "Mend the symbolic link, or choose another PATH.",
 }
-_STUCK = "If the storage or the device is only slow, raise --timeout. Otherwise check the mount, endpoint or driver."
+_IF_SLOW = "If the storage or the device is only slow, raise --timeout. Otherwise check the mount, endpoint or driver."
 
 
 def checks_for(request: Request) -> list[Check]:
     """The checks that apply, in their order."""
-    if locate(request.path).remote:
+    if request.is_remote:
         of_storage = [
             Check("write", storage.write, ("network",), "Check the bucket, the endpoint, the region and the keys."),
             Check("commit", storage.commit, ("write",), "Use keys that may get, put, list and delete under PATH."),
+            Check("shared", storage.shared, ("commit",), "Give all machines one endpoint, and keys that may write."),
         ]
     else:
         of_storage = [
@@ -57,6 +59,13 @@ def checks_for(request: Request) -> list[Check]:
                 ("sync",),
                 "Choose a file system that renames folders. For a mounted bucket, give its s3://, gs:// or az:// URL.",
             ),
+            Check(
+                "shared",
+                storage.shared,
+                ("rename",),
+                "Choose a PATH that every machine has mounted for writing, or an object store.",
+            ),
+            Check("lock", storage.lock, ("write", "shared"), storage.MOUNT_WITH_LOCKS),
         ]
     checks = [
         Check("ranks", cluster.ranks, (), "Check that torch can be imported, and each rank's RANK and WORLD_SIZE."),
@@ -68,21 +77,12 @@ def checks_for(request: Request) -> list[Check]:
         ),
         Check("descriptors", cluster.descriptors, ("network",), _RAISE_LIMIT),
         *of_storage,
-        Check(
-            "shared",
-            storage.shared,
-            ("rename", "commit"),
-            "Choose a PATH that every machine has mounted for writing, or an object store.",
-        ),
-        Check("lock", storage.lock, ("write", "shared"), storage.MOUNT_WITH_LOCKS),
         Check("tensors", tensors.tensors, ("rename", "commit", "shared"), _REPORT_BUG),
         Check("devices", tensors.devices, ("tensors",), "Check the driver, and that the device has free memory."),
         Check("speed", speed.speed, ("tensors",), "Check the storage under load, or lower --megabytes."),
         Check("cleanup", storage.cleanup, (), "Delete the folder .zckpt-doctor-* in PATH."),
     ]
     left_out = {"network", "shared"} if request.launch.size == 1 else set()
-    if locate(request.path).remote:
-        left_out.add("lock")
     return [check for check in checks if check.name not in left_out]
 
 
@@ -144,8 +144,8 @@ def _remedy(error: Exception, check: Check) -> str:
             return remedy
     if isinstance(error, ProblemError):
         return error.remedy
-    if isinstance(error, StuckError) and check.name != "network":
-        return _STUCK
+    if isinstance(error, StuckError | SlowError) and check.name != "network":
+        return _IF_SLOW
     return check.remedy
 
 

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import importlib.util
 import os
-import socket
 import sys
 import time
 
@@ -17,8 +16,10 @@ from zckpt.errors import CheckpointError, UsageError
 from zckpt.runtime import current_runtime
 from zckpt.version import __version__
 
-# From a cold network file system, torch is slow to import.
-_IMPORT_SECONDS = 60.0
+# From a cold network file system, torch can take minutes to import.
+_IMPORT_SECONDS = 300.0
+# So ranks start far apart, and get this many times a step's limit to come.
+_START_FACTOR = 3
 # Many full packets, which a link with the wrong MTU drops though it passes small ones.
 _MESSAGE_BYTES = 1 << 20
 # What a save may have open: up to a quarter of the limit in files that wait for their sync, and these besides.
@@ -29,32 +30,36 @@ _SET_RENDEZVOUS = (
     "Export MASTER_ADDR, the name of rank 0's machine, and MASTER_PORT, a free port, before srun or mpirun; or "
     "start the doctor with torchrun."
 )
+_AGREE = "Run one installation of zckpt everywhere, with an absolute PATH whose symbolic links are the same everywhere."
+_START_ALL = "Start the doctor on every task, with srun or torchrun, as you start training."
 _REACH_RENDEZVOUS = (
     "Check that rank 0 was started, that MASTER_ADDR names its machine on every machine, and that MASTER_PORT is "
-    "free there and open in the firewall."
+    "free there and open in the firewall. For a slow start, raise --timeout."
 )
 
 
 def ranks(exam: Exam) -> Finding:
     """Import torch, if it is there, and meet the other ranks."""
     exam.expect(max(_IMPORT_SECONDS, exam.request.seconds))
+    started = time.monotonic()
     software = f"zckpt {__version__}, without torch"
     if importlib.util.find_spec("torch"):
         software = f"zckpt {__version__} and torch {importlib.import_module('torch').__version__}"
     if exam.size > 1:
-        _meet(exam)
+        # The longer the import took here, the longer it may take elsewhere.
+        _meet(exam, _START_FACTOR * exam.request.seconds + time.monotonic() - started)
         found = f"All {exam.size:,} ranks came, with {software}."
     else:
-        exam.machines, exam.status.report.machines = [socket.gethostname()], 1
+        exam.machines, exam.status.report.machines = [0], 1
         found = f"1 rank, with {software}. Run under torchrun or srun to check the network and shared storage."
     tasks = exam.request.launch.tasks
     if tasks > exam.size:
-        return Finding("warning", f"{found} But Slurm's job has {tasks:,} tasks.", _SET_RENDEZVOUS)
+        return Finding("warning", f"{found} But Slurm's job has {tasks:,} tasks.", _START_ALL)
     return Finding("ok", found)
 
 
-def _meet(exam: Exam) -> None:
-    launch, seconds = exam.request.launch, exam.request.seconds
+def _meet(exam: Exam, seconds: float) -> None:
+    launch = exam.request.launch
     started = f"{launch.size:,} processes were started"
     address, port = launch.address, launch.port
     if address is None or port is None:
@@ -79,7 +84,7 @@ def _meet(exam: Exam) -> None:
     exam.status.is_reporter = launch.rank == min(set(range(launch.size)) - set(missing))
     if missing:
         raise ProblemError(
-            f"Of {launch.size:,} ranks, {rank_names(missing)} did not come to {address}:{port} within {seconds:g} s.",
+            f"Of {launch.size:,} ranks, {rank_names(missing)} did not come to {address}:{port} within {seconds:.0f} s.",
             "Check that every rank is started, with the same MASTER_ADDR and MASTER_PORT, that it can reach that port, "
             f"and that `ulimit -n` on that machine is well above {launch.size:,}. For a slow start, raise --timeout.",
         )
@@ -88,24 +93,27 @@ def _meet(exam: Exam) -> None:
 
 def network(exam: Exam) -> Finding:
     """Connect as a save does, compare what the ranks were given, and pass data between them."""
+    from zckpt.torch.ranks.network import machine_name
+
     seconds = exam.request.seconds + MARGIN_SECONDS
     exam.expect(seconds + MARGIN_SECONDS)
     # On a channel of its own, the team can still vote when a save is stuck.
     exam.team = Team(current_runtime().communicator(None, seconds, "doctor"))
-    own = (socket.gethostname(), __version__, exam.path.url.encode(errors="surrogateescape"))
+    own = (machine_name(), __version__, exam.path.url.encode(errors="surrogateescape"))
 
-    def compare(ballots: list[tuple[str, str, bytes]]) -> list[str]:
+    def compare(ballots: list[tuple[str, str, bytes]]) -> list[int]:
         machines, versions, paths = zip(*ballots, strict=True)
         require_same("the version of zckpt", versions)
         require_same("PATH", [os.fsdecode(path) for path in paths])
-        return list(machines)
+        lowest: dict[str, int] = {}
+        return [lowest.setdefault(machine, rank) for rank, machine in enumerate(machines)]
 
     try:
         exam.machines = exam.team.vote(
-            "network", lambda: own, compare, ballot=tuple[str, str, bytes], decision=list[str]
+            "network", lambda: own, compare, ballot=tuple[str, str, bytes], decision=list[int]
         )
     except UsageError as error:
-        raise ProblemError(str(error), "Run one installation of zckpt, with one absolute PATH, everywhere.") from error
+        raise ProblemError(str(error), _AGREE) from error
     machines = exam.status.report.machines = len(set(exam.machines))
     exam.each(lambda: _pass_data(exam))
     started = time.perf_counter()

@@ -1,9 +1,9 @@
 """One rank's part in the checks: steps with a time limit, whose failure on any rank is known to all."""
 
-import contextlib
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
@@ -33,7 +33,9 @@ MARGIN_SECONDS = 5.0
 class Request:
     """What the command was asked to do."""
 
+    #: With its symbolic links resolved.
     path: str
+    is_remote: bool
     launch: Launch
     #: The limit for each step.
     seconds: float
@@ -84,11 +86,16 @@ class StuckError(CheckpointError):
     """A step ran out of time. Its thread is still at work, so no other check can run."""
 
 
+class SlowError(CheckpointError):
+    """A step failed, but only after ranks had waited for one another until their timeout."""
+
+
 class _Outcome(Struct):
     """Of a step on one rank, or on all."""
 
     problem: str | None = None
     is_stuck: bool = False
+    is_slow: bool = False
     warnings: list[str] = field(default_factory=list)
 
 
@@ -107,11 +114,16 @@ def within(seconds: float, work: Callable[[], T]) -> T:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="zckpt-doctor", daemon=True).start()
-    with contextlib.suppress(TimeoutError):
-        future.exception(seconds)
+    # An executor's thread would keep the process from exiting.
+    thread = threading.Thread(target=run, name="zckpt-doctor", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return _answer(future, seconds)
+
+
+def _answer(future: Future[T], waited: float) -> T:
     if not future.done():
-        raise StuckError(f"There was no answer within {seconds:g} s.")
+        raise StuckError(f"There was no answer within {waited:.0f} s.")
     return future.result()
 
 
@@ -132,10 +144,12 @@ class Exam:
         # The first checks set these.
         self.rendezvous: Rendezvous | None = None
         self.team = Team(Solo())
-        #: Each rank's machine.
-        self.machines: list[str] = []
+        #: For each rank, the lowest rank of its machine.
+        self.machines: list[int] = []
         #: The last device that this rank found to work, and so its accelerator if it has one.
         self.device: Device | None = None
+        # All steps run on one thread, as training does, since torch's current device is the thread's own.
+        self._thread = ThreadPoolExecutor(1, "zckpt-doctor")
 
     def expect(self, seconds: float) -> None:
         """Tell the supervisor the status, and that the next word will come within this time."""
@@ -178,17 +192,23 @@ class Exam:
         self.warnings += [text for text in outcome.warnings if text not in self.warnings]
         if outcome.is_stuck:
             raise StuckError(outcome.problem)
+        if outcome.is_slow:
+            raise SlowError(outcome.problem)
         if outcome.problem:
             raise CheckpointError(outcome.problem)
         return cast(T, answer.value)
 
     def _attempt(self, work: Callable[[], T]) -> _Ballot[T]:
         ballot: _Ballot[T] = _Ballot(_Outcome())
+        started = time.monotonic()
+        future = self._thread.submit(work)
+        wait([future], self.request.seconds)
         try:
-            ballot.value = within(self.request.seconds, work)
+            ballot.value = _answer(future, self.request.seconds)
         except Exception as error:
             ballot.outcome.problem = sendable(explained(error, self.status.check))
             ballot.outcome.is_stuck = isinstance(error, StuckError)
+            ballot.outcome.is_slow = time.monotonic() - started >= self.timeout
         ballot.outcome.warnings = list(map(sendable, self.own_warnings))
         self.own_warnings.clear()
         return ballot
@@ -197,7 +217,7 @@ class Exam:
 def explained(error: Exception, check: str) -> str:
     """An error in words."""
     if isinstance(error, OSError):
-        return f"{error}."
+        return f"{error}.".removeprefix(f"[Errno {error.errno}] ")
     return str(as_checkpoint_error(error, check))
 
 
@@ -214,4 +234,4 @@ def _combined(outcomes: list[_Outcome]) -> _Outcome:
     others = [rank for rank, outcome in enumerate(outcomes) if outcome.problem not in (None, chosen.problem)]
     if others:
         problem += f" On rank {others[0]}: {outcomes[others[0]].problem}"
-    return _Outcome(problem, chosen.is_stuck, warnings)
+    return _Outcome(problem, chosen.is_stuck, any(outcome.is_slow for outcome in failures), warnings)

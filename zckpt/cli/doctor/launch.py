@@ -28,11 +28,10 @@ class Launch:
     def from_environment() -> "Launch":
         """Raises UsageError if the variables contradict one another."""
         rank, size = _number(*_RANK), _number(*_SIZE)
-        address = os.environ.get("MASTER_ADDR") or None
         tasks = _number("SLURM_NTASKS") or 1
         if size is None:
             # A batch script is a single process, though it has SLURM_NTASKS, and a SLURM_PROCID of 0.
-            size = tasks if rank is not None and (rank > 0 or address) else 1
+            size = tasks if rank else 1
         if rank is None and size > 1:
             raise UsageError(f"The world size is {size}, but RANK is not set. Set it, or start this with torchrun.")
         rank = rank or 0
@@ -41,6 +40,7 @@ class Launch:
         port = _number("MASTER_PORT") if size > 1 else None
         if port is not None and not 0 < port < 1 << 16:
             raise UsageError(f"MASTER_PORT is {port}. Set it to a free port, such as 29500.")
+        address = os.environ.get("MASTER_ADDR") or None
         return Launch(rank, size, _number(*_LOCAL_RANK), address, port, tasks)
 
     @property

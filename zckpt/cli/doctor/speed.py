@@ -1,5 +1,6 @@
-"""How fast a save and a load are. The state grows until a save takes a second, so slow storage takes no longer."""
+"""How fast a save and a load are. The state grows only while saves are quick, so slow storage takes no longer."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -9,11 +10,14 @@ from zckpt.cli.doctor.report import Finding
 from zckpt.cli.doctor.tensors import known_bits, require_bits, shard
 from zckpt.cli.text import size
 
-# Each rank has this much of each tensor. It is less than a multipart upload, which a signal could leave unfinished.
-_ROWS = 1000
-_SHARD_BYTES = known_bits(range(1), 0).nbytes * _ROWS
+_ROW_BYTES = known_bits(range(1), 0).nbytes
+# The most that a rank has of one tensor. It is less than a multipart upload, which a signal could leave unfinished.
+_SHARD_ROWS = 1000
+# The first save is this large on all ranks together, since nothing is known yet of the storage's speed.
+_FIRST_ROWS = 4 * _SHARD_ROWS
 _GROWTH = 4
-_ENOUGH_SECONDS = 1.0
+# A save that takes this long, or this share of a step's limit, is the last.
+_ENOUGH_SECONDS, _ENOUGH_SHARE = 2.0, 0.1
 # Rank 0 alone deletes the files.
 _MOST_FILES = 4096
 # Training may be saving to the same disk.
@@ -24,18 +28,18 @@ def speed(exam: Exam) -> Finding:
     """Time saves and a verified load, on the accelerator if there is one, and check what that load gives."""
     assert exam.device is not None
     trial = _Trial(exam, exam.device)
-    most = _most_tensors(exam)
-    tensors = 1
+    most = _most_rows(exam)
+    rows = min(most, _SHARD_ROWS, math.ceil(_FIRST_ROWS / exam.size))
     while True:
-        save_seconds = trial.save(tensors)
-        if save_seconds >= _ENOUGH_SECONDS or tensors == most:
+        save_seconds = trial.save(rows)
+        if save_seconds >= min(_ENOUGH_SECONDS, _ENOUGH_SHARE * exam.request.seconds) or rows == most:
             break
         trial.remove()
-        tensors = min(most, tensors * _GROWTH)
+        rows = min(most, rows * _GROWTH)
     load_seconds = trial.load()
     trial.async_save()  # the first also allocates the memory for its copy
     pause_seconds = trial.async_save()
-    nbytes = tensors * exam.size * _SHARD_BYTES
+    nbytes = trial.nbytes()
     exam.status.report.speed = {
         "device": exam.device.name.partition(":")[0],
         "bytes": nbytes,
@@ -50,11 +54,12 @@ def speed(exam: Exam) -> Finding:
     )
 
 
-def _most_tensors(exam: Exam) -> int:
-    limits = [exam.request.most_bytes // _SHARD_BYTES, _MOST_FILES // exam.size]
+def _most_rows(exam: Exam) -> int:
+    """For each rank, in all tensors together."""
+    limits = [exam.request.most_bytes // _ROW_BYTES, math.ceil(_MOST_FILES / exam.size) * _SHARD_ROWS]
     free = exam.lead(exam.path.free_bytes, int | None)
     if free is not None:
-        limits.append(int(free * _SHARE_OF_FREE_SPACE) // (exam.size * _SHARD_BYTES))
+        limits.append(int(free * _SHARE_OF_FREE_SPACE) // (exam.size * _ROW_BYTES))
     return max(1, min(limits))
 
 
@@ -64,14 +69,20 @@ class _Trial:
     def __init__(self, exam: Exam, device: Device) -> None:
         self._exam, self._device = exam, device
         self._tensors: list[object] = []
+        #: What a rank has of each tensor.
+        self._rows = 0
         self._saves = 0
 
+    def nbytes(self) -> int:
+        """Of all ranks."""
+        return len(self._tensors) * self._exam.size * self._rows * _ROW_BYTES
+
     def _rows_of(self, rank: int) -> range:
-        return range(rank * _ROWS, (rank + 1) * _ROWS)
+        return range(rank * self._rows, (rank + 1) * self._rows)
 
     def _state(self, rank: int) -> dict[int, zckpt.Shard]:
         """The tensors, standing for the rows of this rank."""
-        rows, all_rows = self._rows_of(rank), self._exam.size * _ROWS
+        rows, all_rows = self._rows_of(rank), self._exam.size * self._rows
         return {seed: shard(tensor, rows, all_rows) for seed, tensor in enumerate(self._tensors)}
 
     def _url(self) -> str:
@@ -89,11 +100,14 @@ class _Trial:
         self._exam.lead(self._exam.place(f"speed-{self._saves}").remove)
         self._saves += 1
 
-    def save(self, tensors: int) -> float:
+    def save(self, rows: int) -> float:
+        """Up to this many rows on each rank: one tensor grows first, and then their number."""
         exam = self._exam
+        if self._rows < _SHARD_ROWS:
+            self._tensors, self._rows = [], min(rows, _SHARD_ROWS)
 
         def grow() -> None:
-            for seed in range(len(self._tensors), tensors):
+            for seed in range(len(self._tensors), rows // self._rows):
                 self._tensors.append(self._device.put(known_bits(self._rows_of(exam.rank), seed)))
 
         exam.each(grow)

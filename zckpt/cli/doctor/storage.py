@@ -131,8 +131,7 @@ def lock(exam: Exam) -> Finding:
         if not exam.lead(lambda: held.enter_context(_locking(path)), bool | None):
             return Finding("warning", f"The file system has no locks. {_WITHOUT_LOCKS}", MOUNT_WITH_LOCKS)
         exam.lead(lambda: _require_refusal(path))
-        machine = exam.machines[exam.rank]
-        is_rival = exam.rank > 0 and exam.machines.index(machine) == exam.rank
+        is_rival = exam.rank > 0 and exam.machines[exam.rank] == exam.rank
 
         def is_refused() -> bool:
             if not is_rival:

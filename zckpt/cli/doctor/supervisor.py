@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -16,7 +17,7 @@ from typing import IO
 
 from zckpt.cli import signals
 from zckpt.cli.doctor.checks import FAREWELL_SECONDS, checks_for, not_run_after, run_checks
-from zckpt.cli.doctor.exam import Request, Status, explained, within
+from zckpt.cli.doctor.exam import Request, Status, StuckError, explained, within
 from zckpt.cli.doctor.launch import Launch
 from zckpt.cli.doctor.report import Finding, Report
 from zckpt.cli.terminal import complain, show
@@ -33,7 +34,14 @@ _LAST_WORDS_BYTES = 400
 
 def run_doctor(path: str, *, seconds: float, megabytes: int, as_json: bool) -> int:
     """Check the cluster, print the report if this is the rank for that, and return the exit status."""
-    request = Request(path, Launch.from_environment(), seconds, megabytes * 10**6)
+    launch = Launch.from_environment()
+    try:
+        storage = within(seconds, lambda: locate(path))
+    except StuckError as error:
+        raise CheckpointError(
+            f"Cannot look up {path} on {socket.gethostname()}. {error} Check the mount, or raise --timeout."
+        ) from None
+    request = Request(storage.url, storage.remote, launch, seconds, megabytes * 10**6)
     child = _Child(request)
     try:
         try:
@@ -68,7 +76,7 @@ class _Child:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        report = Report(locate(request.path).url, request.launch.size)
+        report = Report(request.path, request.launch.size)
         self.status = Status(report, request.launch.rank == 0, "ranks", _START_SECONDS)
         #: The finding for the check in which the process crashed or fell silent.
         self.breakdown: Finding | None = None
@@ -93,7 +101,7 @@ class _Child:
                 self.breakdown = _crash(self._process.exitcode or 0, output)
             else:
                 remedy = "Check the network, GLOO_SOCKET_IFNAME and the mounts. If they are only slow, raise --timeout."
-                self.breakdown = Finding("failed", f"There was no answer within {self.status.patience:g} s.", remedy)
+                self.breakdown = Finding("failed", f"There was no answer within {self.status.patience:.0f} s.", remedy)
 
     def _listen(self, connection: Connection) -> bool:
         """Returns whether the process ended by itself."""
@@ -171,9 +179,9 @@ def _remove_scratch(request: Request, status: Status) -> Finding:
         log = logging.getLogger("zckpt")
         log.disabled = True  # it would promise that a later save removes the rest
         try:
-            within(min(request.seconds, _REMOVAL_SECONDS), lambda: scratch.remove(request.path, is_creator=is_creator))
+            within(_REMOVAL_SECONDS, lambda: scratch.remove(request.path, is_creator=is_creator))
         except (CheckpointError, OSError) as error:
-            url = locate(request.path).child(scratch.name).url
+            url = f"{request.path.removesuffix('/')}/{scratch.name}"
             return Finding("failed", f"{url} may be left. {explained(error, 'cleanup')}", f"Delete {url}.")
         finally:
             log.disabled = False

@@ -106,9 +106,11 @@ def devices(exam: Exam) -> Finding:
 
 def _round_trips(exam: Exam, device: Device, label: str) -> None:
     for seed, verb in enumerate(("save", "async_save")):
-        trip = _RoundTrip(exam, device, verb, exam.place(f"{label}-{verb}").url, seed)
+        place = exam.place(f"{label}-{verb}")
+        trip = _RoundTrip(exam, device, verb, place.url, seed)
         for step in (trip.prepare, trip.save, trip.load):
             exam.each(step)
+        exam.lead(place.remove)  # with many ranks, all the files at once would be too much for the step `cleanup`
     exam.device = device
 
 
