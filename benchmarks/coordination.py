@@ -42,7 +42,7 @@ class _Store(dist.Store):
         #: What ranks that have not had their turn would have written, by a part of the key.
         self._foreseen = {
             "/welcome": f"1 {size}".encode(),
-            "/joined": str(size).encode(),
+            "/full": b"1",
             "/address/": json.encode(Address(LOOPBACK, network.stack_name())),
             "/edge/": record,
         }

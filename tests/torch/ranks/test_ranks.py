@@ -71,8 +71,9 @@ def test_every_placement_is_saved_and_loaded_as_torch_distributes_it(tmp_path):
         full = torch.arange(35.0).view(7, 5)
         kinds = [Shard(0), Shard(1), Replicate()]
         cases = [(mesh_of(2, 2), pair) for pair in itertools.product(kinds, kinds)]
-        cases += [(mesh_of(2, 2), [_StridedShard(axis, split_factor=2), Shard(axis)]) for axis in (0, 1)]
+        cases += [(mesh_of(2, 2), [_StridedShard(0, split_factor=2), Shard(0)])]
         if torch.__version__ >= "2.10":  # before, torch reads an uneven strided shard in two ways
+            cases += [(mesh_of(2, 2), [_StridedShard(1, split_factor=2), Shard(1)])]
             cases += [(mesh_of(4), [_StridedShard(0, split_factor=factor)]) for factor in (2, 3)]
         cases += [(DeviceMesh("cpu", [3, 1]), [Shard(0)]), (DeviceMesh("cpu", [2]), [Replicate()])]
 

@@ -10,7 +10,7 @@ looks whether the session has failed: once in a call, and now and then in a long
 |---|---|
 | `tickets` | A counter. Each rank draws a ticket from it when it wants a session |
 | `welcome` | From rank 0: its own ticket, which numbers the session, and how many tickets it has seen drawn |
-| `session/N/joined`, `names` | How many ranks are in the session, and which |
+| `session/N/joined`, `names`, `full` | How many ranks are in the session, which, and whether that is all |
 | `session/N/place/PLACE` | How many ranks share a machine, a set of cores or a network stack |
 | `session/N/landmark` | The address of some rank, if one has any but loopback |
 | `session/N/address/RANK` | Where the rank listens |
@@ -73,7 +73,7 @@ class Roster:
         def is_full_or_failed() -> bool:
             # Rank 0 counts the tickets first, so it welcomes none that was drawn after this session had failed.
             tickets = store.add("tickets", 0) if self._rank == 0 else 0
-            if self.has_failed() or self._count("joined") == self._size:
+            if self.has_failed() or self._has("full"):
                 return True
             if self._rank == 0:
                 store.set("welcome", f"{ticket} {tickets}")
@@ -95,7 +95,8 @@ class Roster:
         if landmark:
             self._session.compare_set("landmark", "", landmark)
         self._session.append("names", f"{self._rank} ")  # type: ignore[attr-defined, unused-ignore]
-        self._session.add("joined", 1)
+        if self._session.add("joined", 1) == self._size:
+            self._session.set("full", "1")
 
     def ranks_in(self, place: str) -> int:
         """How many ranks have joined with this place."""
@@ -126,7 +127,7 @@ class Roster:
 
     def has_failed(self) -> bool:
         """Whether any rank has given up."""
-        return self._count("failed") > 0
+        return self._has("failed")  # adding zero would be a write, which in a FileStore every rank must read
 
     def give_up(self, awaited: Sequence[int]) -> int:
         """Note whom this rank was waiting for. Returns how many ranks have given up before it."""
