@@ -5,6 +5,7 @@ import hashlib
 import logging
 import re
 import shutil
+import threading
 from collections import Counter
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ import zckpt
 from tests.engine.samples import ENCODINGS, Forgery, flip, on_threads, save_on_threads
 from tests.support.disk import skip_fsync
 from zckpt.engine.load.protocol import Load, LoadRequest
-from zckpt.engine.load.sharing import division, reading
+from zckpt.engine.load.sharing import division, prefetch, reading
 from zckpt.engine.ranks import exchange
 from zckpt.engine.state.adapter import Adapter
 from zckpt.errors import UsageError
@@ -134,6 +135,33 @@ def test_with_shared_reads_each_byte_is_read_by_one_rank_and_all_get_their_value
         assert [report.bytes for report in reports] == [report.bytes for report in unshared]
         assert all(set(one.read_bytes) <= set(other.read_bytes) for one, other in zip(storages, alone, strict=True))
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_rank_begins_to_fetch_without_waiting_for_the_turns_before_its_own(tmp_path):
+    all_have_asked = threading.Event()
+    asking = set()
+
+    class Waiting(NodeStorage):
+        def open(self, key, ranges):
+            asking.add(id(self))
+            if len(asking) == SIZE:
+                all_have_asked.set()
+            assert all_have_asked.wait(30), "some ranks wait for these blocks before they ask for their own"
+            return super().open(key, ranges)
+
+    path = save(tmp_path / "c")
+    load([Waiting(path) for _ in range(SIZE)], states := states_of("replicas", 0), share_reads=True, verify="fast")
+    assert contents(states) == contents(states_of("replicas"))
+
+
+def test_reads_are_shared_when_the_main_thread_has_ended_and_pools_refuse_work(tmp_path, monkeypatch):
+    class Refusing(prefetch.ThreadPoolExecutor):
+        def submit(self, *_):
+            raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+
+    monkeypatch.setattr(prefetch, "ThreadPoolExecutor", Refusing)
+    load([save(tmp_path / "c")] * SIZE, states := states_of("replicas", 0), share_reads=True)
+    assert contents(states) == contents(states_of("replicas"))
 
 
 def blocks_with_only_a_wrong_sha256(path):

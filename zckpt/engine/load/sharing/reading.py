@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from zckpt.engine.chunks.fetch import Digest, fetch, require_files
 from zckpt.engine.chunks.source import ChunkReading
 from zckpt.engine.load.sharing.parcels import Parcel
+from zckpt.engine.load.sharing.prefetch import Prefetch
 from zckpt.engine.ranks.communicator import Communicator
 from zckpt.engine.ranks.exchange import Exchange, Hop
 from zckpt.engine.saved.state import Reading, Verify
@@ -18,7 +19,7 @@ from zckpt.threads import run_all
 
 log = logging.getLogger("zckpt")
 
-# What a rank's threads fetch at a time, and what they unpack. It holds both, and the exchange's two windows.
+# What a rank's threads fetch ahead, and what they unpack at a time. It holds both, and the exchange's two windows.
 _FETCH_BYTES = 32 << 20
 _UNPACK_BYTES = 16 << 20
 
@@ -55,23 +56,20 @@ class SharedReading(Reading):
         self._private.fill(verify)
 
     def _exchange(self, digest: Digest) -> None:
-        fetched = self._fetch_own(digest)
+        source = self._source
         hops = [Hop(parcel.nbytes, *parcel.route) for parcel in self._parcels]
-        exchange = Exchange(self._communicator, hops, lambda _: next(fetched))
+        own = Prefetch(self._own, lambda one: one.fetch(source, digest), window=_FETCH_BYTES, threads=source.threads)
+        exchange = Exchange(self._communicator, hops, lambda _: own.take())
         arrivals = (data for _, data in exchange)
         try:
-            for batch in _batches(self._parcels, _UNPACK_BYTES):
-                self._unpack([(parcel, next(arrivals)) for parcel in batch], digest)
-            for _ in arrivals:  # the last sends
-                pass
+            with own:
+                for batch in _batches(self._parcels):
+                    self._unpack([(parcel, next(arrivals)) for parcel in batch], digest)
+                for _ in arrivals:  # the last sends
+                    pass
         except Exception:  # but not Ctrl-C, after which this rank leaves at once
             exchange.abort()
             raise
-
-    def _fetch_own(self, digest: Digest) -> Iterator[memoryview]:
-        source = self._source
-        for batch in _batches(self._own, _FETCH_BYTES):
-            yield from run_all(lambda parcel: parcel.fetch(source, digest), batch, source.threads)
 
     def _unpack(self, batch: list[tuple[Parcel, memoryview]], digest: Digest) -> None:
         """What has not arrived intact is read from storage after all.
@@ -100,13 +98,13 @@ class SharedReading(Reading):
             )
 
 
-def _batches(parcels: Iterable[Parcel], size: int) -> Iterator[list[Parcel]]:
+def _batches(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
     batch = []
     nbytes = 0
     for parcel in parcels:
         batch.append(parcel)
         nbytes += parcel.inflated_bytes
-        if nbytes >= size:
+        if nbytes >= _UNPACK_BYTES:
             yield batch
             batch, nbytes = [], 0
     if batch:
