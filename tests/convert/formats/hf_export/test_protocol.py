@@ -196,7 +196,7 @@ def test_the_folders_other_files_stay(tmp_path, monkeypatch, is_cwd, old_limit, 
     assert os.path.isdir(os.getcwd())
 
 
-@pytest.mark.parametrize("failing_call", range(8))
+@pytest.mark.parametrize("failing_call", range(9))  # the first only tries whether renames work
 def test_an_export_in_the_working_directory_comes_back_if_a_rename_fails(tmp_path, monkeypatch, failing_call):
     write(tmp_path, SMALL, "old", 1)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
@@ -222,8 +222,20 @@ def test_an_adapter_that_stays_in_the_folder_is_named(tmp_path, caplog):
 
 def test_a_configuration_comes_back_if_the_weights_cannot_follow_it(tmp_path):
     (tmp_path / "config.json").write_text("old")
-    full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
-    with mock.patch("os.link", full), mock.patch("os.rename", full), pytest.raises(zckpt.CheckpointError):
+    seen = []
+
+    def full_for_weights(_source, target):
+        if not target.endswith(".safetensors"):
+            return mock.DEFAULT
+        seen.append((tmp_path / "config.json").read_text())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with (
+        mock.patch("os.link", wraps=os.link, side_effect=full_for_weights),
+        mock.patch("os.rename", wraps=os.rename, side_effect=full_for_weights),
+        pytest.raises(zckpt.CheckpointError, match="No space"),
+    ):
         write(tmp_path, SMALL)
+    assert seen[-1] != "old"
     assert os.listdir(tmp_path) == ["config.json"]
     assert (tmp_path / "config.json").read_text() == "old"
