@@ -12,6 +12,7 @@ import pytest
 import zckpt
 
 ROOT = Path(zckpt.__file__).parents[1]
+_COLOURS = ("FORCE_COLOR", "TTY_")
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "PMI_", "TORCHELASTIC_")
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="only a forked child inherits a fault")
 
@@ -44,6 +45,14 @@ def limit(name, seconds):
         return found
     checks._finding = finding
 
+def stop_after(name):
+    "Leave out the later checks but the last, to save time."
+    from zckpt.cli.doctor import checks, supervisor
+    def checks_for(request, real=checks.checks_for):
+        found = real(request)
+        return [*found[: [check.name for check in found].index(name) + 1], found[-1]]
+    checks.checks_for = supervisor.checks_for = checks_for
+
 {fault}
 main()
 """
@@ -54,8 +63,8 @@ def program(fault=""):
 
 
 def environment(**more):
-    """This process's, without what a launcher of the tests themselves has set."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
+    """This process's, without what a launcher or the terminal of the tests themselves has set."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS + _COLOURS)}
     return kept | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"} | {name: str(more[name]) for name in more}
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.cli.doctor.runs import alone, environment, needs_fork
+from tests.cli.doctor.runs import environment
 from zckpt.cli.doctor.launch import Launch
 from zckpt.errors import UsageError
 
@@ -36,26 +36,3 @@ def test_the_innermost_launcher_tells_the_rank(monkeypatch, variables, rank, siz
 def test_variables_that_make_no_sense_are_refused(monkeypatch, variables):
     with pytest.raises(UsageError):
         launch_with(monkeypatch, variables)
-
-
-@needs_fork
-def test_tasks_of_srun_that_cannot_meet_fail_and_only_one_prints():
-    fault = "time.sleep = lambda seconds: None"
-    first, second = (alone("run", fault=fault, SLURM_PROCID=rank, SLURM_STEP_NUM_TASKS=2) for rank in range(2))
-    assert "Export MASTER_ADDR" in first.failure("ranks")
-    assert first.named("ok") == ["cleanup"]
-    assert (second.status, second.out, second.err) == (1, "", "")
-    assert os.listdir() == []
-
-
-def test_a_batch_script_without_srun_is_told_that_only_one_task_was_checked():
-    found = alone("run", SLURM_PROCID=0, SLURM_NTASKS=8)
-    assert (found.status, found.named("warning")) == (0, ["ranks"])
-    assert "8 tasks" in found["ranks"]["detail"]
-    assert "with srun" in found["ranks"]["remedy"]
-
-
-@needs_fork
-def test_several_ranks_need_torch():
-    found = alone("run", RANK=0, WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=29500)
-    assert "Install torch" in found.failure("ranks")

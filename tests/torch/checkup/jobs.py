@@ -12,6 +12,9 @@ import torch.distributed as dist
 from tests.cli.doctor.runs import Run, environment, program, words
 from tests.support.ranks import CONTEXT
 
+#: Ranks get three times as long to come, which is enough on a busy machine.
+SHORT = ("--timeout", 4)
+
 
 def _rank(code, arguments, variables, output):
     os.environ.clear()

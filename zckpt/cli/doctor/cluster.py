@@ -14,6 +14,7 @@ from zckpt.engine.ranks.failures import rank_names, require_same
 from zckpt.engine.ranks.team import Team
 from zckpt.errors import CheckpointError, UsageError
 from zckpt.runtime import current_runtime
+from zckpt.storage.local.sink import most_unsynced
 from zckpt.version import __version__
 
 # From a cold network file system, torch can take minutes to import.
@@ -22,8 +23,7 @@ _IMPORT_SECONDS = 300.0
 _START_FACTOR = 3
 # Many full packets, which a link with the wrong MTU drops though it passes small ones.
 _MESSAGE_BYTES = 1 << 20
-# What a save may have open: up to a quarter of the limit in files that wait for their sync, and these besides.
-_MOST_UNSYNCED = 2048
+# What a save may have open besides the files that wait for their sync.
 _OTHER_DESCRIPTORS = 160
 
 _SET_RENDEZVOUS = (
@@ -152,7 +152,7 @@ def descriptors(exam: Exam) -> Finding:
 
 def _open_many() -> int:
     limit = os.sysconf("SC_OPEN_MAX")
-    needed = min(limit // 4, _MOST_UNSYNCED) + _OTHER_DESCRIPTORS
+    needed = most_unsynced() + _OTHER_DESCRIPTORS
     with contextlib.ExitStack() as opened:
         try:
             for _ in range(needed):
