@@ -3,17 +3,21 @@
 import os
 import resource
 import signal
+import socket
 import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch.distributed as dist
 
-from tests.support.ranks import Died, on_ranks, outcomes
+from tests.support.ranks import Died, join_fake_group, on_ranks, outcomes
 from tests.torch.ranks.test_rank_faults import TIMEOUT, blamed, die, error_of, wait_for
 from zckpt import threads
 from zckpt.engine.ranks.team import Team
+from zckpt.torch.ranks import channel, gloo
+from zckpt.torch.ranks.meeting import Meeting
 from zckpt.torch.runtime import TorchRuntime
 
 RANKS = 7
@@ -147,3 +151,89 @@ def test_a_rank_that_waits_for_another_hears_ctrl_c(tmp_path):
         (tmp_path / "heard").touch()
 
     assert "interrupted on rank 0" in on_ranks(2, job)[1]
+
+
+def test_the_network_is_not_timed_until_both_ranks_have_read_the_store():
+    store = dist.HashStore()
+    quick, slow = (Meeting(store, threading.Event(), 0.1) for _ in range(2))
+    quick.set("0", b"here")
+    slow.set("1", b"there")
+    assert quick.get("1") == b"there"
+    assert [quick.seconds_since(), quick.seconds_since()] == [0, 0]
+    assert slow.get("0") == b"here"
+    quick.seconds_since()
+    time.sleep(0.01)
+    assert quick.seconds_since() >= 0.01
+
+
+def test_a_rank_that_can_start_no_thread_votes_and_gives_up_on_a_rank_that_never_connects():
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    def job(rank):
+        threading.Thread.start = refuse
+        meet(new_team())
+        dist.barrier()
+        if rank == 1:
+            return blamed(error_of(new_team(0.2).communicator.send, memoryview(bytearray(1)), 2))
+
+    assert on_ranks(3, job) == [None, "rank 2", None]
+
+
+def test_a_rank_that_has_often_waited_probes_less_often(tmp_path):
+    def job(rank):
+        gloo._PROBE_SECONDS, gloo._MAX_PROBE_SECONDS, gloo._PROBES_PER_SECOND_OF_PAUSE = 0, 3600, 1e-6
+        meet(new_team())
+        edges = channel.channel_of(dist.group.WORLD, "main").edges
+        if rank:
+            new_team().each("first wait", lambda: wait_for(tmp_path / "probed"))
+            return new_team().each("second wait", lambda: time.sleep(0.3))
+
+        def tell():
+            while not edges.probes:
+                time.sleep(0.01)
+            (tmp_path / "probed").touch()
+
+        new_team().each("first wait", threading.Thread(target=tell).start)
+        before = edges.probes
+        new_team().each("second wait", lambda: None)
+        return edges.probes - before
+
+    assert on_ranks(2, job)[0] == 0
+
+
+def test_a_forked_child_can_exit_and_leaves_the_connections_working():
+    def job(rank):
+        meet(new_team())
+        child = os.fork()
+        if not child:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            channel._channels.clear()  # as the interpreter does at its exit
+            os._exit(0)
+        status = os.waitpid(child, 0)[1]
+        meet(new_team())
+        return status
+
+    assert on_ranks(2, job) == [0, 0]
+
+
+def test_a_rank_that_finds_the_store_gone_with_rank_0_points_to_that_ranks_error(tmp_path):
+    def job(rank):
+        listener = None if rank else socket.create_server(("127.0.0.1", 0))
+        if listener:
+            (tmp_path / "port").write_text(str(listener.getsockname()[1]))
+            (tmp_path / "listening").touch()
+        wait_for(tmp_path / "listening")
+        options = {"is_master": True, "master_listen_fd": listener.detach()} if listener else {}
+        join_fake_group(dist.TCPStore("127.0.0.1", int((tmp_path / "port").read_text()), 2, **options), rank, 2)
+        leader = new_team().lead("meet", os.getpid, decision=int)
+        if rank == 0:
+            die()
+        while psutil.pid_exists(leader):
+            time.sleep(0.01)
+        return str(error_of(meet, new_team()))
+
+    error = outcomes(2, job, backend=None)[1]
+    assert error.startswith("Lost rank 0")
+    assert "if it raised an error, that names the cause" in error

@@ -1,6 +1,7 @@
 """The connections of one group for one purpose. They last from call to call, and are made anew after a failure."""
 
 import contextlib
+import ctypes
 import os
 import weakref
 
@@ -73,6 +74,17 @@ def channel_of(group: dist.ProcessGroup, name: str) -> Channel:
         store = dist.PrefixStore(f"zckpt/{name}", internals.group_store(group))
         channels[name] = Channel(store, group.rank(), group.size())
     return channels[name]
+
+
+def _keep_parents_connections() -> None:
+    """A forked child must never free them, even at its exit: gloo would wait for threads that only the parent has."""
+    for channels in _channels.values():
+        for channel in channels.values():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_parents_connections)
 
 
 def _hosts_of(store: dist.Store) -> list[str]:

@@ -103,6 +103,8 @@ class Edges:
         #: Keeps an edge's transfers in order while its group arrives.
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        #: How many probes have been made. gloo keeps some bytes of each until the connection ends.
+        self.probes = 0
 
     def connect(self, peer: int, timeout: float) -> Task | None:
         """Begin to connect, which the peer must do too. Returns the task, or None if that is known to be done."""
@@ -111,7 +113,14 @@ class Edges:
             low, high = sorted((self._rank, peer))
             store = dist.PrefixStore(f"edge/{low}-{high}", self._session)
             edge = self._edges[peer] = _Edge(peer, Meeting(store, self._closed, self._last_delay))
-            self._connecting[peer] = Task(lambda: self._make_group(edge, timeout))
+            caller = threading.current_thread()
+
+            def make_group() -> None:
+                if threading.current_thread() is caller:  # the task got no thread of its own
+                    edge.meeting.deadline = time.monotonic() + timeout
+                self._make_group(edge, timeout)
+
+            self._connecting[peer] = Task(make_group)
         task = self._connecting.get(peer)
         if task and task.has_ended():
             task.check()
@@ -152,6 +161,7 @@ class Edges:
 
     def probe(self, peers: Sequence[int] | None) -> LostError | None:
         """The first of these connections, or of all, that has ended. Starting a receive on it is what fails."""
+        self.probes += 1
         for edge in self._edges.values():
             if edge.group is not None and (peers is None or edge.peer in peers):
                 try:

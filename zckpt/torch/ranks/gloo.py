@@ -35,7 +35,10 @@ _FIRST_TAG, _REST_TAG, _BLOCK_TAG = range(3)
 _REVIVAL_SECONDS = 5.0
 # How long two ranks that are both ready may take to connect, before the network counts as closed between them.
 _REACH_SECONDS = 15.0
-_PROBE_SECONDS = 1.0
+# Each probe costs memory, and a rank may wait at every step for months. So the pause between two grows with their
+# number, from the first of these to the second.
+_PROBE_SECONDS, _MAX_PROBE_SECONDS = 1.0, 30.0
+_PROBES_PER_SECOND_OF_PAUSE = 100
 
 
 @dataclass
@@ -142,11 +145,11 @@ class GlooCommunicator:
             return edges.probe(None if needs_all_ranks else [one.peer for one in transfers if not one.is_done])
 
         for peer in self._awaited:
-            self._watch(edges.connect(peer, self.timeout), deadline, probe)
-        self._watch(edges.finish(transfers, deadline), deadline, probe)
+            self._watch(edges, edges.connect(peer, self.timeout), deadline, probe)
+        self._watch(edges, edges.finish(transfers, deadline), deadline, probe)
         self._awaited = []
 
-    def _watch(self, task: Task | None, deadline: float, probe: Callable[[], Exception | None]) -> None:
+    def _watch(self, edges: Edges, task: Task | None, deadline: float, probe: Callable[[], Exception | None]) -> None:
         """Wait for a task, unless the time runs out, another rank gives up, or two probes in a row find a fault.
 
         One is not enough: a rank that has sent its last bytes may exit before the task has seen them.
@@ -154,7 +157,8 @@ class GlooCommunicator:
         if task is None:
             return
         roster = self._channel.roster
-        fault, next_probe = None, time.monotonic() + _PROBE_SECONDS
+        pause = min(_PROBE_SECONDS + edges.probes / _PROBES_PER_SECOND_OF_PAUSE, _MAX_PROBE_SECONDS)
+        fault, next_probe = None, time.monotonic() + pause
         while not task.has_ended(max(0, min(roster.last_delay, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
                 raise LateError
@@ -162,7 +166,7 @@ class GlooCommunicator:
                 if roster.has_failed():
                     raise LateError
             if time.monotonic() >= next_probe:
-                earlier, fault, next_probe = fault, probe(), time.monotonic() + _PROBE_SECONDS
+                earlier, fault, next_probe = fault, probe(), time.monotonic() + pause
                 if earlier and fault:
                     raise fault
         task.check()
@@ -202,7 +206,7 @@ class GlooCommunicator:
 
         try:
             for task in [edges.connect(peer, self.timeout) for peer in neighbours]:
-                self._watch(task, deadline, probe)
+                self._watch(edges, task, deadline, probe)
         except LostError as error:
             raise UnreachableError(error.peer, hosts[error.peer], str(error)) from None
         self._awaited = []
@@ -235,4 +239,7 @@ class GlooCommunicator:
             if verdict:
                 return verdict.text
             cause = " ".join(str(error).partition("\n")[0].split())[:200]
-            return f"Lost rank 0, or the launcher's store, during '{incident.phase}'. Restart the job. ({cause})"
+            return (
+                f"Lost rank 0, or the launcher's store, during '{incident.phase}'. Rank 0 may have left because "
+                f"another rank failed: if it raised an error, that names the cause. Restart the job. ({cause})"
+            )

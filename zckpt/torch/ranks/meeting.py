@@ -1,5 +1,6 @@
 """The store that gloo is given when it connects two ranks."""
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -20,10 +21,17 @@ class Meeting(dist.Store):
         self._store, self._called_off, self._last_delay = store, called_off, last_delay
         self._values: dict[str, bytes] = {}
         self._met_at: float | None = None
+        #: When to stop waiting for the other rank, if no thread is free to call that off.
+        self.deadline = math.inf
 
     def seconds_since(self) -> float:
-        """Since the other rank came. Zero until it has."""
-        return 0.0 if self._met_at is None else time.monotonic() - self._met_at
+        """Since both ranks were first seen to have the other's address. Until then, a delay is not the network's."""
+        if self._met_at is None:
+            receipts = [f"{key}/read" for key in list(self._values)]
+            if len(receipts) < 2 or not self._store.check(receipts):
+                return 0.0
+            self._met_at = time.monotonic()
+        return time.monotonic() - self._met_at
 
     def set(self, key: str, value: str | bytes) -> None:
         """Publish this rank's address."""
@@ -41,8 +49,10 @@ class Meeting(dist.Store):
         while key not in self._values:
             if self._store.check([key]):
                 self._values[key] = self._store.get(key)
-                self._met_at = time.monotonic()
+                self._store.set(f"{key}/read", "")
             elif self._called_off.wait(delay):
                 raise RuntimeError("the session has ended")
+            elif time.monotonic() > self.deadline:
+                raise RuntimeError("it did not connect within the timeout")
             delay = min(1.5 * delay, self._last_delay)
         return self._values[key]

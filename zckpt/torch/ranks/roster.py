@@ -14,7 +14,7 @@ looks whether the session has failed: once in a call, and now and then in a long
 | `session/N/place/PLACE` | How many ranks share a machine, a set of cores or a network stack |
 | `session/N/landmark` | The address of some rank, if one has any but loopback |
 | `session/N/address/RANK` | Where the rank listens |
-| `session/N/edge/LOW-HIGH/` | gloo's two records for the connection between these ranks |
+| `session/N/edge/LOW-HIGH/` | gloo's two records for the connection between these ranks, and a receipt for each |
 | `session/N/failed` | How many ranks have given up. The first is the judge |
 | `session/N/awaited/RANK` | Whom the rank was waiting for when it gave up |
 | `session/N/verdict` | Why the session ended |
