@@ -165,7 +165,8 @@ def load(
             its own ranges. A flat dict of tensors goes into the state's only module.
         state: As for `save`. Tensors and objects are filled; plain values are replaced in their dict.
         reshard: Allow another world size than the checkpoint's.
-        verify: "full" checks SHA-256 on all ranks before the state is touched; "fast" checks XXH3 as blocks land.
+        verify: "full" checks each block's SHA-256, on one of the ranks that need it, before the state is touched;
+            "fast" checks XXH3 as blocks land.
         strict: Refuse a state that does not match. Otherwise load what does, and report the rest.
         group: As for `save`.
         include: Load only the names that match these patterns.

@@ -297,3 +297,5 @@ def test_the_plugin_shares_what_has_not_changed_and_leaves_out_what_it_is_told_t
     assert list(zckpt.open(last).state["state_dict"]) == ["net.0.weight", "net.0.bias", "net.2.weight", "net.2.bias"]
     assert (last / "arrays/state_dict/net.0.weight/c.0.0").samefile(best / "arrays/state_dict/net.0.weight/c.0.0")
     assert zckpt.verify(last).ok
+    with pytest.warns(RuntimeWarning, match="has only a part of the model"):
+        CheckpointIO().load_checkpoint(last)

@@ -523,3 +523,11 @@ def test_frozen_weights_are_shared_or_left_out_and_the_run_resumes_bit_for_bit(t
     assert on_ranks(2, job, timeout=600) == [True, True]
     links = [file.stat().st_nlink for file in tmp_path.glob("epoch=2.ckpt/arrays/state_dict/net.0.weight/c.*")]
     assert links == ([3, 3] if "incremental" in options else [])
+
+
+def test_trained_weights_cannot_be_left_out(tmp_path):
+    def job(rank):
+        with pytest.raises(zckpt.CheckpointError, match=r"require grad, such as 'net\.2\.weight'"):
+            fit(tmp_path, model=PartlyFrozen, strategy=functools.partial(ModelParallelStrategy, include="net.4"))
+
+    on_ranks(2, job, timeout=600)

@@ -22,10 +22,9 @@ from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log, warn
 from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
-from zckpt.integrations import partial
 from zckpt.runtime import current_runtime
 from zckpt.storage import locate
-from zckpt.torch.adapters import dcp_matching
+from zckpt.torch.adapters import dcp_matching, partial
 from zckpt.torch.adapters.dcp_calls import Call
 from zckpt.torch.state.objects import DcpStateful
 
@@ -65,7 +64,7 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
         """If there are any, save only the model's entries that match these patterns."""
 
         exclude: list[str] = field(default_factory=list)
-        """Leave out the model's entries that match these patterns. A resume leaves them as they were initialized."""
+        """Leave out the frozen entries that match these patterns. A resume leaves them as they were initialized."""
 
     def __init__(self, config: Config, **components: Any) -> None:
         _require_hooks()
@@ -73,6 +72,7 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
         self._replicas = config.replicas
         self._is_incremental = config.incremental
         self._part = partial.part_of(config.include or None, config.exclude)
+        self._model_parts = components["model_parts"]
         self.states.setdefault(_RNG, zckpt.RngState())
         # zckpt stages into pinned memory by itself, and needs no second process.
         if config.async_mode == AsyncMode.ASYNC_WITH_PINNED_MEM:
@@ -80,12 +80,17 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
 
     def load(self, step: int = _NO_STEP) -> bool:
         """Load `step`, or else the newest that is not damaged. Returns whether anything was loaded."""
+        self._check_part()  # now, and not hours later at the first save
         if step == _NO_STEP:
             newest = self._find_load_step()
             if newest != _NO_STEP:
                 self._load_first_intact(newest)
                 return True
         return bool(super().load(step))
+
+    def _check_part(self) -> None:
+        for model in self._model_parts:
+            partial.require_what_is_trained(self._part, model)
 
     def _load_first_intact(self, step: int) -> None:
         damaged: dict[int, str] = {}
@@ -148,8 +153,7 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
                     "another data-parallel degree. A last step that holds only the model loads as initial_load_path."
                 )
             raise
-        if include or exclude:
-            warn(f"{report.path} has only a part of the model. The rest stays as it is, and must be set otherwise.")
+        partial.warn_if_partial(report.metadata, report.path)
         if report.cast and OPTIMIZER in states:
             warn(f"{len(report.cast)} tensors of {report.path}, such as {report.cast[0]!r}, got another dtype.")
 
@@ -166,6 +170,7 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
         if to_hf:
             super().dcp_save(state_dict, checkpoint_id, async_mode, enable_garbage_collection, to_hf)
             return None
+        self._check_part()
         others = {key: value for key, value in state_dict.items() if key in self.states}
         state = {MODEL: {key: value for key, value in state_dict.items() if key not in others}, **others}
         step = int(checkpoint_id.rpartition("-")[2])

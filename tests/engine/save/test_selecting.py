@@ -122,6 +122,8 @@ def test_the_items_of_a_list_keep_their_places(tmp_path):
         ({"include": ["step", "modle"]}, r"include has \['modle'\], which nothing in the state matches"),
         ({"include": "own/position"}, "which nothing in the state matches"),
         ({"include": []}, "nothing would be saved"),
+        ({"exclude": "*"}, "nothing would be saved"),
+        ({"exclude": True}, "nothing would be saved"),
         ({"exclude": [1]}, "Pass a pattern"),
     ],
 )

@@ -149,11 +149,13 @@ def _kill_all_ranks_before_commit(step):
     LocalAttempt.commit = commit_or_kill
 
 
-def run(rank, folder, *, through_dcp=False, steps=7, seed=1, kill_at=None, trains=True, **options):
+def run(rank, folder, *, through_dcp=False, steps=7, seed=1, kill_at=None, trains=True, frozen=(), **options):
     """Train. Returns the state after the load and after each step, by step; and the warnings."""
     manager = stock.CheckpointManager if through_dcp else CheckpointManager
     trainer = build(folder, manager.Config(**{"interval": 2, **options}), steps, seed)
     engine, states = trainer.engine, {}
+    for name in frozen:
+        engine.model_parts[0].get_submodule(name).requires_grad_(False)
 
     def then_note(method):
         def noting(**arguments):

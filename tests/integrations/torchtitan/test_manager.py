@@ -124,9 +124,16 @@ def test_a_torchtitan_without_a_hook_is_refused(launch, tmp_path):
     assert "has no _find_load_step(folder, max_step)" in outcome.message
 
 
-@pytest.mark.parametrize("options", [{"exclude": ["layers.0.attention"]}, {"include": ["*norm*", "tok_embeddings"]}])
+def test_trained_weights_cannot_be_left_out(launch, tmp_path):
+    (outcome,) = launch(1, "run", tmp_path, exclude=["layers.0.attention"])
+    assert "require grad, such as 'layers.0.attention." in outcome.message
+
+
+@pytest.mark.parametrize(
+    "options", [{"exclude": ["layers.0.attention"]}, {"include": ["*norm*", "*feed*", "tok_embeddings", "lm_head"]}]
+)
 def test_a_part_of_the_model_is_saved_incrementally_and_resumes_with_a_warning(train, tmp_path, options):
-    train(1, tmp_path, steps=4, incremental=True, last_save_model_only=False, **options)
+    train(1, tmp_path, steps=4, incremental=True, last_save_model_only=False, frozen=["layers.0.attention"], **options)
     step = tmp_path / "checkpoint/step-4"
     saved = list(zckpt.open(step).state["model"])
     assert "norm.weight" in saved

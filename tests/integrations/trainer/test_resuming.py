@@ -313,3 +313,22 @@ def test_frozen_weights_are_shared_or_left_out_and_the_run_resumes_bit_for_bit(t
     second = trainer("run")
     second.train(resume_from_checkpoint=True)
     assert_same(state_of(second), state_of(stock))
+
+
+@pytest.mark.parametrize("settings", [{"checkpoint_include": "*lora_*"}, {"checkpoint_exclude": "*lora_B*"}], ids=min)
+def test_patterns_that_would_leave_a_part_of_an_adapter_untrained_are_refused_before_training(tmp_path, settings):
+    trainer = make(tmp_path, setup="lora")
+    vars(trainer).update(settings)
+    with pytest.raises(zckpt.CheckpointError, match=r"require grad, such as .*(lora_B|modules_to_save)"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_a_lora_run_resumes_bit_for_bit_from_a_part_that_has_all_it_trains(tmp_path):
+    first = make(tmp_path, setup="lora", max_steps=6)
+    first.checkpoint_include = ["*lora_*", "*modules_to_save*"]
+    first.incremental_checkpoints = True
+    first.train()
+    second = make(tmp_path, setup="lora", max_steps=6)
+    second.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert_same(state_of(second), state_of(first))

@@ -133,7 +133,7 @@ def _agree(team: Team, adapter: Adapter, request: SaveRequest) -> _Agreed:
             step=options.step,
             settings=[options.encoding.compression, options.encoding.packed, request.replicas, options.overwrite],
             patterns=options.choice.patterns,
-            idle=options.choice.idle(),
+            idle=options.choice.idle(own.captured),
             cached_plan=own.planner.cached_id,
             buffers=xxhash.xxh3_128_digest(msgpack.encode(buffers)) if buffers else None,
         )

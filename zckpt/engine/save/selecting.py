@@ -35,6 +35,8 @@ class Idle(Struct, array_like=True):
 
     include: list[str] = []
     exclude: list[str] = []
+    #: Whether the patterns, though they may match, leave nothing of this rank's state.
+    leaves_nothing: bool = False
 
 
 def below(name: str, patterns: Sequence[str]) -> list[str]:
@@ -69,10 +71,14 @@ class Choice:
         """Whether nothing of an entry is wanted, as far as that can be told without looking into it."""
         return self.excludes(name) if has_members else not self.takes(name)
 
-    def idle(self) -> Idle:
-        """The patterns that have matched no name so far."""
+    def idle(self, captured: Captured) -> Idle:
+        """For what `capture_chosen` gave."""
         include, exclude = self._selection.include, self._selection.exclude
-        return Idle(sorted({*include.texts} - include.used), sorted({*exclude.texts} - exclude.used))
+        return Idle(
+            include=sorted({*include.texts} - include.used),
+            exclude=sorted({*exclude.texts} - exclude.used),
+            leaves_nothing=self.is_partial and not entries(captured.tree),
+        )
 
 
 def require_matches(by_rank: Sequence[Idle]) -> None:
@@ -83,6 +89,8 @@ def require_matches(by_rank: Sequence[Idle]) -> None:
             f"include has {sorted(include)}, which nothing in the state matches. A name is the keys joined by '/', as "
             "in 'model/head.weight'."
         )
+    if all(one.leaves_nothing for one in by_rank):
+        raise UsageError("include and exclude leave no entry of the state, so nothing would be saved. Change them.")
     exclude = set.intersection(*(set(one.exclude) for one in by_rank))
     if exclude:
         log.warning("exclude has %s, which matches nothing that a save can leave out.", sorted(exclude))

@@ -18,7 +18,7 @@ from zckpt.integrations.lightning import framework, resuming, state, stock_files
 from zckpt.integrations.lightning.state import MODEL, OPTIMIZERS
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.local import attempts
-from zckpt.torch.adapters import lightning_io, lightning_values
+from zckpt.torch.adapters import lightning_io, lightning_values, partial
 from zckpt.torch.runtime import TorchRuntime
 
 
@@ -36,7 +36,7 @@ class ModelParallelStrategy(framework.StockStrategy):
         storage_options: As for `zckpt.save`.
         incremental: Give each save the checkpoint that was last saved or loaded as its `base`.
         include: As for `zckpt.save`, but for the names in the module's `state_dict`.
-        exclude: Likewise. To load such a checkpoint, set the module's `strict_loading` to False.
+        exclude: Likewise, for frozen entries. To load such a checkpoint, set the module's `strict_loading` to False.
 
     Example:
         >>> trainer = Trainer(strategy=ModelParallelStrategy(data_parallel_size=4, tensor_parallel_size=2))
@@ -100,6 +100,7 @@ class ModelParallelStrategy(framework.StockStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
         """Write atomically, in place of any checkpoint at rank 0's `filepath`. Every rank must call this."""
         assert self.model is not None
+        partial.require_what_is_trained(self._saving.part, self.model)
         runtime = state.SavingRuntime(self.model)
         on_rank_zero = (filepath, stock_files.is_in_the_way(filepath), self._may_go_on(filepath))
         path, replaces_other_kind, may_go_on = self.broadcast(on_rank_zero)
@@ -228,8 +229,10 @@ class ModelParallelStrategy(framework.StockStrategy):
         return super().process_dataloader(dataloader)
 
     def on_train_start(self) -> None:
-        """After a load, bring the generators back to where they were."""
+        """Refuse `include` and `exclude` that would lose training. After a load, bring the generators back."""
         super().on_train_start()
+        assert self.model is not None
+        partial.require_what_is_trained(self._saving.part, self.model)
         resumption, self._resumption = self._resumption, None
         if resumption is not None:
             resumption.finish()

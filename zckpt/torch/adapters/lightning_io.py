@@ -13,7 +13,7 @@ import torch
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.load.match.classes.supply import Supply
 from zckpt.engine.load.protocol import Load, LoadRequest
-from zckpt.engine.load.selection import Globs, Patterns
+from zckpt.engine.load.selection import Globs
 from zckpt.engine.ranks.communicator import Solo
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log
@@ -29,7 +29,7 @@ from zckpt.format.values import Node, entries
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
 from zckpt.torch import internals
-from zckpt.torch.adapters import lightning_values
+from zckpt.torch.adapters import lightning_values, partial
 from zckpt.torch.runtime import TorchRuntime
 from zckpt.torch.state.adapter import TorchAdapter
 
@@ -77,8 +77,7 @@ class PartialSaves:
 
     def __init__(self, incremental: bool, include: Globs | None, exclude: Globs | None) -> None:
         self._is_incremental = incremental
-        self._include = None if include is None else Patterns("include", include).texts
-        self._exclude = Patterns("exclude", exclude).texts
+        self.part = partial.part_of(include, exclude)
         #: Of the checkpoint that was last saved or loaded. Lightning removes one only after it has saved another.
         self.last_path: Path | Storage | None = None
 
@@ -87,7 +86,12 @@ class PartialSaves:
         base = self.last_path if self._is_incremental else None
         self.last_path = request.path
         return dataclasses.replace(
-            request, base=base, include=self._include, exclude=self._exclude, select_within="state_dict"
+            request,
+            base=base,
+            include=self.part.include,
+            exclude=self.part.exclude,
+            select_within="state_dict",
+            metadata=partial.metadata_of(self.part),
         )
 
 
@@ -99,7 +103,8 @@ class CheckpointIO(plugins.CheckpointIO):
     Args:
         incremental: Give each save the checkpoint that was last saved or loaded as its `base`.
         include: As for `zckpt.save`, but for the names in the module's `state_dict`.
-        exclude: Likewise. To load such a checkpoint, set the module's `strict_loading` to False.
+        exclude: Likewise. Leave out only what is frozen: a plug-in cannot check that. To load such a checkpoint, set
+            the module's `strict_loading` to False.
 
     Example:
         trainer = Trainer(plugins=[CheckpointIO()])
@@ -223,7 +228,8 @@ def read_alone(storage: Storage, saved: Iterable[Any], checkpoint: dict[str, Any
     others = [glob.escape(name_of((key,))) for key in saved if key not in checkpoint]
     request = LoadRequest(path=storage, state=checkpoint, reshard=True, verify=verify, exclude=others)
     adapter = _Collecting()
-    Load(Team(Solo()), adapter, request).run()
+    report = Load(Team(Solo()), adapter, request).run()
+    partial.warn_if_partial(report.metadata, report.path)
     checkpoint.update(lightning_values.values_of(checkpoint))
     return adapter.made
 

@@ -18,9 +18,9 @@ import transformers
 import zckpt
 from zckpt.engine.results import warn
 from zckpt.format.names import name_of
-from zckpt.integrations import partial
 from zckpt.integrations.transformers.trainer import folders
 from zckpt.integrations.transformers.trainer.position import Batching
+from zckpt.torch.adapters import partial
 from zckpt.torch.state.deepspeed.internals import is_engine
 from zckpt.torch.tensors.describe import is_dtensor
 

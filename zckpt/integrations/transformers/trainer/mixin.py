@@ -17,10 +17,10 @@ from transformers.trainer_utils import TrainOutput, has_length
 
 from zckpt.engine.load.selection import Globs
 from zckpt.engine.results import warn
-from zckpt.integrations import partial
 from zckpt.integrations.transformers.trainer import contents, exporting, folders, hooks, position, resuming, setups
 from zckpt.integrations.transformers.trainer.position import Batching, Course, Extent
 from zckpt.integrations.transformers.trainer.saving import Saver, all_ranks
+from zckpt.torch.adapters import partial
 
 
 class CheckpointMixin(transformers.Trainer):
@@ -34,7 +34,8 @@ class CheckpointMixin(transformers.Trainer):
         incremental_checkpoints: Share the files that have not changed with the checkpoint before, as `base` does in
             `zckpt.save`. Damage to such a file hits all checkpoints that share it.
         checkpoint_include: Save only the entries of the model that match these patterns, such as "lm_head".
-        checkpoint_exclude: Leave out those that match these. A resume leaves what was not saved as it is.
+        checkpoint_exclude: Leave out those that match these. Only frozen parameters may be left out, and a resume
+            leaves them as they are.
 
     Example:
         >>> class Trainer(CheckpointMixin, trl.SFTTrainer): ...
@@ -68,6 +69,7 @@ class CheckpointMixin(transformers.Trainer):
             resuming.refuse_our_step(resume_from_checkpoint, self.__run, setup)
             return super().train(resume_from_checkpoint, *args, **kwargs)
         hooks.warn_of_hidden_overrides(type(self), CheckpointMixin)
+        self.__checked_part()  # now, and not hours later at the first save
         if resume_from_checkpoint is True:
             resume_from_checkpoint = str(resuming.newest_good_step(all_ranks(), self.__run))
         if resume_from_checkpoint and resuming.open_step(all_ranks(), Path(resume_from_checkpoint)):
@@ -102,6 +104,7 @@ class CheckpointMixin(transformers.Trainer):
             if self.args.should_save:
                 folders.disown(folder)
             return
+        part = self.__checked_part()
         pushes = setups.pushes_checkpoints(self.args)
         self._zckpt_saver.prepare(folder)
         if pushes or self.export_checkpoints:
@@ -112,12 +115,17 @@ class CheckpointMixin(transformers.Trainer):
         with self.__keeping_books():
             super()._save_checkpoint(model, trial)
         batching = self.__course.batching if self.__course else None
-        part = partial.part_of(self.checkpoint_include, self.checkpoint_exclude)
         self._zckpt_saver.start(self, folder, batching, part, is_incremental=self.incremental_checkpoints)
         if pushes or not self.__may_go_on():
             self._zckpt_saver.wait()
         if pushes:
             self._push_from_checkpoint(str(folder))
+
+    def __checked_part(self) -> partial.Part:
+        part = partial.part_of(self.checkpoint_include, self.checkpoint_exclude)
+        assert self.model is not None
+        partial.require_what_is_trained(part, self.model)
+        return part
 
     def __warn_of_own_exports(self) -> None:
         methods = hooks.own_exports(type(self), CheckpointMixin)

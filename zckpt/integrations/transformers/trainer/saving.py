@@ -12,10 +12,10 @@ from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import SaveResult, warn
 from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
-from zckpt.integrations import partial
 from zckpt.integrations.transformers.trainer import contents, folders
 from zckpt.integrations.transformers.trainer.position import Batching
 from zckpt.runtime import current_runtime
+from zckpt.torch.adapters import partial
 
 
 def all_ranks() -> Team:
