@@ -94,12 +94,43 @@ def test_bytes_decide_and_not_values_or_the_order_in_memory(tmp_path, encoding):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_change_that_every_digest_misses_is_still_found(tmp_path, monkeypatch, packed):
     save_steps(tmp_path, 2, packed=packed)
-    monkeypatch.setattr(compare, "has_digests", lambda *_: True)
+    monkeypatch.setattr(compare, "seems_unchanged", lambda *_: True)
     state = tuned(2)
     state["frozen"]["large"][-1, -1] += 1
     zckpt.save(tmp_path / "2", state, base=tmp_path / "1", packed=packed)
     assert zckpt.open(tmp_path / "2")["frozen/large"][...].tobytes() == state["frozen"]["large"].tobytes()
     assert zckpt.open(tmp_path / "2")["trained"][...].tobytes() == state["trained"].tobytes()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_frozen_tensor_that_changes_at_its_end_is_written_and_not_taken_for_damage(tmp_path, caplog, packed):
+    save_steps(tmp_path, 3, packed=packed)
+    for step in range(3, 6):
+        state = tuned(step)
+        state["frozen"]["large"][-1, -1] = step
+        result = zckpt.save(tmp_path / str(step), state, base=tmp_path / str(step - 1), packed=packed)
+        assert zckpt.open(result.path)["frozen/large"][-1, -1] == step
+    assert result.bytes == TRAINED + state["frozen"]["large"].nbytes
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_tensor_that_changes_to_the_bytes_of_a_damaged_file_during_the_save_does_not_make_it_right(tmp_path, packed):
+    state = {"w": np.zeros(600_000, np.uint8)}
+    zckpt.save(tmp_path / "0", state, packed=packed)
+    (file,) = chunk_files(tmp_path / "0")
+    flip(file, -1)
+
+    class Meddler(Disk):
+        def handle(self, call, perform):
+            if call.name == "link":
+                state["w"][-1] = file.read_bytes()[-1]
+            return perform()
+
+    with Meddler(tmp_path).watching():
+        zckpt.save(tmp_path / "1", state, base=tmp_path / "0", packed=packed)
+    assert state["w"][-1] != 0
+    assert zckpt.verify(tmp_path / "1").problems == []
 
 
 @pytest.mark.parametrize("digest", ["sha256", "xxh3"])

@@ -11,11 +11,10 @@ from collections.abc import Iterator
 import numpy as np
 import xxhash
 
-from zckpt.engine.chunks.gather import Chunk, gather
-from zckpt.engine.state.buffers import WINDOW, bytes_of, scratch
-from zckpt.format.digests import BlockHash, sha256_blocks, xxh3_blocks
+from zckpt.engine.chunks.gather import Chunk, gather, in_place
+from zckpt.engine.state.buffers import WINDOW, scratch
+from zckpt.format.digests import BlockDigests, xxh3_blocks
 from zckpt.format.index import Entry
-from zckpt.plan.boxes import intersect, padded_chunk_box, within
 from zckpt.storage.base import ReadInto
 
 # Read and then compared in steps of this size, which stay in the processor's cache.
@@ -48,40 +47,39 @@ _confirmed = _Notes()
 _openings = _Notes()
 
 
-def has_digests(chunk: Chunk, entry: Entry, block_size: int) -> bool:
-    """Whether an uncompressed entry's digests are those of a chunk.
+def seems_unchanged(chunk: Chunk, entry: Entry, block_size: int) -> bool:
+    """Whether it is worth comparing a chunk with the bytes of an uncompressed entry.
 
-    The SHA-256 takes most of the time, and is computed once for an entry in each process. That keeps a digest that was
-    wrong from the start, as from a fault in memory, from being handed on through a whole run.
+    The first time that a process meets an entry, all of its digests must be the chunk's. That keeps a SHA-256 that was
+    wrong from the start, as from a fault in memory, from being handed on through a whole run. A chunk that has once
+    been unchanged is likely to be frozen, so from then on its first block is enough.
     """
     if xxh3_blocks(_first_bytes(chunk, block_size), block_size)[0] != entry.xxh3[0]:
         return False
-    if len(entry.xxh3) > 1 and not _hashes_to(chunk, xxh3_blocks, entry.xxh3, block_size):
-        return False
     key = xxhash.xxh3_128_hexdigest("".join(entry.sha256 + entry.xxh3).encode())
-    if not (_confirmed.get(key) or _hashes_to(chunk, sha256_blocks, entry.sha256, block_size)):
+    if not (_confirmed.get(key) or _has_digests(chunk, entry, block_size)):
         return False
     _confirmed.put(key, True)
     return True
 
 
-def _hashes_to(chunk: Chunk, hash_blocks: BlockHash, expected: tuple[str, ...], block_size: int) -> bool:
-    done = 0
+def _has_digests(chunk: Chunk, entry: Entry, block_size: int) -> bool:
+    """Both are taken from one copy of the bytes, so that they agree even if another thread changes the tensor."""
+    found = BlockDigests(block_size)
     with scratch() as memory:
-        for data in _steps(chunk, WINDOW // block_size * block_size, memory):
-            found = tuple(hash_blocks(data, block_size))
-            if found != expected[done : done + len(found)]:
+        for _ in gather(chunk, WINDOW // block_size * block_size, memory, found):
+            if tuple(found.xxh3) != entry.xxh3[: len(found.xxh3)]:
                 return False
-            done += len(found)
-    return True
+    return tuple(found.sha256) == entry.sha256
 
 
-def has_bytes(chunk: Chunk, read_into: ReadInto, offset: int) -> bool:
-    """Whether a chunk, with its padding, is just the bytes that can be read from `offset` on."""
+def has_bytes(chunk: Chunk, read_into: ReadInto, offset: int, block_size: int = 1) -> bool:
+    """Whether a chunk, with its padding, is just the bytes that can be read from `offset` on, in whole blocks."""
+    step = max(block_size, _STEP_BYTES // block_size * block_size)
     with scratch() as memory, scratch() as other:
-        for data in _steps(chunk, WINDOW, memory):
-            for start in range(0, len(data), _STEP_BYTES):
-                own = data[start : start + _STEP_BYTES]
+        for data in _steps(chunk, WINDOW // step * step, memory):
+            for start in range(0, len(data), step):
+                own = data[start : start + step]
                 stored = other[: len(own)]
                 read_into(offset + start, stored)
                 if not _are_equal(own, stored):
@@ -107,28 +105,16 @@ def opens_otherwise(chunk: Chunk, entry: Entry) -> bool:
     return known is not None and known != xxhash.xxh3_64_intdigest(_first_bytes(chunk, _OPENING_BYTES))
 
 
-def _in_place(chunk: Chunk) -> memoryview | None:
-    """The chunk's bytes without a copy, if one piece has them all, in order, on the host."""
-    info, piece = chunk.info, chunk.pieces[0]
-    extent = padded_chunk_box(chunk.index, info.chunks)
-    if intersect(piece.box, extent) != extent:
-        return None
-    view = piece.buffer.view(within(extent, piece.box))
-    if view is None or not view.flags.c_contiguous:
-        return None
-    return bytes_of(view)
-
-
 def _steps(chunk: Chunk, step: int, memory: memoryview) -> Iterator[memoryview]:
     """As `gather`, but without a copy where none is needed, since these bytes are not stored."""
-    data = _in_place(chunk)
+    data = in_place(chunk)
     if data is None:
         return gather(chunk, step, memory)
     return (data[start : start + step] for start in range(0, len(data), step))
 
 
 def _first_bytes(chunk: Chunk, count: int) -> memoryview:
-    data = _in_place(chunk)
+    data = in_place(chunk)
     if data is not None:
         return data[:count]
     with scratch() as memory:

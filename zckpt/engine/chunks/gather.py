@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zckpt.engine.state.buffers import WINDOW, Piece, array_in, run_in
+from zckpt.engine.state.buffers import WINDOW, Piece, array_in, bytes_of, run_in
 from zckpt.engine.state.transfers import Copies, read_ahead
 from zckpt.format.digests import BlockDigests
-from zckpt.format.dtypes import Array
 from zckpt.format.manifest import TensorInfo
 from zckpt.plan.boxes import (
     Box,
@@ -64,6 +63,11 @@ def gather(chunk: Chunk, step: int, memory: memoryview, digests: BlockDigests | 
     The copies lie in `memory`, unless they come from a device. They are also added to `digests`, which takes less time
     than hashing them afterwards.
     """
+    own = in_place(chunk)
+    if own is not None:
+        for start in range(0, len(own), step):
+            yield _copy_run(own[start : start + step], memory, digests)
+        return
     shares = _shares(chunk)
     steps = _Steps(chunk.info, shares, step)
     is_on_device = any(share.piece.buffer.queue is not None for share in shares)
@@ -76,17 +80,34 @@ def gather(chunk: Chunk, step: int, memory: memoryview, digests: BlockDigests | 
     run = _as_run(shares, chunk.info)
     for start in steps.starts:
         length = steps.length(start)
-        data = memory[:length]
-        if run is None or start + length > len(run):
-            with Copies() as copies:
-                steps.start_copy(start, memory, copies)
-            if digests is not None:
-                digests.add(data)
-        elif digests is not None:
-            digests.add(data, copy_from=run[start : start + length].data)
-        else:
-            np.copyto(np.frombuffer(data, np.uint8), run[start : start + length])
+        if run is not None and start + length <= len(run):
+            yield _copy_run(run[start : start + length], memory, digests)
+            continue
+        with Copies() as copies:
+            data = steps.start_copy(start, memory, copies)
+        if digests is not None:
+            digests.add(data)
         yield data
+
+
+def in_place(chunk: Chunk) -> memoryview | None:
+    """A chunk's bytes without a copy, if one piece has them all, in order, on the host. That is the usual case."""
+    piece, extent = chunk.pieces[0], padded_chunk_box(chunk.index, chunk.info.chunks)
+    if piece.box != extent and intersect(piece.box, extent) != extent:
+        return None
+    view = piece.buffer.view(within(extent, piece.box))
+    if view is None or not view.flags.c_contiguous:
+        return None
+    return bytes_of(view)
+
+
+def _copy_run(run: memoryview, memory: memoryview, digests: BlockDigests | None) -> memoryview:
+    data = memory[: len(run)]
+    if digests is None:
+        np.copyto(np.frombuffer(data, np.uint8), np.frombuffer(run, np.uint8))  # unlike a slice, this lets threads run
+    else:
+        digests.add(data, copy_from=run)
+    return data
 
 
 class _Steps:
@@ -120,8 +141,8 @@ def _shares(chunk: Chunk) -> list[_Share]:
     return shares
 
 
-def _as_run(shares: list[_Share], info: TensorInfo) -> Array | None:
-    """The usual case, which needs no geometry for each step: one piece has the chunk's bytes, in order, on the host."""
+def _as_run(shares: list[_Share], info: TensorInfo) -> memoryview | None:
+    """As `in_place`, for a chunk that ends in padding: the bytes before that."""
     if len(shares) != 1:
         return None
     (share,) = shares
@@ -129,7 +150,7 @@ def _as_run(shares: list[_Share], info: TensorInfo) -> Array | None:
     if run is None:
         return None
     _, data = run  # a chunk's only share begins where the chunk does
-    return np.frombuffer(data, np.uint8)
+    return data
 
 
 def _shares_by_step(shares: list[_Share], info: TensorInfo, step: int) -> list[list[_Share]]:

@@ -14,6 +14,8 @@ def has_state_dict(value: object) -> bool:
 
 def record_fields(value: object) -> dict[str, Any] | None:
     """The fields of a dataclass or other record, unless it has `state_dict` or a registration."""
+    if type(value) in (dict, list, tuple):  # a state has thousands of these, and `kind_of` asks several libraries
+        return None
     if classes.kind_of(type(value)) is None or has_state_dict(value) or registration_of(value) is not None:
         return None
     return classes.fields_of(value)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from zckpt.engine.chunks import compare
 from zckpt.engine.chunks.fetch import inflate, read_stored, whole_chunk
 from zckpt.engine.chunks.gather import Chunk
-from zckpt.engine.chunks.reuse.files import file_holds, file_matches
+from zckpt.engine.chunks.reuse.files import Finding, compare_file, file_matches
 from zckpt.engine.chunks.source import Source, read_manifest
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.results import log
@@ -70,7 +70,7 @@ class Base:
         self._has_told_of_damage = False
 
     def entry_like(self, chunk: Chunk) -> Entry | None:
-        """The base's entry for the same chunk of the same array, unless the chunk has changed."""
+        """The base's entry for the same chunk of the same array, unless the chunk is seen to have changed."""
         manifest, own = self.source.manifest, chunk.info
         name = self._names.get(own.path)
         if name is None or not self._is_usable:
@@ -86,7 +86,7 @@ class Base:
         if manifest.compression:
             is_same = self._inflates_to(chunk, name, entry)
         else:
-            is_same = compare.has_digests(chunk, entry, manifest.block_size)
+            is_same = compare.seems_unchanged(chunk, entry, manifest.block_size)
         return entry if is_same else None
 
     def _inflates_to(self, chunk: Chunk, name: str, entry: Entry) -> bool:
@@ -128,18 +128,20 @@ class Base:
         """Make the file with just these entries the attempt's file `key`. If this fails, the caller must write `key`.
 
         With the `chunks` that `entry_like` gave the entries for, an uncompressed file must have their very bytes, and
-        a compressed one the frames that were found to. Without them, it must have both of its digests.
+        a compressed one the frames that were found to. Without them, it must have its SHA-256.
+        Its XXH3 is checked in each case.
         """
         file, manifest = entries[0].file, self.source.manifest
 
         def is_right(storage: Storage, key: str) -> bool:
             if chunks is None or manifest.compression:
                 is_intact = file_matches(storage, key, entries, manifest, by_sha256=chunks is None)
+                finding = Finding.RIGHT if is_intact else Finding.DAMAGED
             else:
-                is_intact = file_holds(storage, key, entries, chunks)
-            if not is_intact:
+                finding = compare_file(storage, key, entries, chunks, manifest.block_size)
+            if finding is Finding.DAMAGED:
                 self._tell_of_damage(file)
-            return is_intact
+            return finding is Finding.RIGHT
 
         return self._reuse(key, file, is_right)
 
@@ -177,7 +179,7 @@ class Base:
                 self._tell_of_damage(file)
             return False
         if verdict is None:
-            self.give_up("It lies on another file system or in another bucket, or its files cannot be linked.")
+            self.give_up("It lies on another file system or in another bucket, or a file cannot get a further link.")
         return bool(verdict)
 
     def give_up(self, problem: str) -> None:

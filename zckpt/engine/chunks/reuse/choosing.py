@@ -94,7 +94,7 @@ class Reuse:
     def _take_pack(self, key: str, contents: list[_Unchanged]) -> None:
         if self._base.share(key, [one.entry for one in contents], [one.chunk for one in contents]):
             self.entries.extend([(chunk.info.path, replace(entry, file=key)) for chunk, entry in contents])
-        else:
+        else:  # under the same key, which replaces the file that was tried
             self.new_packs.append(Pack(key, [one.chunk for one in contents]))
 
 

@@ -1,6 +1,7 @@
 """Whether a file that an attempt did not write itself is right: one from a base, or from an interrupted copy."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,6 +17,15 @@ from zckpt.storage.base import ReadInto, Storage, WrongSizeError
 # Read and then hashed in steps of this size, so that the hash finds them in the processor's cache.
 _STEP_BYTES = 1 << 20
 _WINDOW_BYTES = 8 << 20
+
+
+class Finding(enum.Enum):
+    """What a file of the base turns out to be."""
+
+    RIGHT = enum.auto()
+    #: As far as it was read it is intact, but the tensor has other bytes by now.
+    OUTDATED = enum.auto()
+    DAMAGED = enum.auto()
 
 
 def file_matches(storage: Storage, key: str, entries: Sequence[Entry], manifest: Manifest, *, by_sha256: bool) -> bool:
@@ -39,14 +49,28 @@ def file_matches(storage: Storage, key: str, entries: Sequence[Entry], manifest:
         return _passes(storage, key, entries, lambda read: all(has_digests(read, entry, memory) for entry in entries))
 
 
-def file_holds(storage: Storage, key: str, entries: Sequence[Entry], chunks: Sequence[Chunk]) -> bool:
-    """Whether a file is just these uncompressed chunks, byte for byte, where their entries say."""
+def compare_file(storage: Storage, key: str, entries: Sequence[Entry], chunks: Sequence[Chunk], block: int) -> Finding:
+    """It is right if it is just these uncompressed chunks, byte for byte, and each block has its entry's XXH3."""
+    is_outdated = False
 
-    def has_bytes(read_into: ReadInto) -> bool:
-        places = zip(chunks, entries, strict=True)
-        return all(compare.has_bytes(chunk, read_into, entry.offset) for chunk, entry in places)
+    def holds(read_into: ReadInto, chunk: Chunk, entry: Entry) -> bool:
+        nonlocal is_outdated
+        is_intact = True
 
-    return _passes(storage, key, entries, has_bytes)
+        def read_and_check(offset: int, buffer: memoryview) -> None:
+            nonlocal is_intact
+            read_into(offset, buffer)
+            found, first = tuple(xxh3_blocks(buffer, block)), (offset - entry.offset) // block
+            is_intact &= found == entry.xxh3[first : first + len(found)]
+
+        is_same = compare.has_bytes(chunk, read_and_check, entry.offset, block)
+        is_outdated = is_intact and not is_same
+        return is_intact and is_same
+
+    places = list(zip(chunks, entries, strict=True))
+    if _passes(storage, key, entries, lambda read: all(holds(read, chunk, entry) for chunk, entry in places)):
+        return Finding.RIGHT
+    return Finding.OUTDATED if is_outdated else Finding.DAMAGED
 
 
 def _passes(storage: Storage, key: str, entries: Sequence[Entry], test: Callable[[ReadInto], bool]) -> bool:
