@@ -153,7 +153,7 @@ class _Killer(Disk):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
-    ("call", "count"), [("link", 1), ("link", 3), ("write", 2), ("rename", 1), ("rename", 2), ("unlink", 2)]
+    ("call", "count"), [("link", 1), ("link", 3), ("write", 2), ("rename", 2), ("rename", 3), ("unlink", 2)]
 )
 def test_a_killed_save_harms_no_step_and_the_next_job_goes_on_sharing(tmp_path, packed, call, count):
     fill(tmp_path, 1, 2, 3, keep=2, packed=packed)

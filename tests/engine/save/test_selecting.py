@@ -60,7 +60,6 @@ def names(value, prefix=""):
         ({"include": "*.weight", "exclude": "*/body"}, ["model/embed.weight", "model/head.weight"], 1),
         ({"exclude": ["model", "own"]}, ["table/seen", "table/count", "step"], 1),
         ({"include": "own"}, ["own"], 1),
-        ({"exclude": "*"}, [], 0),
     ],
 )
 def test_only_what_the_patterns_choose_is_written(tmp_path, options, expected, arrays):

@@ -140,7 +140,7 @@ def test_a_part_of_the_model_is_saved_incrementally_and_resumes_with_a_warning(t
     assert not [name for name in saved if name.startswith("layers.0.attention.")]
     assert (step / "arrays/model/norm.weight/zarr.json").stat().st_nlink == 2
 
-    (states,), warnings = train(1, tmp_path, seed=2, trains=False)
+    (states,), warnings = train(1, tmp_path, seed=2, trains=False, frozen=["layers.0.attention"])
 
     assert "has only a part of the model" in warnings[0]
     for name in saved:
