@@ -134,7 +134,8 @@ def test_a_tensor_that_changes_to_the_bytes_of_a_damaged_file_during_the_save_do
 
 
 @pytest.mark.parametrize("digest", ["sha256", "xxh3"])
-def test_a_digest_that_was_wrong_from_the_start_is_not_handed_on(tmp_path, digest):
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_a_digest_that_was_wrong_from_the_start_is_not_handed_on(tmp_path, digest, compression):
     add = BlockDigests.add
 
     def faulty(digests, data, *args, **options):
@@ -143,9 +144,9 @@ def test_a_digest_that_was_wrong_from_the_start_is_not_handed_on(tmp_path, diges
         listed[-1] = "0" * len(listed[-1])
 
     with mock.patch.object(BlockDigests, "add", faulty):
-        save_steps(tmp_path, 1)
+        save_steps(tmp_path, 1, compression=compression)
     assert not zckpt.verify(tmp_path / "0").ok
-    zckpt.save(tmp_path / "1", tuned(1), base=tmp_path / "0")
+    zckpt.save(tmp_path / "1", tuned(1), base=tmp_path / "0", compression=compression)
     assert_holds(tmp_path / "1", 1)
 
 

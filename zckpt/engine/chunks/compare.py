@@ -56,11 +56,24 @@ def seems_unchanged(chunk: Chunk, entry: Entry, block_size: int) -> bool:
     """
     if xxh3_blocks(_first_bytes(chunk, block_size), block_size)[0] != entry.xxh3[0]:
         return False
-    key = xxhash.xxh3_128_hexdigest("".join(entry.sha256 + entry.xxh3).encode())
-    if not (_confirmed.get(key) or _has_digests(chunk, entry, block_size)):
+    if not (is_confirmed(entry) or _has_digests(chunk, entry, block_size)):
         return False
-    _confirmed.put(key, True)
+    confirm(entry)
     return True
+
+
+def is_confirmed(entry: Entry) -> bool:
+    """Whether this process has found bytes with both of an entry's digests. From then on its XXH3 stands for both."""
+    return _confirmed.get(_key_of(entry)) is not None
+
+
+def confirm(entry: Entry) -> None:
+    """Remember that some bytes had both of an entry's digests."""
+    _confirmed.put(_key_of(entry), True)
+
+
+def _key_of(entry: Entry) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(entry.sha256 + entry.xxh3).encode())
 
 
 def _has_digests(chunk: Chunk, entry: Entry, block_size: int) -> bool:

@@ -95,13 +95,15 @@ class Base:
             return False
         (read,) = whole_chunk(self.source, name, entry)
         try:
-            data = memoryview(inflate(self.source, read, read_stored(self.source, read)))
+            frame = read_stored(self.source, read, ("xxh3",) if compare.is_confirmed(entry) else ("sha256", "xxh3"))
+            data = memoryview(inflate(self.source, read, frame))
         except CorruptCheckpointError:
             self._tell_of_damage(entry.file)
             return False
         except CheckpointError as error:
             self.give_up(str(error))
             return False
+        compare.confirm(entry)
         compare.note_opening(entry.xxh3[0], data)
 
         def read_into(offset: int, buffer: memoryview) -> None:
