@@ -25,10 +25,12 @@ def _dcp_save(url: str, state: State, server: Endpoint) -> None:
     dcp.save(state.tensors, storage_writer=FsspecWriter(url, sync_files=False, **_s3fs_options(server)))
 
 
-def _dcp_load(url: str, state: State, server: Endpoint, **s3fs_options: Any) -> None:
+def _dcp_load(url: str, state: State, server: Endpoint) -> None:
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
-    dcp.load(state.tensors, storage_reader=FsspecReader(url, **_s3fs_options(server), **s3fs_options))
+    # With s3fs's default cache, each rank may download a file twice.
+    reader = FsspecReader(url, **_s3fs_options(server), default_cache_type="bytes")
+    dcp.load(state.tensors, storage_reader=reader)
 
 
 def _s3fs_options(server: Endpoint) -> dict[str, Any]:
@@ -95,8 +97,7 @@ def _load_through_links(
     for round_ in range(rounds):
         for name in in_turn(list(links), round_):
             if name == "DCP":
-                # With s3fs's default cache, each rank may download a file twice.
-                load = functools.partial(_dcp_load, f"{url}/dcp", state, links[name], default_cache_type="bytes")
+                load = functools.partial(_dcp_load, f"{url}/dcp", state, links[name])
             else:
                 options = _LOADERS[name] | {"storage_options": links[name].options}
                 load = functools.partial(zckpt.load, f"{url}/zckpt", state.tensors, **options)

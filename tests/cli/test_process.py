@@ -32,7 +32,7 @@ def hook(event, args):
         os.kill(os.getpid(), number)
         while number != signal.SIGHUP and signals.received() is None:  # else this thread might finish all the work
             time.sleep(0.001)
-    if event == "os.rmdir":  # again, during the clean-up
+    if event == "os.rmdir" and signals.received():  # again, during the clean-up
         os.kill(os.getpid(), number)
 sys.addaudithook(hook)
 main()
