@@ -46,7 +46,7 @@ class Samples:
         start = time.perf_counter()
         result = work()
         seconds = time.perf_counter() - start
-        every = gathered(Sample(seconds, _memory("VmHWM") - resident))
+        every = gathered(Sample(seconds, max(0, _memory("VmHWM") - resident)))
         self.rounds[name].append(Sample(max(one.seconds for one in every), max(one.peak for one in every)))
         return result
 
