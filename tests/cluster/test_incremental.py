@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import zckpt
-from tests.storage.local.test_faults import _in_a_fixed_order, root  # noqa: F401
+from tests.cluster.test_faults import _in_a_fixed_order, root  # noqa: F401
 from tests.support.disk import SYNCS, WRITES, Disk, FaultyDisk
 from tests.support.places import ENCODINGS
 from tests.support.ranks import Died, Raised, on_ranks, outcomes
