@@ -16,7 +16,7 @@ ROOMS = {
     "cli": ["__init__", "process", "commands", "checks doctor runs writes", "info", "names sources terminal values"],
     "convert": ["__init__", "pipeline sources", "saved", "formats", "request state", "files"],
     "torch": ["__init__", "adapters checkup", "runtime", "state", "tensors", "ranks", "internals"],
-    "engine": ["__init__", "run", "tools", "save", "load", "derive reader", "chunks", "saved", "state"],
+    "engine": ["__init__", "run", "tier", "tools", "save", "load", "derive reader", "chunks", "saved", "state"],
     "storage": ["__init__", "local remote", "base descriptors"],
 }
 ROOMS["cli"] += ["signals text"]

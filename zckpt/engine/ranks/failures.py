@@ -9,7 +9,7 @@ from zckpt.errors import CheckpointError, UsageError
 
 _MAX_NAMED_RANKS = 8
 #: The packages of zckpt that work on files and buckets.
-_STORAGE_CODE = ("zckpt.storage.", "zckpt.convert.", "zckpt.engine.run.", "zckpt.engine.tools.")
+_STORAGE_CODE = ("zckpt.storage.", "zckpt.convert.", "zckpt.engine.run.", "zckpt.engine.tier.", "zckpt.engine.tools.")
 
 
 def as_checkpoint_error(error: Exception, phase: str) -> CheckpointError:

@@ -13,6 +13,7 @@ from zckpt.errors import UsageError
 from zckpt.storage.descriptors import Descriptor, no_fork
 from zckpt.storage.local import syscalls
 from zckpt.storage.local.caches import is_gone, refresh
+from zckpt.storage.local.sink import create, write_fully
 
 log = logging.getLogger("zckpt")
 
@@ -76,6 +77,17 @@ def rename(source: str, target: str) -> None:
         refresh(target)
         if not (exists(target) and os.path.samestat(before, os.lstat(target))):
             raise
+
+
+def replace_file(path: str, data: bytes) -> None:
+    """Create or replace a small file, atomically and durably. Only one process may do so at a time."""
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name}.new")
+    with create(draft) as file:
+        write_fully(file.fd, data)
+        syscalls.sync_file(file.fd)
+    rename(draft, path)
+    make_durable(folder)
 
 
 def require_renames(scratch: str, final: str, *, of_folders: bool = True) -> None:

@@ -84,6 +84,10 @@ class LocalStorage(Storage):
         _, end = ranges[-1]
         return _FileReader(self._path(key), end)
 
+    def put(self, key: str, data: bytes) -> None:
+        folders.make_folders(self.url)
+        folders.replace_file(f"{self._current()}/{key}", data)
+
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
         syscalls.require_posix(self.url)
         # The checkpoint takes the place of the folder that a link points to, not of the link.

@@ -1,0 +1,1 @@
+"""The local tier: checkpoints on the nodes' own disks, with each file on several nodes."""

@@ -1,0 +1,83 @@
+"""What a job finds when it looks at its nodes: who they are, and which ledger rules. Nothing is changed."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from zckpt.engine.ranks.failures import require_same, sendable
+from zckpt.engine.ranks.team import Team
+from zckpt.engine.ranks.votes import Pooled
+from zckpt.engine.tier.ledger import Ledger, choose, read_ledger
+from zckpt.engine.tier.nodes import Nodes, find_nodes
+from zckpt.errors import CorruptCheckpointError
+from zckpt.storage.base import Storage
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The same on all ranks."""
+
+    nodes: Nodes
+    #: None if no trace of the run was found.
+    ledger: Ledger | None
+    #: Whether every node, and the directory, has just that ledger.
+    is_unanimous: bool
+    #: A sentence for each ledger that is there and could not be read. With these, no `ledger` does not mean a new run.
+    unreadable: list[str]
+    #: A sentence for each other run that some nodes hold.
+    foreign: list[str]
+
+
+class _Reading(Struct, frozen=True):
+    ledger: Ledger | None = None
+    problem: str | None = None
+
+
+class _Verdict(Struct, frozen=True):
+    ledger: Ledger | None
+    is_unanimous: bool
+    unreadable: list[str]
+    foreign: list[str]
+
+
+def survey(team: Team, local: Storage, directory: Storage | None) -> Survey:
+    """On every rank. Raises CheckpointError if it cannot be told which run is meant."""
+    url = None if directory is None else sendable(directory.url)
+    team.vote("survey", lambda: [url], lambda urls: require_same("the directory", urls), ballot=list[str | None])
+    nodes = find_nodes(team, local)
+
+    def read() -> list[_Reading]:
+        return [_read(local)] if nodes.is_leader else []
+
+    def decide(pooled: list[Pooled[_Reading]]) -> _Verdict:
+        by_name = {nodes.all[nodes.number_of[rank]].name: reading for reading, ranks in pooled for rank in ranks}
+        return _judge(by_name, None if directory is None else _read(directory), url)
+
+    verdict = team.pool("read the ledgers", read, decide, message=_Reading, decision=_Verdict)
+    return Survey(nodes, verdict.ledger, verdict.is_unanimous, verdict.unreadable, verdict.foreign)
+
+
+def _read(folder: Storage) -> _Reading:
+    try:
+        return _Reading(read_ledger(folder))
+    except (CorruptCheckpointError, OSError) as error:
+        return _Reading(problem=sendable(str(error)))
+
+
+def _judge(on_nodes: dict[str, _Reading], in_directory: _Reading | None, url: str | None) -> _Verdict:
+    ledgers = {name: one.ledger for name, one in on_nodes.items() if one.ledger}
+    ruling = choose(ledgers, in_directory.ledger if in_directory else None, url)
+    readings = dict(on_nodes)
+    if in_directory is not None:
+        readings[str(url)] = in_directory
+    unreadable = [f"Cannot read the ledger of {name}: {one.problem}" for name, one in readings.items() if one.problem]
+    others: dict[str, list[str]] = {}
+    for name, one in ledgers.items():
+        if one.steps and (ruling is None or one.run != ruling.run):
+            others.setdefault(one.run, []).append(name)
+    foreign = [
+        f"The steps of another run in {', '.join(names[:4])} are not used. That run is on {len(names)} of the nodes."
+        for names in others.values()
+    ]
+    is_unanimous = all(one == _Reading(ruling) for one in readings.values())
+    return _Verdict(ruling, is_unanimous, unreadable, foreign)
