@@ -10,6 +10,9 @@ LEVELS = {"zstd": 1, "lz4": 5}
 BLOSC_BLOCK_BYTES = 512 << 10
 # Of a frame's header, the size of the data and the size of the frame.
 HEADER = struct.Struct("<4xI4xI")
+# Of its flags, the bits for byte shuffle and bit shuffle. The highest three bits name the compressor.
+_BYTE_SHUFFLE, _BIT_SHUFFLE = 0x01, 0x04
+_COMPRESSORS = {0: "blosclz", 1: "lz4", 2: "snappy", 3: "zlib", 4: "zstd"}
 
 
 def compress(data: Bytes, codec: str, itemsize: int) -> bytes:
@@ -32,6 +35,19 @@ def decompress(frame: Bytes, size: int) -> bytes:
         return bytes(blosc.decompress(frame))
     except RuntimeError as error:
         raise ValueError(str(error)) from error
+
+
+def header_fault(header: bytes, codec: str, itemsize: int) -> str | None:
+    """How a frame was made otherwise than `compress` makes it, if it was. It may inflate all the same."""
+    flags, typesize = header[2], header[3]
+    compressor = _COMPRESSORS.get(flags >> 5, "an unknown compressor")
+    if compressor != codec:
+        return f"was made with {compressor}, and the manifest says {codec}"
+    if flags & (_BYTE_SHUFFLE | _BIT_SHUFFLE) != _BYTE_SHUFFLE:
+        return "was not made with byte shuffle"
+    if typesize != itemsize:
+        return f"has the type size {typesize}, and the item size is {itemsize}"
+    return None
 
 
 def zarr_codec(codec: str, itemsize: int) -> dict[str, Any]:

@@ -64,16 +64,17 @@ def check_layout(layout: Layout, world_size: int) -> None:
         _check_regions(layout)
     if count_owners(layout) > MAX_OWNERS:
         raise ValueError(f"it has more owners than the limit of {MAX_OWNERS}")
-    if not all(ranks.length and ranks.all_below(world_size) for ranks in _owners(layout)):
+    if not all(ranks.length and ranks.all_below(world_size) for ranks in owners_of(layout)):
         raise ValueError(f"a region has no owner, or one outside the {world_size} ranks")
 
 
 def count_owners(layout: Layout) -> int:
     """A rank counts once for each region that it owns."""
-    return sum(ranks.length for ranks in _owners(layout))
+    return sum(ranks.length for ranks in owners_of(layout))
 
 
-def _owners(layout: Layout) -> list[RankList]:
+def owners_of(layout: Layout) -> list[RankList]:
+    """The layout's rank lists: a mesh has one, and any other kind one for each region."""
     if isinstance(layout, MeshLayout):
         return [RankList(layout.ranks)]
     return [RankList(region.ranks) for region in layout.regions]

@@ -12,7 +12,9 @@ MAX_TENSORS = 1_000_000
 MAX_AXES = 32
 MAX_CHUNKS = 1 << 24
 MAX_OWNERS = 1 << 20
-MAX_DEPTH = 64
+MAX_NESTING = 128
+#: Not the specification's: the levels that a save accepts. A key starts counting anew, so its nodes lie twice as deep.
+MAX_DEPTH = MAX_NESTING // 2
 MAX_KEY_BYTES = 1024
 MIN_BLOCK_BYTES = 16
 MAX_BLOCK_BYTES = 4 << 20

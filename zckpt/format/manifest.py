@@ -20,7 +20,7 @@ from zckpt.format.names import ARRAYS, is_safe_key
 from zckpt.format.rank_copies import RankCopies, check_rank_copies, copy_names
 from zckpt.format.ranks import RankList, Runs
 from zckpt.format.sealing import malformed, seal_members, unseal
-from zckpt.format.values import Decoder, Node, entries
+from zckpt.format.values import Decoder, Node, entries, references, tag_of
 
 
 class TensorInfo(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -113,6 +113,14 @@ class Manifest(Struct, frozen=True, kw_only=True):
         """The tensors that are entries of the state: all but the rank copies."""
         copies = copy_names(self.rank_copies)
         return {name: info for name, info in self.tensors.items() if name not in copies}
+
+    def unreferenced_tensors(self) -> list[str]:
+        """The tensors to which no node refers, other than rank copies. They can be opened by name, but not loaded."""
+        nodes = list(references(self.state))
+        used = {node["name"] for node in nodes}
+        # The tensors inside a per-rank value are named after it, so the parts need not be read.
+        per_rank = tuple(f"{node['name']}/" for node in nodes if tag_of(node) == "per_rank")
+        return [name for name in self.state_tensors() if name not in used and not name.startswith(per_rank)]
 
     def tensor_bytes(self) -> int:
         """The size of all stored arrays, without padding or compression."""

@@ -105,6 +105,13 @@ def _dtype_named(name: str) -> np.dtype[Any]:
     return numpy_dtype(name)
 
 
+def _namespace(fields: dict[str, Any]) -> argparse.Namespace:
+    """Its constructor would refuse a field called `self`."""
+    namespace = argparse.Namespace()
+    vars(namespace).update(**fields)
+    return namespace
+
+
 def registration_of(value: object) -> Registration | None:
     """The registration of exactly this value's type, if it has one."""
     if isinstance(value, np.dtype):  # each dtype has a class of its own
@@ -130,7 +137,7 @@ add_type(np.dtype, "numpy.dtype", _dtype_name, _only_from(str, _dtype_named))
 add_type(np.str_, "numpy.str", str, _only_from(str, np.str_))
 add_type(type(pathlib.Path()), "python.Path", str, pathlib.Path)
 add_type(pathlib.PurePosixPath, "python.PurePosixPath", str, pathlib.PurePosixPath)
-add_type(argparse.Namespace, "python.Namespace", vars, lambda fields: argparse.Namespace(**fields))
+add_type(argparse.Namespace, "python.Namespace", vars, _namespace)
 add_type(types.SimpleNamespace, "python.SimpleNamespace", vars, lambda fields: types.SimpleNamespace(**fields))
 add_type(range, "python.range", lambda r: [r.start, r.stop, r.step], _only_from(list, lambda parts: range(*parts)))
 add_type(slice, "python.slice", lambda s: [s.start, s.stop, s.step], _only_from(list, lambda parts: slice(*parts)))

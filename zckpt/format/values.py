@@ -13,9 +13,9 @@ import numpy as np
 
 from zckpt.errors import CheckpointError, UnsupportedValueError
 from zckpt.format import classes
-from zckpt.format.dtypes import ITEMSIZE, numpy_dtype
+from zckpt.format.dtypes import FLOAT4_PAIRS, ITEMSIZE, numpy_dtype
 from zckpt.format.labels import OMEGACONF, parse_label
-from zckpt.format.limits import MAX_DEPTH, MAX_INTEGER
+from zckpt.format.limits import MAX_DEPTH, MAX_INTEGER, MAX_NESTING
 from zckpt.format.names import Keys, name_of
 from zckpt.format.registry import BY_NAME, Opaque, is_built_in, registration_of
 
@@ -214,8 +214,8 @@ class Decoder:
         return _KEY_DECODER.decode(node, depth)
 
     def decode(self, node: Node, depth: int = 0) -> Any:
-        if depth >= 2 * MAX_DEPTH:
-            raise ValueError(f"values nest deeper than the limit of {2 * MAX_DEPTH}")
+        if depth >= MAX_NESTING:
+            raise ValueError(f"values nest deeper than the limit of {MAX_NESTING}")
         depth += 1
         if type(node) is list:
             return [self.decode(item, depth) for item in node]
@@ -295,6 +295,8 @@ def _decode_text(tag: str, text: str, node: Node) -> Any:
         return float(text)
     if tag == "float" and re.fullmatch("[0-9a-f]{16}", text):
         return struct.unpack(">d", bytes.fromhex(text))[0]
+    if tag == "scalar" and node.get("dtype") == FLOAT4_PAIRS:
+        raise ValueError(f"a scalar cannot have the dtype {FLOAT4_PAIRS}")
     if tag == "scalar" and re.fullmatch(f"[0-9a-f]{{{2 * ITEMSIZE[_field(node, 'dtype', str)]}}}", text):
         return np.frombuffer(bytes.fromhex(text), numpy_dtype(node["dtype"]))[0]
     if tag in ("bytes", "bytearray", "str"):

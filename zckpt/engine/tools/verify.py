@@ -1,8 +1,8 @@
 """Check a whole checkpoint, and report all damage instead of raising the first.
 
 The checks follow the hash tree down: the manifest, the index parts, the sizes of the files that those list, and the
-bytes of each chunk. Last come the `zarr.json` documents. What lies below a damaged file cannot be checked, and is not
-reported a second time.
+bytes of each chunk. Last come the `zarr.json` documents and the values. What lies below a damaged file cannot be
+checked, and is not reported a second time.
 """
 
 import codecs
@@ -22,14 +22,16 @@ from zckpt.engine.reader.display import natural_key
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from zckpt.format import zarr_metadata
 from zckpt.format.index import Entry, Part
-from zckpt.format.names import ZARR_JSON
+from zckpt.format.names import MANIFEST, ZARR_JSON, part_key
+from zckpt.format.object_types import require_buildable
 from zckpt.format.ranks import RankList
+from zckpt.format.sealing import malformed
 from zckpt.format.values import canonical
 from zckpt.plan.boxes import whole
 from zckpt.storage.base import Storage, WrongSizeError
 from zckpt.threads import run_all
 
-_MAX_DOCUMENT_BYTES = 1 << 20
+MAX_DOCUMENT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,14 +83,20 @@ def verify(storage: Storage, *, quick: bool = False, progress: Progress | None =
         source = Source.open(storage)
     except CorruptCheckpointError as error:
         return VerifyReport(path=storage.url, problems=[str(error)], chunks=0, bytes=0)
+    return verify_source(source, quick=quick, progress=progress)
+
+
+def verify_source(source: Source, *, quick: bool = False, progress: Progress | None = None) -> VerifyReport:
+    """As `verify`, for a checkpoint whose manifest has been read."""
     checks = _Checks(source)
     listed = checks.check_index()
     present = checks.check_sizes(listed, is_index_whole=not checks.problems)
     if not quick:
         checks.check_bytes(present, progress)
     checks.check_zarr_documents()
+    checks.check_values()
     return VerifyReport(
-        path=storage.url,
+        path=source.url,
         problems=sorted(checks.problems, key=natural_key),
         chunks=len(listed),
         bytes=sum(chunk.entry.length for chunk in listed),
@@ -101,6 +109,7 @@ class _Checks:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._arrays = source.manifest.arrays()
+        self._intact_parts: dict[int, Part] = {}
         self.problems: set[str] = set()
 
     @contextlib.contextmanager
@@ -120,7 +129,8 @@ class _Checks:
 
         def check_part(rank: int) -> None:
             with self._recording_problems():
-                for path in self._read_part(rank).arrays:
+                self._intact_parts[rank] = self._read_part(rank)
+                for path in self._intact_parts[rank].arrays:
                     if path in name_by_path:
                         name = name_by_path[path]
                         found[name].extend(self._entries_written_by(rank, name))
@@ -211,13 +221,24 @@ class _Checks:
         def check_document(file: str) -> None:
             name = name_by_file.get(file, "stock Zarr readers")
             with self._recording_problems(), source.reading(file, name) as key:
-                if not _is_same_json(source.storage.read(key, _MAX_DOCUMENT_BYTES), expected[file]):
+                if not is_same_json(source.storage.read(key, MAX_DOCUMENT_BYTES), expected[file]):
                     raise source.damage(file, "does not agree with the manifest, so stock readers would go wrong", name)
 
         run_all(check_document, list(expected), source.threads)
 
+    def check_values(self) -> None:
+        """Opening a file has shown that its nodes are well formed, but not that a date, say, is one."""
+        source = self._source
+        with self._recording_problems(), malformed(f"{source.url}/{MANIFEST}"):
+            require_buildable(source.manifest.state)
+            require_buildable(source.manifest.metadata)
+        for rank, part in self._intact_parts.items():
+            with self._recording_problems(), malformed(source.url_of(part_key(rank))):
+                for node in part.values.values():
+                    require_buildable(node)
 
-def _is_same_json(found: bytes, expected: bytes) -> bool:
+
+def is_same_json(found: bytes, expected: bytes) -> bool:
     """Whatever an editor did to spacing and order, or if it added a byte order mark."""
     if found == expected:
         return True
