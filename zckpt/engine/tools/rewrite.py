@@ -74,19 +74,9 @@ def copy(
     Files that `base` has too, under whatever name, are taken from there.
     """
     manifest = source.manifest
-    try:
-        old = Source.open(destination)
-    except (CheckpointNotFoundError, CorruptCheckpointError, UnsupportedVersionError):
-        old = None
-    if old and is_same_checkpoint(source, old):
-        report = verify(destination, progress=progress)
-        if report.ok:
-            return
-        if not overwrite:
-            raise CheckpointExistsError(
-                f"{destination.url} holds a copy of this checkpoint that does not verify. Pass overwrite=True to "
-                f"replace it. {report.problems[0]}"
-            )
+    resume_id = attempt_id_for_copy(source, destination, overwrite=overwrite, progress=progress)
+    if resume_id is None:
+        return
 
     def fill(sink: Sink) -> tuple[PartInfo, ...]:
         transfer = Transfer(source, destination, sink, progress)
@@ -100,9 +90,28 @@ def copy(
         transfer.write_documents(manifest)
         return manifest.parts
 
-    # With the old manifest in it: after an interrupted swap, the attempt's folder holds the old checkpoint.
-    resume_id = sha256(source.raw + (old.raw if old else b""))[:32]
     write_checkpoint(destination, Draft.of_copy(manifest, source.raw), fill, overwrite=overwrite, resume_id=resume_id)
+
+
+def attempt_id_for_copy(
+    source: Source, destination: Storage, *, overwrite: bool, progress: Progress | None = None
+) -> str | None:
+    """The id under which an interrupted copy is taken up. None if the destination is a good copy already."""
+    try:
+        old = Source.open(destination)
+    except (CheckpointNotFoundError, CorruptCheckpointError, UnsupportedVersionError):
+        old = None
+    if old and is_same_checkpoint(source, old):
+        report = verify(destination, progress=progress)
+        if report.ok:
+            return None
+        if not overwrite:
+            raise CheckpointExistsError(
+                f"{destination.url} holds a copy of this checkpoint that does not verify. Pass overwrite=True to "
+                f"replace it. {report.problems[0]}"
+            )
+    # With the old manifest in it: after an interrupted swap, the attempt's folder holds the old checkpoint.
+    return sha256(source.raw + (old.raw if old else b""))[:32]
 
 
 def repack(

@@ -1,8 +1,10 @@
 """Move the verified files of a checkpoint into an attempt. `rewrite` decides which files, and commits."""
 
 import functools
+import itertools
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from zckpt.engine.chunks.fetch import read_stored, whole_chunk
@@ -48,10 +50,21 @@ def chunks_by_writer(source: Source) -> dict[int, Contents]:
 
 def files_of(source: Source) -> dict[str, Contents]:
     """The chunk files and packs of a checkpoint."""
+    return _by_file(source, itertools.chain.from_iterable(chunks_by_writer(source).values()))
+
+
+def files_of_writer(source: Source, rank: int) -> dict[str, Contents]:
+    """The chunk files and packs that one part lists. No other part is read."""
+    listed = {name: source.listed(rank, name) for name in source.manifest.arrays()}
+    return _by_file(
+        source, (StoredChunk(name, entry) for name, entries in listed.items() for entry in entries.values())
+    )
+
+
+def _by_file(source: Source, chunks: Iterable[StoredChunk]) -> dict[str, Contents]:
     files: defaultdict[str, Contents] = defaultdict(list)
-    for chunks in chunks_by_writer(source).values():
-        for chunk in chunks:
-            files[chunk.entry.file].append(chunk)
+    for chunk in chunks:
+        files[chunk.entry.file].append(chunk)
     for file, contents in files.items():
         contents.sort(key=lambda chunk: chunk.entry.offset)
         source.require_end_to_end(file, contents)
@@ -80,9 +93,11 @@ class Transfer:
         """Write the Zarr documents that follow from the new manifest."""
         write_documents(self.sink, documents_of(manifest), self.threads)
 
-    def copy_part(self, rank: int) -> None:
-        """Copy an index part as it is."""
-        self.sink.write(part_key(rank), [self.source.part_bytes(rank, "the index")])
+    def copy_part(self, rank: int) -> int:
+        """Copy an index part as it is, and return its size."""
+        data = self.source.part_bytes(rank, "the index")
+        self.sink.write(part_key(rank), [data])
+        return len(data)
 
     def carry_over(self, files: dict[str, Contents], shortcut: Callable[[str, Contents], bool] | None = None) -> None:
         """Give the attempt these files. Those for which `shortcut` fails are read, checked and written."""
@@ -97,9 +112,11 @@ class Transfer:
         outcomes = run_all(try_shortcut, list(files), self.threads)
         left = [file for file, is_done in zip(files, outcomes, strict=True) if not is_done]
         self.destination.require_space(sum(size_of(files[file]) for file in left))
-        run_all(lambda file: self._write_verified(file, files[file], meter), left, self.threads)
+        run_all(lambda file: self.write_verified(file, files[file], meter), left, self.threads)
 
-    def _write_verified(self, file: str, contents: Contents, meter: Meter) -> None:
+    def write_verified(self, file: str, contents: Contents, meter: Meter | None = None) -> None:
+        """Write one file, checking each block as it is read. Without a `meter`, progress is that of this file."""
+        meter = meter or Meter(size_of(contents), self._progress)
         reads = [read for name, entry in contents for read in whole_chunk(self.source, name, entry)]
         counted = 0
 
@@ -126,19 +143,36 @@ class Transfer:
         base = open_base(storage, read_base(storage, self.destination), encoding, self.sink)
         if base is None:
             return None
-        try:
-            known = {_identity(contents): contents for contents in files_of(base.source).values()}
-        except CheckpointError as error:
-            base.give_up(str(error))
-            return None
+
+        unreadable = threading.Event()
 
         def share(file: str, contents: Contents) -> bool:
-            entries = [chunk.entry for chunk in known.get(_identity(contents), [])]
+            if unreadable.is_set():
+                return False
+            try:
+                entries = _same_chunks_in(base.source, contents)
+            except CheckpointError as error:
+                unreadable.set()
+                base.give_up(str(error))
+                return False
             return bool(entries) and base.is_whole_file(entries) and base.share(file, entries)
 
         return share
 
 
-def _identity(contents: Contents) -> tuple[object, ...]:
-    """Equal for files with the same chunks of the same tensors, in the same order, with the same bytes."""
-    return tuple((name, entry.chunk, entry.length, entry.sha256, entry.xxh3) for name, entry in contents)
+def _same_chunks_in(base: Source, contents: Contents) -> list[Entry]:
+    """The base's entries for these chunks, if all lie in one file and have the same bytes. No other part is read."""
+    entries = []
+    for name, own in contents:
+        info = base.manifest.tensors.get(name)
+        if info is None or not _is_in_grid(own.chunk, info.grid):
+            return []
+        entry = base.entry(name, own.chunk)
+        if (entry.length, entry.sha256, entry.xxh3) != (own.length, own.sha256, own.xxh3):
+            return []
+        entries.append(entry)
+    return entries if len({entry.file for entry in entries}) == 1 else []
+
+
+def _is_in_grid(index: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    return len(index) == len(grid) and all(at < count for at, count in zip(index, grid, strict=True))

@@ -1,0 +1,1 @@
+"""A copy of a checkpoint in which every rank sends its own files. Start at `protocol`."""
