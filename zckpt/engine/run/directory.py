@@ -8,17 +8,13 @@ from typing import Literal
 
 from zckpt.engine.results import log
 from zckpt.engine.run.health import Health
+from zckpt.engine.save.request import step_name as step_name
+from zckpt.engine.save.request import step_of
 from zckpt.storage.base import Storage
 
 #: How often a reader starts again because a writer has overtaken it.
 MAX_LOOKS = 100
-_STEP = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,15})")
 _SET_ASIDE = re.compile(r"step_[0-9]+\.(corrupt|rolled-back)-[0-9a-f]+")
-
-
-def step_name(step: int) -> str:
-    """The name of a step's folder."""
-    return f"step_{step:08d}"
 
 
 def reason_set_aside(name: str) -> str | None:
@@ -78,9 +74,8 @@ class Run:
         return steps
 
     def _folders(self, start: int = 0) -> list[int]:
-        matches = map(_STEP.fullmatch, self.directory.children())
-        numbers = [int(match[1]) for match in matches if match]
-        return sorted(step for step in numbers if step >= start)
+        numbers = map(step_of, self.directory.children())
+        return sorted(step for step in numbers if step is not None and step >= start)
 
     def unusable_names(self) -> list[str]:
         """For a run without steps, the signs that it is not new: steps set aside as corrupt, or of another format."""
@@ -92,7 +87,7 @@ class Run:
         """The checkpoints here that are not steps, such as `final` or `checkpoint-500`."""
         names = []
         for name in self.directory.children():
-            if _STEP.fullmatch(name) or reason_set_aside(name):
+            if step_of(name) is not None or reason_set_aside(name):
                 continue
             with contextlib.suppress(OSError):  # such as lost+found
                 if self.directory.child(name).holds_checkpoint():

@@ -1,12 +1,12 @@
 """Removes a run's old steps around each save, on rank 0. `planner` decides which."""
 
-import contextlib
 from collections.abc import Callable
 
-from zckpt.engine.results import log, warn
+from zckpt.engine.results import log
 from zckpt.engine.run.directory import Run
 from zckpt.engine.run.planner import RemovalPlan, plan_removal
 from zckpt.engine.run.retention import Retention
+from zckpt.engine.save.unseen import warn_without_raising as warn_without_raising
 from zckpt.errors import CheckpointError
 from zckpt.storage.base import Storage
 
@@ -118,9 +118,3 @@ class Rotation:
 def _is_short(destination: Storage, need: int) -> bool:
     free = destination.free_bytes()
     return free is not None and need > free
-
-
-def warn_without_raising(text: str) -> None:
-    """Warn from rank 0's housekeeping, which a filter that makes errors of warnings must not fail. It is logged too."""
-    with contextlib.suppress(RuntimeWarning):
-        warn(text)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import xxhash
-from msgspec import Struct, msgpack, structs
+from msgspec import Struct, msgpack
 
 from zckpt.engine.chunks.reuse.base import open_base, read_base
 from zckpt.engine.ranks.failures import require_same, sendable
@@ -19,7 +19,8 @@ from zckpt.engine.ranks.other_runtimes import require_no_other_ranks
 from zckpt.engine.ranks.team import Team, always
 from zckpt.engine.results import SaveResult, log_save
 from zckpt.engine.save import catalog, merge, planning, rank_copies, replicas, selecting
-from zckpt.engine.save.commit import Draft, NewCheckpoint, check_rank_values, draft_manifest
+from zckpt.engine.save.commit import NewCheckpoint
+from zckpt.engine.save.planned import Planned, Stored, Totals
 from zckpt.engine.save.planning import Planner, RankPlan
 from zckpt.engine.save.rank_copies import Difference, Fingerprint
 from zckpt.engine.save.request import Options, check_options
@@ -63,12 +64,18 @@ class Save:
         tree = _merge_values(team, agreed)
         plan = agreed.planner.plan(use_cached=agreed.has_plan)
         _compare_replicas(team, agreed, plan)
-        make_room = functools.partial(request.make_room, options.storage)
-        checkpoint = NewCheckpoint(options.storage, overwrite=options.overwrite, make_room=make_room)
-        with team.closing(checkpoint.close):
-            begun = _begin(team, agreed, plan, tree, checkpoint, request.choose_base)
-            share = _join(team, agreed, plan, checkpoint, begun)
-            totals = _write_and_commit(team, share, checkpoint, request.after_commit)
+        planned = Planned(
+            options.storage.url,
+            options.step,
+            options.metadata,
+            options.encoding,
+            agreed.captured,
+            plan,
+            tree,
+            agreed.rank_copies,
+        )
+        store = request.store or functools.partial(_store, request, options)
+        totals, base = store(team, planned)
         seconds = time.perf_counter() - self._started
         result = SaveResult(
             path=options.storage.url,
@@ -78,9 +85,10 @@ class Save:
             seconds=seconds,
             pause=seconds if self.pause is None else self.pause,
             bytes_reused=totals.reused_bytes,
-            base=_base_at(options, begun.base_path).url if totals.reused_bytes else None,
+            base=base.url if base and totals.reused_bytes else None,
         )
         log_save(result, team.rank)
+        request.after_save()
         return result
 
 
@@ -128,7 +136,7 @@ def _agree(team: Team, adapter: Adapter, request: SaveRequest) -> _Agreed:
     def intent() -> _Intent:
         options = own.options
         return _Intent(
-            url=sendable(options.storage.url),
+            url="" if request.store else sendable(options.storage.url),
             base=sendable(options.base.url) if options.base else None,
             step=options.step,
             settings=[options.encoding.compression, options.encoding.packed, request.replicas, options.overwrite],
@@ -208,6 +216,17 @@ def _compare_replicas(team: Team, agreed: _Agreed, plan: RankPlan) -> None:
         )
 
 
+def _store(request: SaveRequest, options: Options, team: Team, planned: Planned) -> Stored:
+    """The second half of a save to storage that all ranks share."""
+    make_room = functools.partial(request.make_room, options.storage)
+    checkpoint = NewCheckpoint(options.storage, overwrite=options.overwrite, make_room=make_room)
+    with team.closing(checkpoint.close):
+        begun = _begin(team, options, planned, checkpoint, request.choose_base)
+        share = _join(team, options, planned, checkpoint, begun)
+        totals = _write_and_commit(team, share, checkpoint, request.after_commit)
+    return Stored(totals, _base_at(options, begun.base_path) if begun.base_manifest else None)
+
+
 class _Begun(Struct, array_like=True):
     ticket: str
     #: What `choose_base` gave, and the manifest there. That is empty if the save goes without a base.
@@ -221,40 +240,27 @@ def _base_at(options: Options, path: str) -> Storage:
 
 
 def _begin(
-    team: Team,
-    agreed: _Agreed,
-    plan: RankPlan,
-    tree: Node,
-    checkpoint: NewCheckpoint,
-    choose_base: Callable[[], str | None],
+    team: Team, options: Options, planned: Planned, checkpoint: NewCheckpoint, choose_base: Callable[[], str | None]
 ) -> _Begun:
     """Check what is to be committed, begin an attempt, and read the manifest of the base."""
-    options, tables = agreed.options, plan.shared.tables
 
     def begin(value_bytes: list[int]) -> _Begun:
-        manifest = draft_manifest(
-            tables, options.encoding, world_size=team.size, step=options.step, metadata=options.metadata, state=tree
-        )
-        manifest = structs.replace(manifest, rank_copies=agreed.rank_copies)
-        draft = Draft.checked(manifest, dict(enumerate(value_bytes)))
-        ticket = checkpoint.begin(draft, planning.check_footprint(tables, options.encoding, options.storage.url))
+        ticket = checkpoint.begin(*planned.draft(value_bytes))
         path = choose_base() if options.base else None
         if path is None:
             return _Begun(ticket)
         return _Begun(ticket, path, read_base(_base_at(options, path), options.storage))
 
-    check = functools.partial(check_rank_values, agreed.captured.per_rank, tables.tensors)
-    return team.vote("begin", check, begin, ballot=int, decision=_Begun, keep_waiting=always)
+    return team.vote("begin", planned.value_bytes, begin, ballot=int, decision=_Begun, keep_waiting=always)
 
 
-def _join(team: Team, agreed: _Agreed, plan: RankPlan, checkpoint: NewCheckpoint, begun: _Begun) -> Share:
+def _join(team: Team, options: Options, planned: Planned, checkpoint: NewCheckpoint, begun: _Begun) -> Share:
     """Every rank finds the attempt, and takes what it can from the base. Only then is room made, for the rest."""
-    options = agreed.options
 
     def join() -> Share:
         sink = checkpoint.join(begun.ticket)
         threads = thread_count(remote=options.storage.remote)  # by now the ranks have counted their neighbours
-        share = Share(team.communicator, sink, plan, agreed.captured, options.encoding, threads)
+        share = Share(team.communicator, sink, planned.plan, planned.captured, options.encoding, threads)
         if begun.base_manifest:
             storage = _base_at(options, begun.base_path)
             base = open_base(storage, begun.base_manifest, options.encoding, sink, is_quiet=team.rank > 0)
@@ -270,24 +276,12 @@ def _join(team: Team, agreed: _Agreed, plan: RankPlan, checkpoint: NewCheckpoint
     return share
 
 
-class _Totals(Struct, array_like=True):
-    chunk_bytes: int
-    sliver_bytes: int
-    reused_bytes: int
-
-
-def _write_and_commit(team: Team, share: Share, checkpoint: NewCheckpoint, after_commit: Callable[[], None]) -> _Totals:
-    def commit(shares: list[Written]) -> _Totals:
+def _write_and_commit(team: Team, share: Share, checkpoint: NewCheckpoint, after_commit: Callable[[], None]) -> Totals:
+    def commit(shares: list[Written]) -> Totals:
         checkpoint.commit(tuple(one.part for one in shares if one.part))
         after_commit()
-        return _Totals(
-            chunk_bytes=sum(one.chunk_bytes for one in shares),
-            sliver_bytes=sum(one.sliver_bytes for one in shares),
-            reused_bytes=sum(one.reused_bytes for one in shares),
-        )
+        return Totals.of(shares)
 
     # Putting the manifest in place is one small write, and storage that hangs in it is noticed as in any other.
     # Removing what the checkpoint replaces may take any time.
-    return team.vote(
-        "write", share.write, commit, ballot=Written, decision=_Totals, keep_waiting=checkpoint.is_in_place
-    )
+    return team.vote("write", share.write, commit, ballot=Written, decision=Totals, keep_waiting=checkpoint.is_in_place)

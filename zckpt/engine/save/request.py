@@ -2,12 +2,15 @@
 
 import contextlib
 import operator
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.load.selection import Globs
+from zckpt.engine.ranks.team import Team
+from zckpt.engine.save.planned import Planned, Stored
 from zckpt.engine.save.selecting import Choice
 from zckpt.errors import UsageError
 from zckpt.format import values
@@ -16,6 +19,8 @@ from zckpt.format.values import Node
 from zckpt.storage import Path, StorageOptions, locate
 from zckpt.storage.base import Storage
 from zckpt.threads import thread_count
+
+_STEP = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,15})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +55,11 @@ class SaveRequest:
     make_room: Callable[[Storage, int], None] = lambda storage, need: None
     #: Runs on rank 0 after the commit.
     after_commit: Callable[[], None] = lambda: None
+    #: Runs on every rank once the save has succeeded there.
+    after_save: Callable[[], None] = lambda: None
+    #: Writes and commits in another way than to storage that all ranks share. `path` may then differ by rank, and
+    #: `base`, `make_room` and `after_commit` are not used.
+    store: Callable[[Team, Planned], Stored] | None = None
 
 
 def check_step(step: Any) -> int:
@@ -58,6 +68,17 @@ def check_step(step: Any) -> int:
         if not isinstance(step, bool) and 0 <= operator.index(step) <= MAX_INTEGER:
             return operator.index(step)
     raise UsageError(f"step is {step!r:.80}. It must be a whole number, zero or more.")
+
+
+def step_name(step: int) -> str:
+    """The name of a step's folder."""
+    return f"step_{step:08d}"
+
+
+def step_of(name: str) -> int | None:
+    """The reverse of `step_name`; None for any other name."""
+    match = _STEP.fullmatch(name)
+    return int(match[1]) if match else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,8 @@ import threading
 import traceback
 from collections.abc import Callable
 
+from zckpt.engine.results import warn
+
 _THREAD_NAME = "zckpt-background"
 
 
@@ -36,6 +38,12 @@ class UnseenErrors:
         if len(errors) > 1:
             errors[0].add_note(f"{len(errors) - 1} more failed after this. The last: {errors[-1]}")
         raise errors[0]
+
+
+def warn_without_raising(text: str) -> None:
+    """Warn from housekeeping, which a filter that makes errors of warnings must not fail. It is logged too."""
+    with contextlib.suppress(RuntimeWarning):
+        warn(text)
 
 
 def new_thread(work: Callable[[], None]) -> threading.Thread:

@@ -51,6 +51,7 @@ class Share:
         self._with_slivers = [task for task in tasks if task.duty.slivers]
         self._chunks = [Chunk(task.info, task.duty.index, task.pieces) for task in tasks if not task.duty.slivers]
         self._documents = plan.documents
+        self._tasks = tasks
         self._writer = ChunkWriter(sink, communicator.rank, encoding, threads)
         self._reuse: Reuse | None = None
 
@@ -60,6 +61,12 @@ class Share:
         with self._closing_on_error():
             self._chunks = self._reuse.take_chunks(self._chunks)
             self._documents = self._reuse.take_documents(self._documents, self._threads)
+
+    @property
+    def planned_bytes(self) -> int:
+        """About how much all of this rank's chunks take without compression, with their index."""
+        sizes = [task.info.chunk_bytes for task in self._tasks if task.duty.writes]
+        return sum(sizes) + sum(sizes) // 2048 + 256 * len(sizes)
 
     @property
     def reused_bytes(self) -> int:

@@ -62,9 +62,9 @@ class Ledger(Struct, frozen=True):
         """The id of an acknowledged step; None for any other."""
         return next((entry.id for entry in self.steps if entry.step == step), None)
 
-    def for_new_job(self, directory: str | None) -> "Ledger":
+    def for_new_job(self, directory: str | None, after: int = 0) -> "Ledger":
         """With a new epoch. That follows the clock where it can, which orders jobs that had no node in common."""
-        epoch = max(self.epoch + 1, time.time_ns() // 1000)
+        epoch = max(self.epoch + 1, after + 1, time.time_ns() // 1000)
         return structs.replace(self, directory=directory, epoch=epoch, sequence=0)
 
     def without(self, steps: Iterable[int]) -> "Ledger":

@@ -28,6 +28,34 @@ _MOST_OPEN = 2048
 _NO_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS, errno.EACCES)
 
 
+class NewFile:
+    """A file that is being written, and goes to the disk as it grows."""
+
+    def __init__(self, path: str, flusher: Flusher) -> None:
+        self.path = path
+        self.file = create(path)
+        self.size = 0
+        self._flusher = flusher
+        self._unflushed = 0
+
+    def add(self, piece: Bytes) -> None:
+        """Append."""
+        with _naming(self.path):
+            count = write_fully(self.file.fd, piece)
+        self.size += count
+        self._unflushed += count
+        if self._unflushed >= _WRITEBACK_BYTES:
+            self._flusher.add(self.file, self.path, self._unflushed)
+            self._unflushed = 0
+
+    def end(self) -> None:
+        """Have the disk start on the rest."""
+        if self.size >= _SMALL_BYTES:
+            self._flusher.add(self.file, self.path, self._unflushed)
+        else:
+            syscalls.start_writeback(self.file.fd, 0, 0)
+
+
 class LocalSink(Sink):
     """Starts write-back as each file is written, and waits for all of it at the end.
 
@@ -55,30 +83,27 @@ class LocalSink(Sink):
         return f"{self._root}/{key}"
 
     def write(self, key: str, pieces: Iterable[Bytes]) -> None:
-        path = self._prepare_path(key)
-        file = create(path)
+        new = self.new_file(key)
         try:
-            self._fill(file, path, pieces)
+            for piece in pieces:
+                new.add(piece)
         except BaseException:
-            file.close_quietly()
+            new.file.close_quietly()
             raise
-        self._hold(file, path)
+        self.keep(new)
 
-    def _fill(self, file: Descriptor, path: str, pieces: Iterable[Bytes]) -> None:
-        size = 0
-        unflushed = 0
-        for piece in pieces:
-            with _naming(path):
-                count = write_fully(file.fd, piece)
-            size += count
-            unflushed += count
-            if unflushed >= _WRITEBACK_BYTES:
-                self._flusher.add(file, path, unflushed)
-                unflushed = 0
-        if size >= _SMALL_BYTES:
-            self._flusher.add(file, path, unflushed)
-        else:
-            syscalls.start_writeback(file.fd, 0, 0)
+    def new_file(self, key: str) -> NewFile:
+        """Begin a file, for a caller that fills several by turns. Pass it to `keep`, or else close it."""
+        return NewFile(self._prepare_path(key), self._flusher)
+
+    def keep(self, new: NewFile) -> None:
+        """Take a file that is complete, to sync it with the others."""
+        try:
+            new.end()
+        except BaseException:
+            new.file.close_quietly()
+            raise
+        self._hold(new.file, new.path)
 
     def _hold(self, file: Descriptor, path: str) -> None:
         """Keep a file open until it is synced."""

@@ -1,0 +1,97 @@
+"""What a node's leader does to its folder, to bring it in line with the ruling ledger.
+
+Only what is known to be the run's own is ever deleted. So before a folder first gets a run's ledger, the steps in it
+that are not that run's are moved to `other-run-ID/`. From then on, a step that the ledger does not list is a leftover.
+"""
+
+import contextlib
+import os
+import secrets
+
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.results import log
+from zckpt.engine.save.request import step_of
+from zckpt.engine.save.unseen import warn_without_raising
+from zckpt.engine.tier.ledger import LEDGER, Ledger, read_ledger, write_ledger
+from zckpt.errors import CheckpointError, CorruptCheckpointError
+from zckpt.storage.base import Storage
+from zckpt.storage.local import folders
+
+OTHER_RUN = "other-run-"
+
+
+def ledger_in(local: Storage) -> Ledger | None:
+    """The folder's ledger; None if it has none that can be read."""
+    with contextlib.suppress(CorruptCheckpointError, OSError):
+        return read_ledger(local)
+    return None
+
+
+def adopt(local: Storage, ledger: Ledger) -> None:
+    """Give the ledger to a folder that may be new to the run, or have been away."""
+    before = ledger_in(local)
+    ids = {name: _id_in(local.child(name)) for name in local.children() if step_of(name) is not None}
+    listed = {entry.step: entry.id for entry in ledger.steps}
+    if before is None or before.run != ledger.run:
+        others = [name for name, found in ids.items() if found is None or found != listed.get(step_of(name) or 0)]
+        _set_aside(local, others, before)
+    else:
+        for name, found in ids.items():
+            if found is not None and found != listed.get(step_of(name) or 0, found):
+                warn_without_raising(f"Removing {local.child(name).url}: that step was rolled back, and saved again.")
+                _remove(local.child(name))
+    write_ledger(local, ledger)
+
+
+def tidy(local: Storage, ledger: Ledger) -> None:
+    """Delete the steps that the ledger does not list. Call this only once all nodes have that ledger."""
+    listed = {entry.step for entry in ledger.steps}
+    for name in local.children():
+        if step_of(name) is not None and step_of(name) not in listed:
+            _remove(local.child(name))
+
+
+def remove_attempts(local: Storage) -> None:
+    """Delete what unfinished saves have left. The job that holds the ledger is the only one that may still commit."""
+    for name in local.unfinished():
+        _remove(local.child(name))
+
+
+def _remove(folder: Storage) -> None:
+    """What cannot be removed costs only space."""
+    try:
+        folder.remove()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        warn_without_raising(f"{folder.url} could not be removed, and keeps taking space: {error}")
+    else:
+        log.debug("removed %s", folder.url)
+
+
+def _id_in(step: Storage) -> str | None:
+    with contextlib.suppress(CheckpointError):
+        return Source.open(step).manifest.id
+    return None
+
+
+def _set_aside(local: Storage, names: list[str], their_ledger: Ledger | None) -> None:
+    """With their ledger the new place is that run's local folder, so the run can be gathered or continued from it."""
+    if not names:
+        return
+    # The same name on all nodes, and again if this is cut short.
+    place = local.child(OTHER_RUN + (their_ledger.run[:8] if their_ledger else secrets.token_hex(4)))
+    if any(os.path.lexists(place.child(name).url) for name in names):
+        place = local.child(OTHER_RUN + secrets.token_hex(4))
+    folders.make_folders(place.url)
+    if their_ledger is not None:
+        write_ledger(place, their_ledger)
+    for name in names:
+        folders.rename(local.child(name).url, place.child(name).url)
+    folders.make_durable(place.url)
+    folders.make_durable(local.url)
+    whose = "are of another run" if their_ledger else f"no readable {LEDGER} lists"
+    warn_without_raising(
+        f"{local.url} held steps that {whose}: {', '.join(names[-3:])}. They were moved to {place.url}, and take "
+        "space there until you delete them."
+    )

@@ -1,0 +1,1 @@
+"""A save to the nodes' disks. `protocol` has its phases."""
