@@ -59,6 +59,9 @@ class LoadReport:
     warnings: tuple[str, ...] = ()
     #: False for a source in another format, whose values were not verified by digests because it has none.
     verified: bool = True
+    #: After a restore by a manager with `local`, the chunk bytes that this rank took from each tier: "local" is its
+    #: own node, "peer" any other node, and then come "directory" and "mirror". None after any other load.
+    tiers: dict[str, int] | None = None
 
 
 def warn(text: str) -> None:

@@ -102,12 +102,18 @@ class BlockReader:
         check_blocks(self._source, read, start, data, read.digest or self._digest)
 
 
+def digests_of(data: memoryview, block: int, digest: Digest) -> list[str]:
+    """The digest of each `block` bytes, and of the rest."""
+    if digest == "sha256":
+        return digests.sha256_blocks(data, block)
+    return digests.xxh3_blocks(data, block)
+
+
 def check_blocks(source: StoredCheckpoint, read: Read, start: int, data: memoryview, digest: Digest) -> None:
     """Raise unless each block of `data`, which begins `start` bytes into the chunk, has its digest."""
     block = len(data) if source.manifest.compression else source.manifest.block_size
     expected = getattr(read.entry, digest)
-    hash_blocks = digests.sha256_blocks if digest == "sha256" else digests.xxh3_blocks
-    for number, found in enumerate(hash_blocks(data, block), start // block):
+    for number, found in enumerate(digests_of(data, block, digest), start // block):
         if found != expected[number]:
             place = f"chunk {list(read.entry.chunk)}, the block at byte {read.entry.offset + number * block}"
             what = f"is damaged: {place} does not match its {_DIGEST_NAMES[digest]}"

@@ -6,8 +6,8 @@ reads at a time. It offers them to `native`, and does those that are left throug
 """
 
 import contextlib
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from zckpt.engine.chunks.reads import BATCH_BYTES, Digest, Read, plan_reads, who
 from zckpt.engine.chunks.stored import StoredCheckpoint
 from zckpt.engine.state.buffers import COMPRESSION_MEMORY
 from zckpt.engine.state.transfers import WriteBehind
+from zckpt.errors import CheckpointError
 from zckpt.threads import run_all
 
 __all__ = ["Digest", "Read", "fetch", "inflate", "plan_reads", "read_stored", "require_files", "take_in", "whole_chunk"]
@@ -36,13 +37,31 @@ def read_stored(source: StoredCheckpoint, read: Read, checks: Sequence[Digest] =
     return data
 
 
+def read_together(source: StoredCheckpoint, wanted: Sequence[tuple[Read, memoryview]], digest: Digest) -> None:
+    """Put the checked bytes of each read, as they are stored, into its memory. Each file is opened once."""
+    ordered = sorted(wanted, key=lambda pair: (pair[0].entry.file, pair[0].file_range))
+    for file, in_file in itertools.groupby(ordered, key=lambda pair: pair[0].entry.file):
+        reads, memories = zip(*in_file, strict=True)
+        ranges = [read.file_range for read in reads]
+        with source.reading(file, reads[-1].name) as key, source.storage.open(key, ranges) as read_into:
+            for (start, _), memory in zip(ranges, memories, strict=True):
+                read_into(start, memory)
+    for read, memory in wanted:
+        take_in(source, read, memory, digest, copy=False)
+
+
 def take_in(source: StoredCheckpoint, read: Read, data: memoryview, digest: Digest, *, copy: bool) -> None:
     """As `fetch`, for one read whose stored bytes are in memory already."""
     if len(data) != read.stop - read.start:
         raise ValueError(f"{len(data)} bytes were given for a read of {read.stop - read.start}")
     check_blocks(source, read, read.start, data, read.digest or digest)
     if copy:
-        scatter(read, read.start, memoryview(inflate(source, read, data)) if source.manifest.compression else data)
+        hand_over(source, read, data)
+
+
+def hand_over(source: StoredCheckpoint, read: Read, data: memoryview) -> None:
+    """Fill a read's buffers from its stored bytes, which have been checked."""
+    scatter(read, read.start, memoryview(inflate(source, read, data)) if source.manifest.compression else data)
 
 
 def require_files(source: StoredCheckpoint, reads: Iterable[Read]) -> None:
@@ -52,17 +71,43 @@ def require_files(source: StoredCheckpoint, reads: Iterable[Read]) -> None:
         source.require_length(file, read.entry.offset + read.stop, read.name)
 
 
-def fetch(source: StoredCheckpoint, reads: Iterable[Read], digest: Digest, *, copy: bool) -> None:
-    """Check every block against one digest. With `copy`, also fill the buffers."""
+def fetch(
+    source: StoredCheckpoint,
+    reads: Iterable[Read],
+    digest: Digest,
+    *,
+    copy: bool,
+    rescue: Callable[[list[Read]], None] | None = None,
+) -> None:
+    """Check every block against one digest. With `copy`, also fill the buffers.
+
+    A caller that has other copies of the files gives `rescue`. That gets each batch that fails, to do it anew.
+    """
     ordered = sorted(reads, key=lambda read: (read.entry.file, read.entry.offset + read.start))
-    threads = source.threads
-    if source.manifest.compression and ordered:
-        # Each thread holds a frame and its chunk.
-        per_thread = 2 * max(read.info.chunk_bytes for read in ordered)
-        threads = max(1, min(threads, COMPRESSION_MEMORY // per_thread))
     native = NativeReader.if_useful(source, ordered)
+
+    def take(batch: list[_FileReads]) -> None:
+        try:
+            _fetch_batch(source, digest, copy, native, batch)
+        except CheckpointError:
+            if rescue is None:
+                raise
+        else:
+            return
+        rescue(
+            [read for in_file in batch for read in in_file]
+        )  # outside `except`, which holds on to the batch's memory
+
     batches = _batches(ordered, native.most_files if native else 1)
-    run_all(functools.partial(_fetch_batch, source, digest, copy, native), list(batches), threads)
+    run_all(take, list(batches), threads_for(source, ordered))
+
+
+def threads_for(source: StoredCheckpoint, reads: Sequence[Read]) -> int:
+    """How many threads may work on these reads. With compression, each holds a frame and its chunk."""
+    if not (source.manifest.compression and reads):
+        return source.threads
+    per_thread = 2 * max(read.info.chunk_bytes for read in reads)
+    return max(1, min(source.threads, COMPRESSION_MEMORY // per_thread))
 
 
 def _batches(reads: list[Read], most_files: int) -> Iterator[list[_FileReads]]:

@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from zckpt.engine.chunks.fetch import Read, fetch, plan_reads, require_files
+from zckpt.engine.chunks.fetch import Digest, Read, fetch, plan_reads, read_together, require_files
 from zckpt.engine.chunks.stored import HEAD_BYTES, StoredCheckpoint, was_removed
 from zckpt.engine.saved.state import Reading, SavedState, Verify, Wanted
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, MissingManifestError
@@ -92,6 +92,17 @@ class Source(StoredCheckpoint, SavedState):
         wanted = list(wanted)
         return ChunkReading(self, wanted, plan_reads(self, wanted))
 
+    def fetch(self, reads: Sequence[Read], digest: Digest, *, copy: bool) -> None:
+        """Check the reads' blocks, and with `copy` fill their buffers.
+
+        A load gets all chunk bytes by this method and the next, so a subclass may take them from other places.
+        """
+        fetch(self, reads, digest, copy=copy)
+
+    def fetch_stored(self, wanted: Sequence[tuple[Read, memoryview]], digest: Digest) -> None:
+        """Put the checked bytes of each read, as they are stored, into its memory."""
+        read_together(self, wanted, digest)
+
     def ranks_with_values(self) -> Collection[int]:
         return self._part_infos.keys()
 
@@ -115,15 +126,15 @@ class ChunkReading(Reading):
 
     def check(self, verify: Verify) -> None:
         if verify == "full":
-            fetch(self.source, self.reads, "sha256", copy=False)
+            self.source.fetch(self.reads, "sha256", copy=False)
         elif not self.source.storage.remote:
             require_files(self.source, self.reads)
 
     def copy(self) -> None:
-        fetch(self.source, self.reads, "xxh3", copy=True)
+        self.source.fetch(self.reads, "xxh3", copy=True)
 
     def fill(self, verify: Verify = "full") -> None:
-        fetch(self.source, self.reads, "sha256" if verify == "full" else "xxh3", copy=True)
+        self.source.fetch(self.reads, "sha256" if verify == "full" else "xxh3", copy=True)
 
 
 def _reopen(storage: Storage, head: bytes) -> Source:

@@ -35,7 +35,8 @@ from zckpt.storage.base import Storage
 class LoadRequest:
     """The arguments of a load, unchecked: a bad one on any rank must fail all of them."""
 
-    path: Path | Storage
+    #: A `Source` is one that every rank has opened already, under the same URL.
+    path: Path | Storage | Source
     state: Any
     reshard: bool = False
     verify: str = "full"
@@ -69,7 +70,7 @@ class _Intent(Struct, frozen=True):
 class _Agreed:
     storage: Storage
     selection: Selection
-    #: Empty for a source in another format.
+    #: Empty for a source in another format, and for one that is open already.
     manifest: bytes
     share_reads: bool
 
@@ -130,8 +131,10 @@ class Load:
             options = [[one.reshard, one.verify, one.strict, one.dry_run] for one in intents]
             require_same("reshard, verify, strict or dry_run", options)
             require_same("share_reads", [one.share_reads for one in intents])
-            found = find_manifest(storage) if request.foreign else read_manifest(storage)
             share_reads = storage.remote if request.share_reads is None else request.share_reads
+            if isinstance(request.path, Source):
+                return b"", share_reads
+            found = find_manifest(storage) if request.foreign else read_manifest(storage)
             return found[1] if found else b"", share_reads
 
         manifest, share_reads = self._team.vote(
@@ -155,6 +158,8 @@ class Load:
     def _locate(self) -> tuple[Storage, str]:
         """The storage, and the name of it that all ranks must have."""
         path, foreign = self._request.path, self._request.foreign
+        if isinstance(path, Source):
+            return path.storage, path.url
         if isinstance(path, Storage):
             return path, path.url
         if foreign is None:
@@ -166,6 +171,8 @@ class Load:
     def _open(self, agreed: _Agreed, cleanup: contextlib.ExitStack) -> SavedState:
         """A checkpoint from the manifest that rank 0 has sent. Any other source each rank opens for itself."""
         foreign, storage = self._request.foreign, agreed.storage
+        if isinstance(self._request.path, Source):
+            return self._request.path
         if foreign and not agreed.manifest:
             return open_on_each_rank(self._team, foreign, storage)
 

@@ -32,11 +32,11 @@ class Candidate(msgspec.Struct, frozen=True):
     """One copy of a step."""
 
     step: int
-    #: The index in `runs`: 0 for the directory, 1 for the mirror.
+    #: The index in `runs`: 0 for the directory, 1 for the mirror. `recovery` adds a place for the local tier.
     place: int
 
 
-class _Intent(msgspec.Struct, frozen=True):
+class Intent(msgspec.Struct, frozen=True):
     """What one rank was called with."""
 
     urls: list[str]
@@ -53,7 +53,7 @@ class Restored:
     warnings: list[str]
 
 
-class _OvertakenError(Exception):
+class OvertakenError(Exception):
     """The step that was being loaded has been removed or replaced."""
 
 
@@ -99,10 +99,10 @@ class Restore:
 
     def _search(self, step: int | None) -> Restored | None:
         for _ in range(MAX_LOOKS):
-            with contextlib.suppress(_OvertakenError):
+            with contextlib.suppress(OvertakenError):
                 return self._load_first_intact(step)
         raise CheckpointError(
-            f"{MAX_LOOKS} checkpoints of {self._runs[0].directory.url} were removed while they were being loaded. "
+            f"{MAX_LOOKS} checkpoints of {self._run_name()} were removed while they were being loaded. "
             "Let the job that saves them keep more, or save less often."
         )
 
@@ -123,8 +123,8 @@ class Restore:
     def _list(self, step: int | None) -> list[Candidate]:
         """The newest first, and the directory's copy before the mirror's."""
 
-        def list_candidates(intents: list[_Intent]) -> list[Candidate]:
-            wanted = _agreed_step(intents)
+        def list_candidates(intents: list[Intent]) -> list[Candidate]:
+            wanted = agreed_step(intents)
             self._runs[0].directory.sweep()
             candidates = _candidates(self._runs, start=0)
             if wanted is not None:
@@ -133,20 +133,20 @@ class Restore:
                     raise _no_such_step(self._runs, wanted)
             if not candidates:
                 for run in self._runs:
-                    _require_new(run)
+                    require_new(run)
             return candidates
 
         return self._team.vote(
             "list the steps",
-            lambda: _intent(self._runs, step),
+            lambda: intent_of(self._runs, step),
             list_candidates,
-            ballot=_Intent,
+            ballot=Intent,
             decision=list[Candidate],
             keep_waiting=always,
         )
 
     def _load(self, candidate: Candidate) -> LoadReport:
-        """Raises _OvertakenError in place of an error that is due to another job's rotation."""
+        """Raises OvertakenError in place of an error that is due to another job's rotation."""
         storage = self._runs[candidate.place].at(candidate.step)
         request = dataclasses.replace(self._request, path=storage)
         try:
@@ -154,35 +154,46 @@ class Restore:
         except (CorruptCheckpointError, CheckpointNotFoundError) as error:
             is_there = self._team.lead("look again", storage.holds_checkpoint, decision=bool)
             if not is_there:
-                raise _OvertakenError from error
+                raise OvertakenError from error
             if isinstance(error, CorruptCheckpointError) or candidate in self._missed:
                 raise
             self._missed.add(candidate)  # it may have been replaced
-            raise _OvertakenError from error
+            raise OvertakenError from error
         except PartialLoadError as error:
             # A strict load of the next step overwrites all that this one has written. Another might not.
             if not (isinstance(error.__cause__, CheckpointNotFoundError) and self._request.strict):
                 raise
             self._partial = error
-            raise _OvertakenError from error
+            raise OvertakenError from error
 
     def _conclude(self, loaded: Candidate, report: LoadReport) -> Restored:
         def update_the_runs() -> None:
-            run = self._runs[loaded.place]
             # What was left out was not verified, and rotation must check it before older steps go.
-            if not (report.skipped or report.unexpected or report.mismatched or report.padded):
+            is_verified = not (report.skipped or report.unexpected or report.mismatched or report.padded)
+            if is_verified and self._is_in_runs(loaded):
+                run = self._runs[loaded.place]
                 run.forget(loaded.step)
                 run.health(loaded.step).trust()
             # Only now: if nothing loads, the next restart must find the same checkpoints and fail the same way.
-            for candidate in self._damaged:
+            for candidate in filter(self._is_in_runs, self._damaged):
                 self._set_aside(candidate, loaded)
 
         self._team.lead("set aside", update_the_runs)
-        warnings = [
-            f"{self._runs[one.place].at(one.step).url} is damaged, so {report.path} was restored. {problem}"
-            for one, problem in self._damaged.items()
-        ]
+        warnings = [f"{self._passed_over(one, loaded)} {problem}" for one, problem in self._damaged.items()]
         return Restored(loaded, report, warnings)
+
+    def _is_in_runs(self, candidate: Candidate) -> bool:
+        """Whether it is an ordinary checkpoint in one of `runs`."""
+        return True
+
+    def _passed_over(self, damaged: Candidate, loaded: Candidate) -> str:
+        return f"{self._name_of(damaged)} is damaged, so {self._name_of(loaded)} was restored."
+
+    def _name_of(self, candidate: Candidate) -> str:
+        return self._runs[candidate.place].at(candidate.step).url
+
+    def _run_name(self) -> str:
+        return self._runs[0].directory.url
 
     def _set_aside(self, damaged: Candidate, loaded: Candidate) -> None:
         run = self._runs[damaged.place]
@@ -196,9 +207,10 @@ class Restore:
             log.warning("Set a damaged checkpoint aside as %s", name)
 
     def _nothing_loads(self, step: int | None) -> CorruptCheckpointError:
-        url = self._runs[0].directory.url
+        url = self._run_name()
         problems = "".join(f"\n  step {one.step}: {problem}" for one, problem in self._damaged.items())
-        if any(self._runs[one.place].health(one.step).has_hard_links() for one in self._damaged):
+        in_runs = filter(self._is_in_runs, self._damaged)
+        if any(self._runs[one.place].health(one.step).has_hard_links() for one in in_runs):
             problems += (
                 "\nThere are hard links among these files, as after incremental saves. Damage to a shared file hits "
                 "every step that shares it, and overwriting it in place with an intact copy repairs them all."
@@ -215,8 +227,8 @@ class Restore:
 def roll_back(team: Team, runs: Sequence[Run], step: int) -> None:
     """Rename the steps after `step` out of the way, the newest first."""
 
-    def set_later_steps_aside(intents: list[_Intent]) -> None:
-        _agreed_step(intents)
+    def set_later_steps_aside(intents: list[Intent]) -> None:
+        agreed_step(intents)
         if step not in all_steps(runs):
             raise _no_such_step(runs, step)
         later = _candidates(runs, start=int(step) + 1)
@@ -226,16 +238,22 @@ def roll_back(team: Team, runs: Sequence[Run], step: int) -> None:
             runs[one.place].set_aside(one.step, "rolled-back")
 
     team.vote(
-        "roll back", lambda: _intent(runs, check_step(step)), set_later_steps_aside, ballot=_Intent, keep_waiting=always
+        "roll back",
+        lambda: intent_of(runs, check_step(step)),
+        set_later_steps_aside,
+        ballot=Intent,
+        keep_waiting=always,
     )
 
 
-def _intent(runs: Sequence[Run], step: int | None) -> _Intent:
+def intent_of(runs: Sequence[Run], step: int | None) -> Intent:
+    """This rank's ballot. Raises UsageError for a step that cannot be one."""
     urls = [sendable(run.directory.url) for run in runs]
-    return _Intent(urls, None if step is None else check_step(step))
+    return Intent(urls, None if step is None else check_step(step))
 
 
-def _agreed_step(intents: list[_Intent]) -> int | None:
+def agreed_step(intents: list[Intent]) -> int | None:
+    """The step that all ranks have asked for. Raises UsageError if they differ."""
     require_same("the directory", [intent.urls for intent in intents])
     require_same("the step", [intent.step for intent in intents])
     return intents[0].step
@@ -250,7 +268,7 @@ def _no_such_step(runs: Sequence[Run], step: int) -> CheckpointNotFoundError:
     return CheckpointNotFoundError(f"{runs[0].directory.url} has no step {step}. It has {all_steps(runs)}.")
 
 
-def _require_new(run: Run) -> None:
+def require_new(run: Run) -> None:
     """For a run without steps: object to whatever shows that starting from scratch would be a mistake."""
     url = run.directory.url
     if run.directory.holds_checkpoint():

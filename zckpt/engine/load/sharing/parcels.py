@@ -5,7 +5,6 @@ need not trust the ranks that it came through.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zckpt.engine.chunks.fetch import Digest, Read, take_in
-from zckpt.engine.chunks.stored import StoredCheckpoint
+from zckpt.engine.chunks.source import Source
 from zckpt.plan.sharing.routes import Route
 from zckpt.plan.sharing.turns import Share
 
@@ -59,21 +58,13 @@ class Parcel:
         for part in self.parts:
             yield from part.reads
 
-    def fetch(self, source: StoredCheckpoint, digest: Digest) -> memoryview:
+    def fetch(self, source: Source, digest: Digest) -> memoryview:
         """Its checked bytes, from storage. Each call makes the same requests, so a spool can answer the second."""
         data = np.empty(self.nbytes, np.uint8).data
-        ordered = sorted(self.parts, key=lambda part: (part.stored.entry.file, part.stored.file_range))
-        for file, in_file in itertools.groupby(ordered, key=lambda part: part.stored.entry.file):
-            parts = list(in_file)
-            ranges = [part.stored.file_range for part in parts]
-            with source.reading(file, parts[-1].stored.name) as key, source.storage.open(key, ranges) as read_into:
-                for part, (start, _) in zip(parts, ranges, strict=True):
-                    read_into(start, part.bytes_of(part.stored, data))
-        for part in self.parts:
-            take_in(source, part.stored, part.bytes_of(part.stored, data), digest, copy=False)
+        source.fetch_stored([(part.stored, part.bytes_of(part.stored, data)) for part in self.parts], digest)
         return data
 
-    def unpack(self, source: StoredCheckpoint, data: memoryview) -> None:
+    def unpack(self, source: Source, data: memoryview) -> None:
         """Fill this rank's buffers. No block is copied before its XXH3 has been checked."""
         for part in self.parts:
             for read in part.reads:

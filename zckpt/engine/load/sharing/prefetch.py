@@ -7,17 +7,22 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
-
-from zckpt.engine.load.sharing.parcels import Parcel
+from typing import Generic, Protocol, Self, TypeVar
 
 
-class Prefetch:
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+#: A parcel, or anything else that stands for a message.
+P = TypeVar("P", bound=_Sized)
+
+
+class Prefetch(Generic[P]):
     """Keeps about `window` bytes of parcels ready or on their way. No thread is busy after the `with` block."""
 
-    def __init__(
-        self, parcels: Iterable[Parcel], fetch: Callable[[Parcel], memoryview], *, window: int, threads: int
-    ) -> None:
+    def __init__(self, parcels: Iterable[P], fetch: Callable[[P], memoryview], *, window: int, threads: int) -> None:
         self._upcoming, self._fetch, self._room = deque(parcels), fetch, window
         self._pool = ThreadPoolExecutor(threads, "zckpt-io")
         #: The size of each parcel that has been begun, and the call that waits for its bytes.
@@ -44,7 +49,7 @@ class Prefetch:
             self._room -= parcel.nbytes
             self._begun.append((parcel.nbytes, self._begin(parcel)))
 
-    def _begin(self, parcel: Parcel) -> Callable[[], memoryview]:
+    def _begin(self, parcel: P) -> Callable[[], memoryview]:
         try:
             return self._pool.submit(self._fetch, parcel).result
         except RuntimeError:  # a pool refuses work once the main thread has ended

@@ -7,7 +7,7 @@ spool holds just its share of the checkpoint.
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
-from zckpt.engine.chunks.fetch import Digest, fetch, require_files
+from zckpt.engine.chunks.fetch import Digest, require_files
 from zckpt.engine.chunks.source import ChunkReading
 from zckpt.engine.load.sharing.parcels import Parcel
 from zckpt.engine.load.sharing.prefetch import Prefetch
@@ -89,7 +89,7 @@ class SharedReading(Reading):
         outcomes = run_all(is_unpacked, batch, self._source.threads)
         spoilt = [parcel for (parcel, _), is_done in zip(batch, outcomes, strict=True) if not is_done]
         if spoilt:
-            fetch(self._source, [read for parcel in spoilt for read in parcel.reads()], digest, copy=True)
+            self._source.fetch([read for parcel in spoilt for read in parcel.reads()], digest, copy=True)
             log.warning(
                 "Rank %d read some blocks of %s itself, since they did not come intact from rank %s.",
                 self._communicator.rank,

@@ -1,0 +1,108 @@
+"""Which nodes hold what of one step. It is found out by looking, never from the rule that placed the files."""
+
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import Struct
+
+from zckpt.engine.ranks.failures import sendable
+from zckpt.engine.ranks.team import Team
+from zckpt.engine.tier.nodes import Nodes
+from zckpt.errors import CheckpointError, CorruptCheckpointError
+from zckpt.format.limits import MAX_MANIFEST_BYTES
+from zckpt.format.names import INDEX, MANIFEST
+from zckpt.format.sealing import malformed, unseal
+from zckpt.storage.base import PART_NAME, Storage, WrongSizeError
+
+_PHASE = "find the step's copies"
+
+
+class Holding(Struct, frozen=True, array_like=True):
+    """One node's folder for a step."""
+
+    #: The saving ranks whose index parts are there. A writer's other files go where its part goes, unless damaged.
+    writers: list[int]
+    #: What is wrong with its manifest. The other files are still of use, since each is checked against a sound one.
+    problem: str | None = None
+    #: Whether that is a failure of the disk, which may pass.
+    is_unreadable: bool = False
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """The same on all ranks."""
+
+    #: By the node's number. Nodes that have no folder for the step, or one of another checkpoint, are left out.
+    by_node: dict[int, Holding]
+    manifest: bytes
+
+    def holders(self) -> dict[int, list[int]]:
+        """The numbers of the nodes that hold each writer's files. A writer that no node holds is left out."""
+        found: dict[int, list[int]] = {}
+        for number, holding in self.by_node.items():
+            for writer in holding.writers:
+                found.setdefault(writer, []).append(number)
+        return found
+
+
+class _Identity(Struct):
+    id: str
+
+
+def find_holdings(team: Team, nodes: Nodes, folder: Storage, checkpoint_id: str) -> Holdings:
+    """On every rank. `folder` is where its node would have the step.
+
+    Raises CorruptCheckpointError if no node has the step's manifest.
+    """
+    own, raw = team.prepare(_PHASE, lambda: _look(folder, checkpoint_id) if nodes.is_leader else (None, b""))
+
+    def by_node(by_rank: list[Holding | None]) -> dict[int, Holding]:
+        found = {nodes.number_of[rank]: holding for rank, holding in enumerate(by_rank) if holding}
+        _require_manifest(nodes, found)
+        return found
+
+    found = team.vote(_PHASE, lambda: own, by_node, ballot=_OPTIONAL_HOLDING, decision=dict[int, Holding])
+    sender = next(nodes.all[number].leader for number, holding in found.items() if holding.problem is None)
+    offer = raw if team.rank == sender else b""
+    return Holdings(found, team.vote(_PHASE, lambda: offer, b"".join, ballot=bytes, decision=bytes))
+
+
+_OPTIONAL_HOLDING: type[Holding | None] = Holding | None  # type: ignore[assignment]
+
+
+def read_identity(folder: Storage) -> tuple[str, bytes]:
+    """The id of the checkpoint in a folder, and its manifest. Raises CorruptCheckpointError or OSError."""
+    raw = folder.read(MANIFEST, MAX_MANIFEST_BYTES)
+    with malformed(MANIFEST):
+        return msgspec.json.decode(unseal(raw, MANIFEST), type=_Identity).id, raw
+
+
+def _look(folder: Storage, checkpoint_id: str) -> tuple[Holding | None, bytes]:
+    writers: list[int] = []
+    try:
+        if not folder.is_occupied():
+            return None, b""
+        parts = filter(PART_NAME.fullmatch, folder.child(INDEX).listing().files)
+        writers = [int(name.removesuffix(".json")) for name in parts]
+        found_id, raw = read_identity(folder)
+    except FileNotFoundError:
+        return Holding(writers, "is missing"), b""
+    except (CorruptCheckpointError, WrongSizeError):
+        return Holding(writers, "is damaged"), b""
+    except OSError as error:
+        return Holding(writers, sendable(f"cannot be read: {error}"), is_unreadable=True), b""
+    if found_id != checkpoint_id:
+        return None, b""
+    return Holding(writers), raw
+
+
+def _require_manifest(nodes: Nodes, found: dict[int, Holding]) -> None:
+    if any(holding.problem is None for holding in found.values()):
+        return
+    if not found:
+        raise CorruptCheckpointError("None of this job's nodes holds it.")
+    worst_first = sorted(found, key=lambda number: not found[number].is_unreadable)
+    problems = "; ".join(f"on {nodes.all[number].name} it {found[number].problem}" for number in worst_first[:4])
+    if found[worst_first[0]].is_unreadable:
+        raise CheckpointError(f"No node can give the step's {MANIFEST}: {problems}. Check the disks and try again.")
+    raise CorruptCheckpointError(f"No node has an intact {MANIFEST} of it: {problems}.")
