@@ -1,30 +1,68 @@
-"""Files and object stores behind one small interface, each with its commit."""
+"""Folders, object stores, web servers and zip files behind one small interface."""
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urlsplit
 
-from zckpt.errors import UsageError
+from zckpt.errors import CheckpointError, UsageError
 from zckpt.format.names import MANIFEST
 from zckpt.storage.base import Storage
 from zckpt.storage.local.caches import refresh
 from zckpt.storage.local.storage import LocalStorage
+from zckpt.storage.readonly.storage import ReadOnlyStorage, read_only_error
+from zckpt.storage.readonly.unzipping import mentions_a_zip, unzipped
 
 Path: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _REMOTE_SCHEMES = ("s3", "gs", "az")
+_WEB_SCHEMES = ("http", "https")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 
 
 def locate(path: Path, storage_options: StorageOptions = None) -> Storage:
     """The storage for a path or URL as a person gives it, of a folder or of the manifest in it.
 
-    Nothing is read or created. Raises UsageError for what cannot name a checkpoint.
+    Nothing is read or created. Raises UsageError for what cannot name a checkpoint, and for a place that is read-only.
     """
-    text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+    if _is_on_the_web(path):
+        raise read_only_error(_web(_text_of(path), storage_options).url)
+    storage = _folder_or_prefix(path, storage_options)
+    if not storage.remote and _lies_in_a_zip(storage.url):
+        raise read_only_error(storage.url)
+    return storage
+
+
+def locate_readable(path: Path, storage_options: StorageOptions = None) -> Storage:
+    """As `locate`, for a place that will only be read. It may lie on a web server, or in a zip file.
+
+    Finding out whether it is a zip takes some reads. In a bucket, only a name that ends in .zip is tried as one.
+    """
+    if _is_on_the_web(path):
+        storage = _web(_text_of(path), storage_options)
+        # A server may fail in any way when it is asked for something below a file, so a zip's name comes first.
+        may_be_zip = mentions_a_zip(storage) or not _holds_checkpoint(storage)
+    else:
+        storage = _folder_or_prefix(path, storage_options)
+        if storage.remote:
+            may_be_zip = mentions_a_zip(storage) and not _holds_checkpoint(storage)
+        else:
+            may_be_zip = os.path.isfile(storage.url) or _lies_in_a_zip(storage.url)
+    return unzipped(storage) if may_be_zip else storage
+
+
+def without_secrets(path: str) -> str:
+    """A path as it was given, fit for a message: an HTTP URL loses its user, its password and its query."""
+    return _web(path, None).url if _is_on_the_web(path) else path
+
+
+def _folder_or_prefix(path: Path, storage_options: StorageOptions) -> Storage:
+    text = _text_of(path)
     if not text or "\0" in text:
         raise UsageError(f"{path!r:.80} is not a path. Pass the checkpoint's folder or URL.")
     match = _SCHEME.match(text)
@@ -39,7 +77,52 @@ def locate(path: Path, storage_options: StorageOptions = None) -> Storage:
         return _remote(text, storage_options)
     if scheme == "file":
         return _local(_path_of(text))
-    raise UsageError(f"{text} has an unknown scheme. Use a path, or one of file://, s3://, gs:// and az://.")
+    if scheme == "hf":
+        raise read_only_error(text)
+    raise UsageError(
+        f"{scheme}:// is an unknown scheme. Use a path, or one of file://, s3://, gs:// and az://; for reading, also "
+        "http://, https:// and hf://."
+    )
+
+
+def _is_on_the_web(path: Path) -> bool:
+    """Whether a path is meant as an HTTP URL, even if pathlib has taken a slash from it."""
+    return _text_of(path).lstrip().lower().startswith(tuple(f"{scheme}:/" for scheme in _WEB_SCHEMES))
+
+
+def _text_of(path: Path) -> str:
+    """Empty for what is no path at all."""
+    return os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+
+
+def _lies_in_a_zip(path: str) -> bool:
+    return any(outer.suffix.lower() == ".zip" and os.path.isfile(outer) for outer in PurePath(path).parents)
+
+
+def _holds_checkpoint(storage: Storage) -> bool:
+    try:
+        with contextlib.suppress(PermissionError):  # S3 answers so for what does not exist
+            return storage.holds_checkpoint()
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {storage.url}: {error}. Check the path and the access to it.") from error
+    return False
+
+
+def _web(url: str, storage_options: StorageOptions) -> Storage:
+    from zckpt.storage.readonly.http_client import Address, Client, checked_headers
+    from zckpt.storage.readonly.site import Site
+
+    if not _SCHEME.match(url.lstrip()):
+        raise UsageError("An HTTP URL went through pathlib and lost a slash. Pass it as a string.")
+    if not isinstance(storage_options, Mapping | None):
+        raise UsageError(f"storage_options is a {type(storage_options).__name__}. Pass a dict.")
+    address = Address.parse(url.strip())
+    headers = checked_headers((storage_options or {}).get("http_headers", {}))
+    site = Site(Client(address._replace(path=""), functools.partial(dict, headers)), address.origin)
+    storage = ReadOnlyStorage(site, address.path)
+    if storage.url.endswith(f"/{MANIFEST}"):
+        return storage.parent()
+    return storage
 
 
 def _local(path: str) -> Storage:

@@ -181,6 +181,10 @@ class Storage(ABC):
         """Prepare to read these ascending (start, stop) ranges, in order, each in one or several calls."""
 
     @abstractmethod
+    def put(self, key: str, data: bytes) -> None:
+        """Create or replace one small file that is no part of a checkpoint, atomically and durably."""
+
+    @abstractmethod
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
         """Start an attempt. An id that was used before resumes that attempt."""
 

@@ -56,7 +56,7 @@ def test_endless_throttling_is_waited_for_once_and_explained(place, proxy, monke
 def test_a_later_spell_of_throttling_gets_new_patience(monkeypatch):
     now = 0.0
     monkeypatch.setattr(retries, "time", types.SimpleNamespace(monotonic=lambda: now, sleep=lambda _: None))
-    health, refusal = retries.Health("s3://bucket"), OSError("status code: 503")
+    health, refusal = retries.Health("s3://bucket"), retries.Fault.of_obstore(OSError("status code: 503"))
     request = retries.Retries(health, is_patient=True)
     while request.wait(refusal):
         now += 10

@@ -25,7 +25,9 @@ def run_info(path: str, pattern: str | None, world_size: int | None, everything:
     resharding = None
     if world_size is not None:
         if not isinstance(source, Source):
-            raise UsageError(f"--world-size counts the chunks of a zckpt checkpoint, and {path} is none. Leave it out.")
+            raise UsageError(
+                f"--world-size counts the chunks of a zckpt checkpoint, and {source.url} is none. Leave it out."
+            )
         all_layouts = layouts_at(source.manifest, world_size)
         layouts = {name: all_layouts[name] for name in names}
         resharding = Resharding(layouts, forecast(source, layouts, world_size))

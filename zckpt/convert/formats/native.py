@@ -32,6 +32,7 @@ from zckpt.plan.boxes import whole
 from zckpt.plan.ownership import whole_layout
 from zckpt.storage.base import Storage
 from zckpt.storage.local.commit import OWN_FILES
+from zckpt.storage.local.storage import LocalStorage
 
 
 def read(source: SavedState) -> Contents:
@@ -98,7 +99,7 @@ class _SourceDecoder(ContentsDecoder):
 def warn_of_users_files(source: Source, destination: Storage) -> None:
     """Name what the user has put into a checkpoint's folder. It stays only if the result replaces that folder."""
     folder = source.storage.url
-    if not source.storage.remote and folder != destination.url:
+    if isinstance(source.storage, LocalStorage) and folder != destination.url:
         others = [name for name in os.listdir(folder) if not OWN_FILES.fullmatch(name)]
         warn_of_other_files(folder, others, "tensors and values")
 

@@ -20,7 +20,7 @@ from zckpt.storage.base import FileChangedError, Listing, WrongSizeError
 from zckpt.storage.remote.config import store_arguments
 from zckpt.storage.remote.failures import describe, is_panic, translated
 from zckpt.storage.remote.feed import PART_BYTES, Feed, outside_uploads
-from zckpt.storage.remote.retries import Health, Retries, retry_config
+from zckpt.storage.remote.retries import Fault, Health, Retries, retry_config
 from zckpt.threads import run_all, thread_count
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ class Bucket:
                 failure: Exception = translated(error, self.url, key, self.options)
                 if isinstance(failure, FileNotFoundError | FileExistsError):
                     self.health.note_answer()
-                if retries.wait(error, can_repeat=feed is None or feed.can_restart(error)):
+                if retries.wait(Fault.of_obstore(error), can_repeat=feed is None or feed.can_restart(error)):
                     continue
             except BaseException as error:
                 if not is_panic(error):

@@ -17,6 +17,8 @@ _CLIENT_KEY = re.compile(
 )
 # The options that are arguments of their own.
 _STRUCTURED = ("client_options", "retry_config", "credential_provider")
+# The options that are not for obstore: both sides of a copy get the same ones.
+_FOR_OTHERS = ("http_headers",)
 _ENDPOINT_KEY = re.compile(r"(endpoint(_url(_s3)?)?|base_url)$")
 _SECRET = re.compile(r"secret|token|password|(access|account|master|encryption|customer|sas)_key")
 # botocore renews credentials in their last 15 minutes, at the latest in their last 10.
@@ -32,7 +34,7 @@ def _environment(scheme: str) -> dict[str, str]:
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     """The store's own settings, whether they came as keywords or in `config`."""
     flat = {**(options.get("config") or {}), **options}
-    return {key.lower(): value for key, value in flat.items() if key not in (*_STRUCTURED, "config")}
+    return {key.lower(): value for key, value in flat.items() if key not in (*_STRUCTURED, *_FOR_OTHERS, "config")}
 
 
 def store_arguments(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,29 +1,64 @@
-"""Read one version of an object by position."""
+"""Read an object, or any other file that is fetched in ranges, by position."""
 
+import bisect
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-from zckpt.storage.base import File, WrongSizeError
-from zckpt.storage.remote.bucket import Bucket
+from zckpt.storage.base import File, ReadInto, WrongSizeError
 from zckpt.storage.remote.spool import shared_spool
 
+#: Fetches the bytes of one file from a start to a stop.
+Download: TypeAlias = Callable[[int, int], memoryview]
+
+# Fetching a gap of this size costs less than another request.
+_COALESCE_BYTES = 256 << 10
+_SHARED_REQUEST_BYTES = 16 << 20
 # An answer is held whole before it is copied to its place.
 _REQUEST_BYTES = 8 << 20
 _RETAINED_BYTES = 4 << 20
 
 
+def range_reader(download: Download, ranges: Sequence[tuple[int, int]]) -> ReadInto:
+    """What `Storage.open` gives for these ranges. It holds one answer at a time."""
+    requests = _coalesced(ranges)
+    starts = [start for start, _ in requests]
+    latest = functools.lru_cache(maxsize=1)(download)
+
+    def read_into(offset: int, buffer: memoryview) -> None:
+        if not buffer:
+            return
+        end = offset + len(buffer)
+        start, stop = requests[bisect.bisect_right(starts, offset) - 1]
+        if offset < start or stop < end:  # outside the ranges that were announced
+            start, stop = offset, end
+        buffer[:] = latest(start, stop)[offset - start : end - start]
+
+    return read_into
+
+
+def _coalesced(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The requests for some ascending ranges: those that overlap or lie close together share one."""
+    requests = list(ranges[:1])
+    for start, stop in ranges[1:]:
+        first, end = requests[-1]
+        if start < end or (start - end < _COALESCE_BYTES and stop - first <= _SHARED_REQUEST_BYTES):
+            requests[-1] = first, max(stop, end)
+        else:
+            requests.append((start, stop))
+    return requests
+
+
 class RemoteFile(File):
-    """An object. `File` describes the methods."""
+    """One version of a file, for which `download` vouches. `File` describes the methods."""
 
     remote = True
 
-    def __init__(self, bucket: Bucket, key: str) -> None:
-        self._bucket = bucket
-        self._key = key
-        self._meta = bucket.head(key)
-        self.url = f"{bucket.url}/{key}"
-        self.size = self._meta["size"]
+    def __init__(self, url: str, size: int, download: Download) -> None:
+        self.url = url
+        self.size = size
+        self._download = download
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         for done in range(0, len(buffer), _REQUEST_BYTES):
@@ -36,16 +71,13 @@ class RemoteFile(File):
     def retained(self, start: int, stop: int) -> File:
         return _Retained(self, self._download, start, stop)
 
-    def _download(self, start: int, stop: int) -> memoryview:
-        return self._bucket.get_range_of(self._key, start, stop, self._meta)
-
 
 class _Retained(File):
     """A range of an object that is downloaded in fixed pieces, which stay in a spool while there is room."""
 
     remote = True
 
-    def __init__(self, file: File, download: Callable[[int, int], memoryview], start: int, stop: int) -> None:
+    def __init__(self, file: File, download: Download, start: int, stop: int) -> None:
         self.url = file.url
         self.size = file.size
         self._download = download

@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from zckpt.threads import is_cancelled
 
@@ -41,6 +41,31 @@ _BROKEN = re.compile(
     r"|<Code>RequestTimeout<"
 )
 _PAUSES_IF_BROKEN = (0.02, 0.2, 1.0, 4.0)
+
+
+class Fault(NamedTuple):
+    """What a failed request says about the next try. With no flag set, there is none."""
+
+    #: The store has asked for patience.
+    is_throttled: bool = False
+    #: It may be overloaded, or may not be there at all.
+    is_failing: bool = False
+    #: The request was cut short, and is worth a few quick tries.
+    is_broken: bool = False
+    is_timeout: bool = False
+    #: The pause that the store has asked for.
+    retry_after: float = 0.0
+
+    @staticmethod
+    def of_obstore(error: Exception) -> "Fault":
+        """obstore tells these apart only in its text."""
+        text = str(error)
+        return Fault(
+            is_throttled=bool(_THROTTLED.search(text)),
+            is_failing=bool(_FAILING.search(text)),
+            is_broken=bool(_BROKEN.search(text)),
+            is_timeout="TimedOut" in text,
+        )
 
 
 def retry_config(*, is_patient: bool) -> dict[str, Any]:
@@ -104,11 +129,10 @@ class Retries:
         self._pause = _FIRST_PAUSE
         self._was_throttled = False
 
-    def wait(self, error: Exception, *, can_repeat: bool = True) -> bool:
+    def wait(self, fault: Fault, *, can_repeat: bool = True) -> bool:
         """Note a failure. Then pause before the next try, and return True; or return False if there is to be none."""
-        text = str(error)
-        is_throttled = self._is_throttling(text)
-        pause = self._pause_if_throttled() if is_throttled else self._pause_if_broken(text)
+        is_throttled = self._is_throttling(fault)
+        pause = self._pause_if_throttled(fault) if is_throttled else self._pause_if_broken(fault)
         if pause is None or not can_repeat:
             return False
         while pause > 0:
@@ -119,29 +143,30 @@ class Retries:
         self._sent = time.monotonic()
         return True
 
-    def _is_throttling(self, text: str) -> bool:
+    def _is_throttling(self, fault: Fault) -> bool:
         """Once the store has asked for patience, any fault that may pass is taken as more of the same."""
-        if _THROTTLED.search(text):
+        if fault.is_throttled:
             self._was_throttled = self._is_patient
             return True
-        return self._was_throttled and bool(_FAILING.search(text) or _BROKEN.search(text))
+        return self._was_throttled and (fault.is_failing or fault.is_broken)
 
-    def _pause_if_broken(self, text: str) -> float | None:
+    def _pause_if_broken(self, fault: Fault) -> float | None:
         has_answered = self._health.has_answered
-        if "TimedOut" in text and not has_answered:
+        if fault.is_timeout and not has_answered:
             return None  # whatever listens there may be no store
-        may_hide_throttling = self._is_patient and has_answered and _FAILING.search(text)
-        if (may_hide_throttling or _BROKEN.search(text)) and self._pauses_if_broken:
+        may_hide_throttling = self._is_patient and has_answered and fault.is_failing
+        if (may_hide_throttling or fault.is_broken) and self._pauses_if_broken:
             return self._pauses_if_broken.pop(0)
         return None
 
-    def _pause_if_throttled(self) -> float | None:
+    def _pause_if_throttled(self, fault: Fault) -> float | None:
         # The whole spell counts, or each request that follows one that gave up would wait as long again.
         since = min(self._started, self._health.note_throttled(self._sent))
         waited = time.monotonic() - since
-        if not self._is_patient or waited >= PATIENCE_SECONDS:
+        if not self._is_patient or waited + fault.retry_after >= PATIENCE_SECONDS:
             return None
-        if waited >= _SILENT_SECONDS:
+        if waited + fault.retry_after >= _SILENT_SECONDS:
             self._health.log_waiting()
         pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
-        return random.SystemRandom().uniform(pause / 2, pause)  # ranks seed alike, and the state of `random` is theirs
+        # Ranks seed alike, and the state of `random` is theirs.
+        return fault.retry_after + random.SystemRandom().uniform(pause / 2, pause)

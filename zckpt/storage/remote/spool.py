@@ -36,7 +36,7 @@ class Spool:
         self._lock = threading.Lock()
         with contextlib.suppress(OSError):
             self._capacity = _capacity()
-            self._file = Descriptor(_nameless_file)
+            self._file = Descriptor(nameless_file)
             weakref.finalize(self, self._file.close_quietly)
 
     def get(self, key: Hashable, download: Callable[[], memoryview]) -> memoryview:
@@ -92,7 +92,7 @@ def _capacity() -> int:
     return int(setting)
 
 
-def _nameless_file() -> int:
+def nameless_file() -> int:
     """A file of which a killed process leaves nothing."""
     with tempfile.TemporaryFile(prefix="zckpt-spool-", buffering=0) as file:
         return os.dup(file.fileno())

@@ -1,6 +1,5 @@
 """A checkpoint under a prefix of an object store."""
 
-import bisect
 import contextlib
 import errno
 import functools
@@ -18,16 +17,13 @@ from zckpt.storage.base import Attempt, File, Listing, ReadInto, Repeatable, Sin
 from zckpt.storage.remote.bucket import Bucket
 from zckpt.storage.remote.commit import RemoteAttempt
 from zckpt.storage.remote.feed import PART_BYTES
-from zckpt.storage.remote.files import RemoteFile
+from zckpt.storage.remote.files import RemoteFile, range_reader
 from zckpt.storage.remote.roots import CONTROL_FOLDER, Prefix
 from zckpt.storage.remote.spool import Spool
 from zckpt.threads import run_all, thread_count
 
 log = logging.getLogger("zckpt")
 
-# Fetching a gap of this size costs less than another request.
-_COALESCE_BYTES = 256 << 10
-_REQUEST_BYTES = 16 << 20
 # The most that S3 copies in one request.
 _COPY_BYTES = 5 << 30
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
@@ -84,7 +80,9 @@ class RemoteStorage(Storage):
     def as_file(self) -> File:
         if not self._prefix.path:
             raise FileNotFoundError(errno.ENOENT, "A bucket is no object", self.url)
-        return RemoteFile(self._bucket, self._prefix.path)
+        known = self._bucket.head(self._prefix.path)
+        download = functools.partial(self._bucket.get_range_of, self._prefix.path, known=known)
+        return RemoteFile(self.url, known["size"], download)
 
     def children(self) -> list[str]:
         return self.listing().folders
@@ -102,28 +100,16 @@ class RemoteStorage(Storage):
     def size(self, key: str) -> int:
         return self._bucket.head(self._prefix.key(key))["size"]
 
-    @contextlib.contextmanager
-    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> Iterator[ReadInto]:
-        key = self._prefix.key(key)
-        requests = _coalesced(ranges)
-        starts = [start for start, _ in requests]
-        download = functools.lru_cache(maxsize=1)(functools.partial(self._download, key))
-
-        def read_into(offset: int, buffer: memoryview) -> None:
-            if not buffer:
-                return
-            end = offset + len(buffer)
-            start, stop = requests[bisect.bisect_right(starts, offset) - 1]
-            if offset < start or stop < end:  # outside the ranges that were announced
-                start, stop = offset, end
-            buffer[:] = download(start, stop)[offset - start : end - start]
-
-        yield read_into
+    def open(self, key: str, ranges: Sequence[tuple[int, int]]) -> contextlib.AbstractContextManager[ReadInto]:
+        return contextlib.nullcontext(range_reader(functools.partial(self._download, self._prefix.key(key)), ranges))
 
     def _download(self, key: str, start: int, stop: int) -> memoryview:
         if self._spool is None:
             return self._bucket.get_range(key, start, stop)
         return self._spool.get((key, start, stop), lambda: self._bucket.get_range(key, start, stop))
+
+    def put(self, key: str, data: bytes) -> None:
+        self._bucket.put(self._prefix.key(key), data)
 
     def begin(self, attempt_id: str, *, overwrite: bool) -> Attempt:
         return RemoteAttempt(self._prefix, attempt_id, overwrite=overwrite)
@@ -168,18 +154,6 @@ class RemoteStorage(Storage):
 
         names = self.children()
         return list(itertools.compress(names, run_all(is_unfinished, names, thread_count(remote=True))))
-
-
-def _coalesced(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The requests for some ascending ranges: those that overlap or lie close together share one."""
-    requests = list(ranges[:1])
-    for start, stop in ranges[1:]:
-        first, end = requests[-1]
-        if start < end or (start - end < _COALESCE_BYTES and stop - first <= _REQUEST_BYTES):
-            requests[-1] = first, max(stop, end)
-        else:
-            requests.append((start, stop))
-    return requests
 
 
 class _RemoteSink(Sink):

@@ -1,7 +1,8 @@
-"""`hf://org/name[@revision][/path]`: a model on the Hugging Face hub, downloaded into huggingface_hub's cache.
+"""`hf://org/name[@revision][/path]`: a model on the Hugging Face hub.
 
-The token, the endpoint, the cache and offline mode are huggingface_hub's own settings. Its locks let one process on a
-machine download a file, while the others wait.
+A zckpt checkpoint, or a zip of one, is read in ranges from the hub. Any other format is downloaded into
+huggingface_hub's cache, whose locks let one process on a machine download a file while the others wait. The token, the
+endpoint, the cache and offline mode are huggingface_hub's own settings.
 """
 
 import contextlib
@@ -11,13 +12,16 @@ import os
 import posixpath
 import re
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 from urllib.parse import unquote
 
 from zckpt.convert.files.sources import model_files
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, UsageError
-from zckpt.format.names import MANIFEST
+from zckpt.format.names import MANIFEST, part_key
 from zckpt.storage import locate
 from zckpt.storage.base import Storage
+from zckpt.storage.readonly.storage import ReadOnlyStorage
+from zckpt.storage.readonly.unzipping import mentions_a_zip, unzipped
 from zckpt.threads import run_all, thread_count
 
 log = logging.getLogger("zckpt")
@@ -28,6 +32,10 @@ _FORM = "Write it as hf://org/name, with @revision and /path after that if need 
 # One of these in a folder shows a checkpoint that consists of all its files: zckpt's, DCP's or DeepSpeed's.
 _WHOLE_FOLDER = re.compile(rf"{MANIFEST}|\.metadata|.*_model_states\.pt")
 _LISTING_SECONDS = 30
+_LOG_IN = "run `hf auth login`, or set HF_TOKEN"
+
+#: Weights in any format, only a zckpt checkpoint, or the configuration and the tokenizer in the place of the weights.
+Wanted: TypeAlias = Literal["weights", "checkpoint", "companions"]
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,7 @@ class _Name:
     revision: str | None
     #: Of a file or a folder in the repository; empty for its top.
     path: str
-    #: Whether the configuration and the tokenizer are wanted in the place of the weights.
-    wants_companions: bool
+    wanted: Wanted
 
 
 def is_name(text: str) -> bool:
@@ -46,24 +53,22 @@ def is_name(text: str) -> bool:
     return text.lower().startswith("hf:/")
 
 
-def download(text: str, *, companions: bool = False) -> Storage:
-    """The place in the cache, once the weights and their config are there, or else the `companions` of the weights."""
-    name = _parse(text, companions)
+def locate_on_hub(text: str, wanted: Wanted) -> Storage:
+    """A checkpoint's place on the hub, at one commit; or the place in the cache, once what is wanted is there."""
+    name = _parse(text, wanted)
     try:
         import huggingface_hub  # noqa: F401
     except ImportError as error:
         raise UsageError(f"{text} needs huggingface_hub. Install zckpt with its `hub` extra.") from error
     try:
-        snapshot = _snapshot(name)
+        return _find(name)
     except CheckpointError:
         raise
     except Exception as error:  # those of its HTTP library, which differs between versions, come through too
         raise _translated(name, error) from error
-    place = locate(snapshot)
-    return place.child(name.path) if name.path else place
 
 
-def _parse(text: str, companions: bool) -> _Name:
+def _parse(text: str, wanted: Wanted) -> _Name:
     if "://" not in text:
         raise UsageError(f"{text} looks like a URL that went through pathlib and lost a slash. Pass it as a string.")
     match = _NAME.fullmatch(text)
@@ -73,11 +78,11 @@ def _parse(text: str, companions: bool) -> _Name:
     if {".", ".."} & set(parts):
         raise UsageError(f"{text} has '.' or '..' in its path. {_FORM}.")
     revision = unquote(match["revision"]) if match["revision"] else None
-    return _Name(text, match["repo"], revision, "/".join(parts), companions)
+    return _Name(text, match["repo"], revision, "/".join(parts), wanted)
 
 
-def _snapshot(name: _Name) -> str:
-    """The cache's folder for the revision. If the hub cannot be asked, what the cache has must do."""
+def _find(name: _Name) -> Storage:
+    """If the hub cannot be asked, what the cache has must do."""
     from huggingface_hub import HfApi, errors
 
     try:
@@ -90,8 +95,58 @@ def _snapshot(name: _Name) -> str:
             raise
         if not isinstance(error, errors.OfflineModeIsEnabled):
             log.warning("%s is read from the cache, since the hub cannot be asked: %s.", name.text, _summary(error))
-        return snapshot
-    return _download_needed(name, {file.rfilename for file in info.siblings or ()})
+        return unzipped(_in_snapshot(name, snapshot))
+    files = {file.rfilename for file in info.siblings or ()}
+    if name.wanted != "companions" and info.sha:
+        checkpoint = _checkpoint_at(name, info.sha, files)
+        if checkpoint is not None:
+            return checkpoint
+    if name.wanted == "checkpoint":
+        raise CheckpointNotFoundError(f"There is no zckpt checkpoint at {name.text}. {_advice(files)}")
+    return unzipped(_in_snapshot(name, _download_needed(name, files)))
+
+
+def _in_snapshot(name: _Name, snapshot: str) -> Storage:
+    place = locate(snapshot)
+    return place.child(name.path) if name.path else place
+
+
+def _checkpoint_at(name: _Name, commit: str, files: set[str]) -> Storage | None:
+    """The zckpt checkpoint or the zip of one that is named, if that is what it is. Its URL has the commit."""
+    from huggingface_hub import hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    from zckpt.storage.readonly.http_client import Address, Client
+    from zckpt.storage.readonly.site import Site
+
+    address = Address.parse(hf_hub_url(name.repo, "", revision=commit))
+    remedy = f"If the model is gated, ask for access on its page, and {_LOG_IN}"
+    site = Site(Client(address, build_hf_headers, remedy), f"hf://{name.repo}@{commit}")
+    place = ReadOnlyStorage(site, site.join("", name.path))
+    if posixpath.basename(name.path) == MANIFEST:
+        return place.parent()
+    if posixpath.join(name.path, part_key(0)) in files:
+        return place
+    if posixpath.join(name.path, MANIFEST) in files and place.holds_checkpoint():
+        return place
+    if mentions_a_zip(place) and _file_on_the_way(name, files):
+        inside = unzipped(place)
+        if inside is not place:
+            return inside
+    return None
+
+
+def _file_on_the_way(name: _Name, files: set[str]) -> str | None:
+    """The file that the path names, or that it leads into, as it may with a zip."""
+    return next((file for file in files if f"{name.path}/".startswith(f"{file}/")), None)
+
+
+def _advice(files: set[str]) -> str:
+    folders = [posixpath.dirname(file) or "/" for file in files if posixpath.basename(file) == MANIFEST]
+    candidates = folders + [file for file in files if file.endswith(".zip")]
+    if candidates:
+        return f"Name one of these paths in the repository: {model_files.listed(candidates)}."
+    return "Check the path."
 
 
 def _cached_snapshot(name: _Name) -> str | None:
@@ -113,19 +168,20 @@ def _cached_snapshot(name: _Name) -> str | None:
 def _needed(name: _Name, files: set[str]) -> list[str]:
     """Which of a repository's files to download, the weights first. An index's shards are not among them."""
     names = sorted(posixpath.basename(file) for file in files if posixpath.dirname(file) == name.path)
-    if name.wants_companions:
+    if name.wanted == "companions":
         if model_files.CONFIG not in names:
             raise CheckpointNotFoundError(f"{name.text} has no {model_files.CONFIG}. Name a model's folder.")
         return [posixpath.join(name.path, one) for one in names if model_files.is_companion(one)]
-    if name.path in files:
-        return _with_config(name.path, files)
+    named_file = _file_on_the_way(name, files)
+    if named_file is not None:
+        return _with_config(named_file, files)
     chosen = model_files.choose(names, name.text)
     if chosen is not None:
         return _with_config(posixpath.join(name.path, chosen), files)
     if any(map(_WHOLE_FOLDER.fullmatch, names)):
         return sorted(file for file in files if file.startswith(posixpath.join(name.path, "")))
     model_files.explain_lack(names, name.text)
-    raise _no_weights(name, names)
+    raise _no_weights(name, names, files)
 
 
 def _with_config(weights: str, files: set[str]) -> list[str]:
@@ -133,9 +189,9 @@ def _with_config(weights: str, files: set[str]) -> list[str]:
     return [weights, *({config} & files)]
 
 
-def _no_weights(name: _Name, names: list[str]) -> CheckpointError:
-    if not names:
-        return CheckpointNotFoundError(f"There is no file or checkpoint at {name.text}. Check the path.")
+def _no_weights(name: _Name, names: list[str], files: set[str]) -> CheckpointError:
+    if not names or any(posixpath.basename(file) == MANIFEST for file in files):
+        return CheckpointNotFoundError(f"There is no file or checkpoint at {name.text}. {_advice(files)}")
     return CheckpointNotFoundError(
         f"{name.text} has no weights under a usual name, only {model_files.listed(names)}. Add the path of a file."
     )
@@ -169,21 +225,20 @@ def _shards_of(index_path: str) -> list[str]:
 def _translated(name: _Name, error: Exception) -> CheckpointError:
     from huggingface_hub import errors
 
-    log_in = "run `hf auth login`, or set HF_TOKEN"
     if isinstance(error, errors.HFValidationError):
         return UsageError(f"{name.text} does not name a model on the Hugging Face hub: {_summary(error)}. {_FORM}.")
     if isinstance(error, errors.GatedRepoError):
-        return CheckpointError(f"{name.text} is gated. Ask for access on its page, and {log_in}.")
+        return CheckpointError(f"{name.text} is gated. Ask for access on its page, and {_LOG_IN}.")
     if isinstance(error, errors.RepositoryNotFoundError):
         return CheckpointNotFoundError(
             f"The Hugging Face hub shows no model {name.repo!r}, for {name.text}. Check the name. If it is private, "
-            f"{log_in}."
+            f"{_LOG_IN}."
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return CheckpointNotFoundError(f"The model of {name.text} has no revision {name.revision!r}. Check it.")
     if isinstance(error, errors.OfflineModeIsEnabled):
         return CheckpointNotFoundError(
-            f"{name.text} is not in the cache, and offline mode is on. Load it once without HF_HUB_OFFLINE."
+            f"{name.text} is not in the cache, and offline mode is on. Fetch it first with `hf download {name.repo}`."
         )
     return CheckpointError(
         f"Cannot download {name.text}: {_summary(error)}. Check the name, the connection and the cache's disk."

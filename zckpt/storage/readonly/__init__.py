@@ -1,0 +1,1 @@
+"""Places that a checkpoint is published to, and only read from: web servers and zip files."""

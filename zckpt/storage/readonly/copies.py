@@ -1,0 +1,101 @@
+"""Temporary copies of files that can only be had from their start, and that threads then read at random.
+
+Such are a deflated member of a zip, and a file on a server that ignores ranges.
+"""
+
+import collections
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from zckpt.storage.base import WrongSizeError
+from zckpt.storage.descriptors import Descriptor, write_at
+from zckpt.storage.local.files import read_fully
+from zckpt.storage.remote.spool import nameless_file
+
+T = TypeVar("T")
+
+# Threads work through a checkpoint's files in order, so few are in use at once.
+_MOST_COPIES = 16
+
+
+class TemporaryCopy:
+    """The first bytes of a file, in `TMPDIR`, until the last reference to this goes."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        try:
+            self._file = Descriptor(nameless_file)
+        except OSError as error:
+            raise _unwritable(error) from error
+        weakref.finalize(self, self._file.close_quietly)
+
+    def append(self, data: bytes) -> None:
+        """Add the next bytes. One thread at a time may do so, while others read."""
+        rest = memoryview(data)
+        try:
+            while rest:
+                written = write_at(self._file.fd, self.size, rest)
+                self.size += written
+                rest = rest[written:]
+        except OSError as error:
+            raise _unwritable(error) from error
+
+    def read(self, start: int, stop: int) -> memoryview:
+        """Raises WrongSizeError if the copy ends before `stop`."""
+        require_length(self.size, stop)
+        data = np.empty(stop - start, np.uint8).data
+        read_fully(self._file.fd, start, data)
+        return data
+
+
+def _unwritable(error: OSError) -> OSError:
+    """Without an error number, or a missing folder would pass for a missing file of the checkpoint."""
+    return OSError(
+        f"It cannot be read in ranges, and its copy in {tempfile.gettempdir()} failed ({error.strerror}). "
+        "Set TMPDIR to a disk with room for it"
+    )
+
+
+def require_length(size: int, stop: int) -> None:
+    """Raise WrongSizeError if a file of this size ends before `stop`."""
+    if size < stop:
+        raise WrongSizeError(f"it has {size} bytes, and should have at least {stop}")
+
+
+class RecentCopies(Generic[T]):
+    """What holds a copy, for each of the files that were used last. A forked child begins with none."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._by_path: collections.OrderedDict[str, T] = collections.OrderedDict()
+
+    def find(self, path: str) -> T | None:
+        """What is kept for a path, if anything."""
+        if self._pid != os.getpid():
+            self._reset()
+        with self._lock:
+            if path in self._by_path:
+                self._by_path.move_to_end(path)
+            return self._by_path.get(path)
+
+    def get(self, path: str, make: Callable[[], T]) -> T:
+        """What is kept for a path; if nothing, what `make` gives. All threads get the same."""
+        found = self.find(path)
+        if found is not None:
+            return found
+        made = make()
+        with self._lock:
+            kept = self._by_path.setdefault(path, made)
+            if len(self._by_path) > _MOST_COPIES:
+                self._by_path.popitem(last=False)
+            return kept
