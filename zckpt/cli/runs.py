@@ -1,8 +1,8 @@
-"""`zckpt ls` and `zckpt prune`: the commands that work on a directory of checkpoints."""
+"""`zckpt ls`, `zckpt prune` and `zckpt gather`: the commands that work on a directory of checkpoints."""
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from zckpt.cli import signals
@@ -16,12 +16,16 @@ from zckpt.engine.reader.lazy_values import metadata_of
 from zckpt.engine.run.directory import MAX_LOOKS, Run, reason_set_aside, step_name
 from zckpt.engine.run.planner import RemovalPlan, plan_removal
 from zckpt.engine.run.retention import Retention
+from zckpt.engine.saved.node_folder import is_node_folder
+from zckpt.engine.tier.gathering.choosing import choose_step
+from zckpt.engine.tier.gathering.holdings import Holding, NodeFolder
+from zckpt.engine.tier.gathering.merging import gather
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from zckpt.storage import locate
 from zckpt.storage.base import Storage
 from zckpt.threads import run_all, thread_count
 
-_HEADER = ["checkpoint", "step", "ranks", "tensors", "size", "created (UTC)"]
+_HEADER = ["checkpoint", "step", "ranks", "tensors", "size", "created (UTC)", "parts here"]
 _NAMES_SHOWN = 5
 
 
@@ -35,6 +39,8 @@ class _Listed:
     #: The figures of its manifest, as in the JSON output.
     figures: dict[str, Any] = field(default_factory=dict)
     metadata: str = ""
+    #: Only in a node's folder.
+    holding: Holding | None = None
 
     @property
     def set_aside(self) -> str | None:
@@ -42,18 +48,34 @@ class _Listed:
 
     def data(self) -> dict[str, Any]:
         place = {"name": self.name, "path": self.path, "set_aside": self.set_aside, "problem": self.problem}
+        if self.holding:
+            return place | self.figures | asdict(self.holding)
         return place | self.figures
 
 
 def list_run(path: str) -> Result:
     """`zckpt ls`: every checkpoint directly inside a directory, whatever its name."""
     directory = _directory(path)
-    found, unfinished = _list(directory)
+    node, ledger_problem = _node_at(directory)
+    found, unfinished = _list(directory, node)
     in_use = [one for one in found if not one.set_aside]
     problems = [one.problem for one in in_use if one.problem]
+    absent = node.absent([one.name for one in found]) if node else []
+    if ledger_problem:
+        problems.append(ledger_problem)
 
     def data() -> dict[str, Any]:
-        return {"path": directory.url, "checkpoints": [one.data() for one in found], "unfinished": unfinished}
+        listing: dict[str, Any] = {
+            "path": directory.url,
+            "checkpoints": [one.data() for one in found],
+            "unfinished": unfinished,
+        }
+        if node:
+            steps = [entry.step for entry in node.ledger.steps]
+            listing["node"] = {"directory": node.ledger.directory, "steps": steps, "absent": absent}
+        if ledger_problem:
+            listing["problem"] = ledger_problem
+        return listing
 
     def lines(page: Page) -> Iterator[Line]:
         yield from _table(in_use, page)
@@ -62,13 +84,35 @@ def list_run(path: str) -> Result:
         for one in found:
             if one.set_aside:
                 yield (f"Set aside: {one.name}", "yellow")
+        if node:
+            yield from _node_notes(in_use, absent, page)
         if unfinished:
-            text = f"{count(len(unfinished), 'unfinished attempt')}; `zckpt prune` clears those that were abandoned."
+            who = "the next save" if node else "`zckpt prune`"
+            text = f"{count(len(unfinished), 'unfinished attempt')}; {who} clears those that were abandoned."
             yield from paragraph(text, page, "yellow")
         for problem in problems:
             yield from paragraph(problem, page, "red", "- ", "  ")
 
     return Result(data, lines, 1 if problems else 0)
+
+
+def _node_at(directory: Storage) -> tuple[NodeFolder | None, str | None]:
+    """The node's folder that this is, if it is one; and what is wrong with a ledger there."""
+    try:
+        return NodeFolder.at(directory), None
+    except CheckpointError as error:
+        return None, str(error)
+
+
+def _node_notes(found: list[_Listed], absent: list[int], page: Page) -> Iterator[Line]:
+    text = "This is one node's folder. `zckpt gather` makes an ordinary checkpoint of all nodes' folders."
+    yield from paragraph(text, page)
+    for one in found:
+        if one.holding and not one.holding.acknowledged:
+            text = f"{one.name} is not in this node's ledger: it was never acknowledged, or was rolled back."
+            yield from paragraph(text, page, "yellow")
+    for step in absent:
+        yield from paragraph(f"Step {step} is in the ledger, and this node has nothing of it.", page, "yellow")
 
 
 def _directory(path: str) -> Storage:
@@ -80,14 +124,15 @@ def _directory(path: str) -> Storage:
     return directory
 
 
-def _list(directory: Storage) -> tuple[list[_Listed], list[str]]:
+def _list(directory: Storage, node: NodeFolder | None) -> tuple[list[_Listed], list[str]]:
     """The checkpoints, and the names of the unfinished attempts. Where rotation took them all, look again."""
     children = directory.children()
     for _ in range(MAX_LOOKS):
         # After the children, so that an attempt which begins meanwhile cannot pass for a checkpoint.
         unfinished = directory.unfinished()
         names = sorted(set(children) - set(unfinished), key=natural_key)
-        looked_at = run_all(lambda name: _look_at(directory, name), names, thread_count(remote=directory.remote))
+        threads = thread_count(remote=directory.remote)
+        looked_at = run_all(lambda name: _look_at(directory, name, node), names, threads)
         found = [one for one in looked_at if one]
         if found:
             break
@@ -97,13 +142,14 @@ def _list(directory: Storage) -> tuple[list[_Listed], list[str]]:
     return found, unfinished
 
 
-def _look_at(directory: Storage, name: str) -> _Listed | None:
+def _look_at(directory: Storage, name: str, node: NodeFolder | None) -> _Listed | None:
     """None for what is no checkpoint, or has just been rotated away."""
     place = directory.child(name)
     try:
         if not place.holds_checkpoint():
             return None
         manifest = Source.open(place).manifest
+        holding = node.holding(name, manifest) if node else None
     except OSError as error:
         if not name.startswith("step_"):  # such as lost+found
             return None
@@ -114,7 +160,7 @@ def _look_at(directory: Storage, name: str) -> _Listed | None:
         return _Listed(name, place.url, problem=str(error))
     figures = summary(manifest) | {"tensor_count": len(manifest.state_tensors())}
     metadata = " ".join(assignments(manifest.metadata, manifest, rounded=True))
-    return _Listed(name, place.url, figures=figures, metadata=metadata)
+    return _Listed(name, place.url, figures=figures, metadata=metadata, holding=holding)
 
 
 def _table(found: list[_Listed], page: Page) -> list[Line]:
@@ -125,18 +171,20 @@ def _table(found: list[_Listed], page: Page) -> list[Line]:
     room = max(12, (page.width or 200) - used)
     for row, one in zip(rows, found, strict=True):
         row.append(cut(one.metadata, room, page))
-    return table([*_HEADER, "metadata"], rows, "<>>>><<", page)
+    return table([*_HEADER, "metadata"], rows, "<>>>><><", page)
 
 
 def _cells(one: _Listed) -> list[str]:
     if one.problem:
-        return [one.name, "", "", "", "", "unreadable"]
+        return [one.name, "", "", "", "", "unreadable", ""]
     figures = one.figures
     step = ""
     if figures["step"] is not None and one.name != step_name(figures["step"]):  # else the name says it already
         step = str(figures["step"])
     created = figures["created"][:16].replace("T", " ")
-    return [one.name, step, str(figures["world_size"]), f"{figures['tensor_count']:,}", size(figures["bytes"]), created]
+    here = f"{len(one.holding.parts_here)} of {one.holding.part_count}" if one.holding else ""
+    tensors = f"{figures['tensor_count']:,}"
+    return [one.name, step, str(figures["world_size"]), tensors, size(figures["bytes"]), created, here]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,6 +260,12 @@ class _Pruned:
 def prune_run(path: str, retention: Retention, dry_run: bool) -> Result:
     """`zckpt prune`: remove the steps that the manager's rotation would, and abandoned attempts."""
     directory = _directory(path)
+    if is_node_folder(directory):
+        raise UsageError(
+            f"{directory.url} is one node's folder of a local tier, whose steps the manager removes on all nodes "
+            "together. Set its `keep`, or prune the run's directory. If this is that directory and it has been moved, "
+            "save to it once at its new place first."
+        )
     run = Run(directory)
     _require_metric(run, retention)
     with progress("Verifying") as report:
@@ -257,3 +311,33 @@ def _require_metric(run: Run, retention: Retention) -> None:
             f"No checkpoint in {run.directory.url} has {retention.keep_best!r} in its metadata, so none is best. "
             f"The keys are {sorted(key for key in keys if isinstance(key, str))[:20]}."
         )
+
+
+def gather_step(folders: list[str], dst: str, *, step: int | None, overwrite: bool) -> Result:
+    """`zckpt gather`: one ordinary checkpoint from the folders of a run's nodes."""
+    places = {place.url: place for place in map(_node_folder, folders)}
+    destination = locate(dst)
+    chosen = choose_step(list(places.values()), step)
+    left = f"Nothing half-written is left at {destination.url}. Run the same command again to resume."
+    with signals.leaving(left), progress("Gathering") as report:
+        damaged = gather(chosen, destination, overwrite=overwrite, progress=report)
+
+    def data() -> dict[str, Any]:
+        return {"dst": destination.url, "step": chosen.step, "damaged": damaged, "notes": chosen.notes}
+
+    def lines(page: Page) -> Iterator[Line]:
+        for note in [*chosen.notes, *(f"Read around damage in {url}" for url in damaged)]:
+            yield from paragraph(note, page, "yellow", "- ", "  ")
+        held = size(chosen.sources[0].manifest.tensor_bytes())
+        yield from paragraph(f"Gathered and verified step {chosen.step} ({held}): {destination.url}", page)
+
+    return Result(data, lines)
+
+
+def _node_folder(path: str) -> Storage:
+    try:
+        return _directory(path)
+    except UsageError:
+        if not locate(path).holds_checkpoint():
+            raise
+        raise UsageError(f"{path} is one step. Name the node's folder that holds it, and use --step.") from None

@@ -23,6 +23,7 @@ from zckpt.engine.save.commit import Draft, check_rank_values, draft_manifest, w
 from zckpt.engine.saved.state import SavedBuffer
 from zckpt.engine.tools.transfer import (
     Contents,
+    Reader,
     Transfer,
     chunks_by_writer,
     documents_of,
@@ -68,10 +69,11 @@ def copy(
     overwrite: bool = False,
     progress: Progress | None = None,
     base: Storage | None = None,
+    read: Reader | None = None,
 ) -> None:
     """Copy and verify. An interrupted copy leaves its files out of sight, and the same call takes them up again.
 
-    Files that `base` has too, under whatever name, are taken from there.
+    Files that `base` has too, under whatever name, are taken from there. `read` is as for `Transfer`.
     """
     manifest = source.manifest
     resume_id = attempt_id_for_copy(source, destination, overwrite=overwrite, progress=progress)
@@ -79,7 +81,7 @@ def copy(
         return
 
     def fill(sink: Sink) -> tuple[PartInfo, ...]:
-        transfer = Transfer(source, destination, sink, progress)
+        transfer = Transfer(source, destination, sink, progress, read)
         share = transfer.sharing_with(base) if base else None
 
         def shortcut(file: str, contents: Contents) -> bool:

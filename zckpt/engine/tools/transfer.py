@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from zckpt.engine.chunks.fetch import read_stored, whole_chunk
+from zckpt.engine.chunks.fetch import Read, read_stored, whole_chunk
 from zckpt.engine.chunks.reuse.base import open_base, read_base
 from zckpt.engine.chunks.reuse.files import file_matches
 from zckpt.engine.chunks.source import Source
@@ -17,7 +17,7 @@ from zckpt.errors import CheckpointError
 from zckpt.format import zarr_metadata
 from zckpt.format.index import Entry
 from zckpt.format.manifest import Manifest
-from zckpt.format.names import part_key
+from zckpt.format.names import INDEX, part_key
 from zckpt.storage.base import Repeatable, Sink, Storage
 from zckpt.threads import run_all, thread_count
 
@@ -31,6 +31,8 @@ class StoredChunk(NamedTuple):
 
 #: The chunks of one file, in the order in which they lie there.
 Contents: TypeAlias = list[StoredChunk]
+#: Gives the stored bytes of a read, checked against both digests.
+Reader: TypeAlias = Callable[[Read], memoryview]
 
 
 def size_of(contents: Contents) -> int:
@@ -71,6 +73,12 @@ def _by_file(source: Source, chunks: Iterable[StoredChunk]) -> dict[str, Content
     return files
 
 
+def writers_in(storage: Storage, manifest: Manifest) -> list[int]:
+    """The writers whose parts lie in a folder that may have only some of the checkpoint's files."""
+    keys = {f"{INDEX}/{name}" for name in storage.child(manifest.key(INDEX)).listing().files}
+    return [part.rank for part in manifest.parts if part_key(part.rank) in keys]
+
+
 def documents_of(manifest: Manifest) -> dict[str, bytes]:
     """The Zarr documents of a checkpoint, by key."""
     return zarr_metadata.documents(manifest.arrays().values(), manifest.compression, packed=manifest.packed)
@@ -84,10 +92,14 @@ def threads_between(source: Source, destination: Storage) -> int:
 class Transfer:
     """Writes a source's files to the sink of an attempt at `destination`."""
 
-    def __init__(self, source: Source, destination: Storage, sink: Sink, progress: Progress | None) -> None:
+    def __init__(
+        self, source: Source, destination: Storage, sink: Sink, progress: Progress | None, read: Reader | None = None
+    ) -> None:
+        """`read` is for chunks that do not all lie in the source's own storage."""
         self.source, self.destination, self.sink = source, destination, sink
         self.threads = threads_between(source, destination)
         self._progress = progress
+        self._read = read or functools.partial(read_stored, source, checks=("sha256", "xxh3"))
 
     def write_documents(self, manifest: Manifest) -> None:
         """Write the Zarr documents that follow from the new manifest."""
@@ -123,7 +135,7 @@ class Transfer:
         def pieces() -> Iterator[memoryview]:
             nonlocal counted
             for number, read in enumerate(reads):
-                yield read_stored(self.source, read, ("sha256", "xxh3"))
+                yield self._read(read)
                 if number == counted:  # and not again if the sink begins the file anew
                     counted += 1
                     meter.add(read.stop - read.start)

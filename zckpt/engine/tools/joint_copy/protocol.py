@@ -26,10 +26,10 @@ from zckpt.engine.tools.joint_copy.assignment import Rounds, Task, Unsent
 from zckpt.engine.tools.joint_copy.reach import Reach
 from zckpt.engine.tools.joint_copy.sending import Sending
 from zckpt.engine.tools.rewrite import attempt_id_for_copy
-from zckpt.engine.tools.transfer import documents_of
+from zckpt.engine.tools.transfer import documents_of, writers_in
 from zckpt.errors import CheckpointError, CheckpointExistsError, CorruptCheckpointError
 from zckpt.format.digests import sha256
-from zckpt.format.names import INDEX, MANIFEST, part_key
+from zckpt.format.names import MANIFEST, part_key
 from zckpt.storage.base import Storage
 from zckpt.threads import run_all, thread_count
 
@@ -182,10 +182,9 @@ class JointCopy:
         if self._origin.is_shared:
             return _Offer(self._team.rank == 0 or self._reach.can_join(self._destination, ticket))
         try:
-            names = {f"{INDEX}/{name}" for name in self._own.storage.child(INDEX).listing().files}
+            return _Offer(True, writers_in(self._own.storage, self._own.manifest))
         except OSError:
             return _Offer(is_able=False)
-        return _Offer(True, [part.rank for part in self._own.manifest.parts if part_key(part.rank) in names])
 
     def _send_round(self, sending: Sending, begun: _Begun, is_first: bool) -> dict[int, list[Task]]:
         """Returns the next round's tasks. Those adopt nothing: a failed rank's files may not have reached the disk."""
