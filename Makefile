@@ -41,8 +41,9 @@ bench: .venv/.dev minio
 	.venv/bin/pip install -q --group bench
 	ZCKPT_MINIO=$(wildcard $(MINIO)) .venv/bin/python -m benchmarks $(BENCH)
 
+# STAGES picks some of: compatibility install oldest newest.
 release-check:
-	PYTHON=$(PYTHON) TORCH='$(TORCH)' NEWEST_TORCH='$(NEWEST_TORCH)' bash .ci/release-check
+	PYTHON=$(PYTHON) TORCH='$(TORCH)' NEWEST_TORCH='$(NEWEST_TORCH)' bash .ci/release-check $(STAGES)
 
 # Run this before any other target to get torch without its several GB of CUDA libraries.
 cpu-torch:
