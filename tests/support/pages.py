@@ -25,3 +25,9 @@ def recipes(name):
     defined = {}
     exec(code_of(ROOT / "docs" / name), defined)
     return defined
+
+
+def matches_quote(text, quote):
+    """Whether a page's quotation is true of `text`. Its lines may break anywhere, and `...` stands for anything."""
+    parts = [re.escape(part.strip()) for part in " ".join(quote.split()).split("...")]
+    return re.fullmatch(".*".join(parts), " ".join(text.split())) is not None
