@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
+from zckpt.convert.files.sources import locate_checkpoint
 from zckpt.convert.sources import AnySource, open_source
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.derive.tree import Derive
@@ -14,6 +15,7 @@ from zckpt.engine.ranks.team import Team
 from zckpt.engine.reader.checkpoint import Checkpoint
 from zckpt.engine.results import LoadReport, SaveResult
 from zckpt.engine.run.manager import Manager
+from zckpt.engine.run.opening import open_step
 from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
 from zckpt.engine.tools import rewrite
@@ -46,6 +48,7 @@ def save(
     Args:
         path: A folder that does not exist yet, or an s3://, gs:// or az:// URL.
         state: A nested dict of modules, optimizers, objects with `state_dict`, tensors, arrays and plain values.
+            A lazy array from `open` is copied a few megabytes at a time.
         step: Recorded in the manifest.
         metadata: Plain values to record; rank 0's are the ones kept.
         compression: Compress each chunk with Blosc.
@@ -161,8 +164,9 @@ def load(
     After any error but `PartialLoadError`, the state is as it was on every rank.
 
     Args:
-        path: The checkpoint's folder or URL. It may be in any format that `convert` reads, and each rank reads only
-            its own ranges. A flat dict of tensors goes into the state's only module.
+        path: The checkpoint's folder, zip or URL, which may also be http(s):// or hf://. It may be in any format that
+            `convert` reads, and each rank reads only its own ranges. A flat dict of tensors goes into the state's only
+            module.
         state: As for `save`. Tensors and objects are filled; plain values are replaced in their dict.
         reshard: Allow another world size than the checkpoint's.
         verify: "full" checks each block's SHA-256, on one of the ranks that need it, before the state is touched;
@@ -181,7 +185,8 @@ def load(
         derive: A function that gets a dict of the saved tensors, unread, and changes it or returns another. It may
             slice, transpose, concatenate and stack them. An optimizer's moments follow. It runs before `rename`.
         device: Give the state's meta tensors memory there. The load must fill each of them entirely.
-        share_reads: Let one of the ranks that need a block fetch it for all of them. By default, on object stores.
+        share_reads: Let one of the ranks that need a block fetch it for all of them. By default, on object stores and
+            over HTTP.
 
     Raises:
         CheckpointNotFoundError: There is no checkpoint at `path`.
@@ -222,20 +227,30 @@ def load(
     return Load(team, runtime.adapter(team.size), request).run()
 
 
-def open(path: Path, *, storage_options: StorageOptions = None, trust_pickle: bool = False) -> Checkpoint:
+def open(
+    path: Path,
+    *,
+    storage_options: StorageOptions = None,
+    trust_pickle: bool = False,
+    step: int | Literal["latest"] | None = None,
+) -> Checkpoint:
     """Open a checkpoint of any format for reading with numpy. Only its structure is read now.
 
-    The arguments are those of `load`.
+    With `step`, `path` is the directory of a `CheckpointManager`, and that step of it is opened; "latest" is the newest
+    one that is committed. The other arguments are those of `load`.
 
     Raises:
-        CheckpointNotFoundError: There is no checkpoint at `path`.
+        CheckpointNotFoundError: There is no checkpoint at `path`, or no such step.
         CorruptCheckpointError: Its manifest is damaged. Damage to a tensor is found when that is read.
         UnsupportedVersionError: It needs a newer zckpt.
 
     Example:
         >>> zckpt.open("run/step_100")["model/head.weight"][:2]
+        >>> zckpt.open("run", step="latest").step
     """
     current_runtime()  # registers torch's value types, where torch is in use
+    if step is not None:
+        return Checkpoint(open_step(locate_checkpoint(path, storage_options), step))
     return Checkpoint(open_source(path, storage_options, trust_pickle=trust_pickle))
 
 
@@ -250,7 +265,7 @@ def verify(path: Path, *, quick: bool = False, storage_options: StorageOptions =
         >>> zckpt.verify("run/step_100").ok
         True
     """
-    return audit.verify(locate(path, storage_options), quick=quick)
+    return audit.verify(locate_checkpoint(path, storage_options), quick=quick)
 
 
 def reshard(
@@ -285,8 +300,9 @@ def reshard(
         >>> zckpt.reshard("run/step_100", "run/step_100_on_6", world_size=6)
     """
     target = Target.parse(world_size, mesh, axis)
-    source = Source.open(locate(src, storage_options))
-    rewrite.reshard(source, locate(dst, storage_options), target, rechunk=rechunk, overwrite=overwrite)
+    destination = locate(dst, storage_options)
+    source = Source.open(locate_checkpoint(src, storage_options))
+    rewrite.reshard(source, destination, target, rechunk=rechunk, overwrite=overwrite)
 
 
 def copy(
@@ -305,7 +321,8 @@ def copy(
     Example:
         >>> zckpt.copy("run/step_100", "s3://bucket/run/step_100")
     """
-    source, destination = Source.open(locate(src, storage_options)), locate(dst, storage_options)
+    destination = locate(dst, storage_options)
+    source = Source.open(locate_checkpoint(src, storage_options))
     rewrite.copy(source, destination, overwrite=overwrite, base=None if base is None else locate(base, storage_options))
 
 

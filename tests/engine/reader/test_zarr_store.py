@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import xarray
 import zarr
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, SuffixByteRequest
 from zarr.core.buffer import default_buffer_prototype
@@ -48,6 +49,29 @@ def test_the_group_holds_every_tensor_under_its_name_tied_ones_too(ckpt):
 def test_stock_zarr_reads_the_references_after_a_trip_through_json(ckpt, tmp_path):
     (tmp_path / "refs.json").write_text(json.dumps(ckpt.references()))
     assert_holds_the_sample(through_references(str(tmp_path / "refs.json")))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("chunks", [None, {}], ids=["numpy", "dask"])
+def test_xarray_opens_the_store_as_a_tree(ckpt, chunks):
+    tree = xarray.open_datatree(ckpt.zarr().store, engine="zarr", chunks=chunks)
+    assert "wte.weight" in repr(tree)
+    for name, expected in TENSORS.items():
+        assert_same_bits(tree[name].to_numpy(), expected)
+
+
+def test_xarray_combines_tensors_of_one_shape_by_element_and_takes_none_for_coordinates(tmp_path):
+    a, b = np.arange(18.0).reshape(2, 3, 3)
+    state = {"w": a, "dim0_3": np.arange(5), "inner": {"w": b, "dim1_3": np.arange(3), "wide": np.ones((2, 7))}}
+    zckpt.save(tmp_path / "one", state)
+    zckpt.reshard(tmp_path / "one", tmp_path / "c", world_size=2, rechunk=True)
+    tree = xarray.open_datatree(zckpt.open(tmp_path / "c").zarr().store, engine="zarr")
+    assert np.array_equal(tree["w"] - tree["inner/w"], a - b)
+    assert not any(node.coords for node in tree.subtree)
+    assert "dimension_names" not in (tmp_path / "c/arrays/w/zarr.json").read_text()
+    flip(tmp_path / "c/arrays/inner/wide/c.0.0", 0)
+    with pytest.raises(zckpt.CorruptCheckpointError):
+        tree["inner/wide"].load()
 
 
 def test_a_pickled_group_reads_the_same(ckpt):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zckpt.engine.chunks.source import Source
-from zckpt.engine.reader import claims, display, zarr_tree
+from zckpt.engine.reader import claims, display, notebook, zarr_tree
 from zckpt.engine.reader.lazy import LazyArray
 from zckpt.engine.reader.lazy_values import ReadingDecoder, metadata_of
 from zckpt.engine.saved.state import SavedState
@@ -236,6 +236,7 @@ class Checkpoint(Mapping[str, LazyArray]):
 
         Example:
             rows = ckpt.zarr()["model/wte.weight"][2:4]
+            tree = xarray.open_datatree(ckpt.zarr().store, engine="zarr")
         """
         from zckpt.engine.reader.zarr_store import open_group  # zarr is slow to import
 
@@ -258,6 +259,16 @@ class Checkpoint(Mapping[str, LazyArray]):
         if not isinstance(self._source, Source):
             raise UsageError(f"{self.path} is not a zckpt checkpoint, so it has no Zarr arrays. Convert it first.")
         return self._source
+
+    def _repr_html_(self) -> str:
+        facts = [
+            f"{len(self):,} tensors",
+            display.size(self._manifest.tensor_bytes()),
+            f"world_size={self.world_size}",
+            f"step={self.step}",
+            f"format {self.format_version}",
+        ]
+        return notebook.tensor_table(f"zckpt.Checkpoint {self.path}", facts, self._tensors)
 
     def __repr__(self) -> str:
         size = display.size(self._manifest.tensor_bytes())

@@ -8,21 +8,25 @@ from typing import Any
 import numpy as np
 
 from zckpt.engine.reader.gather import read_index
+from zckpt.engine.reader.notebook import tensor_table
 from zckpt.engine.reader.operators import ArrayOperators
+from zckpt.engine.reader.saving import describe_saved
 from zckpt.engine.saved.state import SavedState
+from zckpt.engine.state.tensors import SaveOnly, Tensor
 from zckpt.format.dtypes import Array, numpy_dtype
 
 # Iteration reads about this much at a time.
 _BATCH_BYTES = 4 << 20
 
 
-class LazyArray(ArrayOperators):
+class LazyArray(ArrayOperators, SaveOnly):
     """A tensor of an open checkpoint, which is read when its values are needed. Get one from a `Checkpoint`.
 
     Indexing reads only the blocks that hold the picked elements. Operators, ufuncs and `np.asarray` read all of it,
     each time. Every read from a zckpt checkpoint checks SHA-256 digests, and gives what numpy would for the saved
     array. An array that is read is new and in C order, whatever order the tensor had in memory. Nothing can be written:
-    assignment, `+=` and `out=` raise TypeError.
+    assignment, `+=` and `out=` raise TypeError. In the state of `zckpt.save` it is a tensor, and is copied a few
+    megabytes at a time.
 
     Attributes:
         name: The tensor's name in the checkpoint.
@@ -129,6 +133,12 @@ class LazyArray(ArrayOperators):
 
     def __dask_tokenize__(self) -> object:
         return self._source.manifest.id, self._info.path
+
+    def __zckpt_tensor__(self) -> Tensor:
+        return describe_saved(self._source, self.name)
+
+    def _repr_html_(self) -> str:
+        return tensor_table("zckpt.LazyArray", [self._source.url], {self.name: self._info})
 
     def __repr__(self) -> str:
         return f"<zckpt.LazyArray {self.name!r} {self._info.dtype}{list(self.shape)}>"

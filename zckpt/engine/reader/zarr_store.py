@@ -35,6 +35,7 @@ class VerifyingStore(Store):
     supports_writes = False
     supports_deletes = False
     supports_listing = True
+    supports_consolidated_metadata = False  # else xarray looks for it, and warns
 
     def __init__(self, source: Source) -> None:
         super().__init__(read_only=True)

@@ -55,6 +55,7 @@ class ZarrTree:
         self.listed = dict(self._nodes)
         for name, info in manifest.arrays().items():
             self._try_to_place(name, at=info.path.removeprefix(f"{ARRAYS}/"))
+        self._node_names = {path.rpartition("/")[2] for path in self.listed}
 
     def _try_to_place(self, name: str, at: str) -> bool:
         is_allowed = len(at) <= MAX_KEY_BYTES and not any(map(_FORBIDDEN_NAME.fullmatch, at.split("/")))
@@ -98,7 +99,19 @@ class ZarrTree:
         if not info.nbytes:
             # zarr would walk the other axes of the grid, and no limit bounds those of a grid without chunks.
             info = msgspec.structs.replace(info, chunks=tuple(max(size, 1) for size in info.shape))
-        return zarr_metadata.document(info, compression)
+        document = msgspec.json.decode(zarr_metadata.document(info, compression))
+        document["dimension_names"] = [self._dimension_name(axis, size) for axis, size in enumerate(info.shape)]
+        return msgspec.json.encode(document)
+
+    def _dimension_name(self, axis: int, size: int) -> str:
+        """xarray needs a name for each axis, and a single size for each name.
+
+        Tensors of one shape get the same names, so that xarray combines them element by element.
+        """
+        name = f"dim{axis}_{size}"
+        while name in self._node_names:  # xarray would take that tensor for the axis's coordinates
+            name += "_"
+        return name
 
 
 def document_key(path: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.entry_table import EntryTable
 from zckpt.engine.state.holders import Holder, has_state_dict, record_fields
-from zckpt.engine.state.tensors import Tensor
+from zckpt.engine.state.tensors import SaveOnly, Tensor
 from zckpt.engine.state.wrappers import PerRank, RngState
 from zckpt.errors import UnsupportedValueError, UsageError
 from zckpt.format import values
@@ -75,6 +75,8 @@ class _Walk:
             return self._per_rank(self._rng, keys)
         if isinstance(value, PerRank):
             return self._per_rank(value.value, keys)
+        if isinstance(value, SaveOnly):
+            return self._tensor(value.__zckpt_tensor__(), keys)
         if (tensor := self._adapter.tensor(value, name_of(keys))) is not None:
             return self._tensor(tensor, keys)
         holder = self._adapter.holder(value)

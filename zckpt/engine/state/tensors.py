@@ -2,6 +2,7 @@
 
 import math
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -54,6 +55,14 @@ class Tensor:
     def is_writable(self) -> bool:
         """Whether each element that this rank holds can be given a value of its own."""
         return all(buffer.is_writable for _, buffer in self.pieces)
+
+
+class SaveOnly(ABC):
+    """A value that a save takes for a tensor, but that has no memory for a load to fill: a lazy array."""
+
+    @abstractmethod
+    def __zckpt_tensor__(self) -> Tensor:
+        """Its description, with buffers that read on demand."""
 
 
 def unsupported(name: str, what: str, remedy: str) -> UnsupportedValueError:
