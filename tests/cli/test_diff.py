@@ -228,3 +228,94 @@ def test_many_tensors_make_a_table_and_the_largest_difference_is_named(between):
     out = between(a, b)[1]
     assert ["t7", "50%", "7"] in [line.split() for line in out.splitlines()]
     assert "largest: t19: 1 of 2 elements differs, by 19 at [1]: 0 vs 19" in out
+
+
+def relative_change(a, b):
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return np.linalg.norm(b - a) / np.linalg.norm(a)
+
+
+@pytest.fixture
+def drifted():
+    """The checkpoints `a` and `b`, of 4 ranks, and each tensor's relative change."""
+    random = np.random.default_rng(0)
+    a = {"h.1.weight": 1000, "h.2.weight": 1e-3, "h.10.weight": 1, "h.2.bias": 1, "frozen": 1}
+    a = {name: random.normal(0, size, (8, 6)).astype(np.float32) for name, size in a.items()}
+    b = {name: values.copy() for name, values in a.items()}
+    b["h.1.weight"] += 1  # the most in absolute terms, and the least in relative ones
+    b["h.2.weight"] *= 3
+    b["h.10.weight"][0] += 0.1  # the other chunks have equal digests, and still count for the norm
+    b["h.2.bias"] *= 1.5
+    for name, model in (("a", a), ("b", b)):
+        zckpt.save(f"{name}1", {"model": model, "lr": 0.1, "name": name}, step=ord(name))
+        zckpt.reshard(f"{name}1", name, world_size=4, rechunk=True)
+    return {f"model/{name}": relative_change(a[name], b[name]) for name in a if name != "frozen"}
+
+
+def names_in(outcome):
+    return [one["name"] for one in outcome.json["differences"]]
+
+
+def test_sorting_by_change_lists_the_largest_relative_change_first(cli, drifted):
+    expected = sorted(drifted, key=drifted.get, reverse=True)
+    found = cli("diff", "a", "b", "--sort", "change", "--json", status=1)
+    assert names_in(found) == ["step", "name", *expected]
+    changes = {one["name"]: one["relative_change"] for one in found.json["differences"][2:]}
+    assert changes == pytest.approx(drifted, rel=1e-12)
+    rows = cli("diff", "a", "b", "--sort", "change", status=1).rows[1:5]
+    assert [(row[0], row[-1]) for row in rows] == [(name, f"{drifted[name]:.3g}") for name in expected]
+    assert cli("diff", "a", "b", "--sort", "name", status=1) == cli("diff", "a", "b", status=1)
+
+
+def test_a_name_chooses_what_is_compared_and_read(cli, drifted):
+    shutil.rmtree("b/arrays/model/h.1.weight")
+    assert names_in(cli("diff", "a", "b", "model/h.2", "--json", status=1)) == ["model/h.2.weight", "model/h.2.bias"]
+    assert names_in(cli("diff", "a", "b", "*.bias", "--json", status=1)) == ["model/h.2.bias"]
+    assert names_in(cli("diff", "a", "b", "name", "--json", status=1)) == ["name"]
+    for equal in ("lr", "model/frozen"):
+        assert f"No differences in {equal!r}" in cli("diff", "a", "b", equal).out
+    assert "Did you mean 'model/frozen'" in cli("diff", "a", "b", "model/frozn", status=2).err
+
+
+def test_a_chosen_tensor_that_one_side_lacks_is_a_difference(cli):
+    zckpt.save("a", {"model": {"w": np.ones(2)}, "ema": {"w": np.ones(2)}})
+    zckpt.save("b", {"model": {"w": np.ones(2)}})
+    for pattern in ("ema/w", "*/w", "ema"):
+        assert names_in(cli("diff", "b", "a", pattern, "--json", status=1)) == ["ema"]
+    cli("diff", "a", "b", "model")
+
+
+def test_a_tolerance_lets_small_relative_changes_pass(cli, drifted):
+    border = drifted["model/h.10.weight"]
+    for tolerance in (border * 0.999, border * 1.001):
+        found = cli("diff", "a", "b", "model", "--tolerance", tolerance, "--json", status=1)
+        assert set(names_in(found)) == {name for name, change in drifted.items() if change > tolerance}
+        assert found.json["within_tolerance"] == 4 - len(names_in(found))
+    assert "4 tensors changed within the tolerance" in cli("diff", "a", "b", "model", "--tolerance", 3).out
+    for wrong in ("-1", "nan", "inf"):
+        cli("diff", "a", "b", "--tolerance", wrong, status=2)
+
+
+def test_no_tolerance_covers_nan_integers_dtypes_or_a_change_from_zero(cli):
+    pairs = {
+        "nan": ([1.0, 2.0], [1.0, np.nan]),
+        "inf": ([np.inf, 2.0], [-np.inf, 2.0]),
+        "zero": ([0.0], [1e-30]),
+        "count": ([10**6], [10**6 + 1]),
+        "dtype": (np.ones(1), np.ones(1, np.float32)),
+        "shape": ([1.0], [1.0, 1.0]),
+        "passes/sign": ([0.0], [-0.0]),
+        "passes/mask": ([-np.inf, 1.0], [-np.inf, 1.001]),
+        "passes/huge": ([1e300, 1e300], [1e300, 1.001e300]),
+        "passes/tiny": ([1e-300, 1e-300], [1e-300, 1.001e-300]),
+    }
+    for side, name in enumerate("ab"):
+        zckpt.save(name, {key: np.asarray(pair[side]) for key, pair in pairs.items()}, packed=True)
+    found = cli("diff", "a", "b", "--tolerance", 0.01, "--json", status=1).json["differences"]
+    assert {one["name"]: one.get("relative_change") for one in found} == {
+        **dict.fromkeys(["nan", "inf", "zero"], INF),
+        "count": pytest.approx(1e-6),
+        "dtype": 0,
+        "shape": None,
+    }
+    assert cli("diff", "a", "b", "passes", "--tolerance", 1e-4, "--json", status=1).json["within_tolerance"] == 1

@@ -47,7 +47,10 @@ def test_stats_know_every_number(cli):
     zckpt.save("all", {str(at): pairs([number, 1]) for at, number in enumerate(numbers)})
     found = cli("stats", "all", "--json").json["tensors"]
     for at, number in enumerate(numbers):
-        assert found[str(at)] == {"min": min(number, 1), "max": max(number, 1), "nan": 0, "inf": 0}
+        moments = {"mean": np.mean([number, 1]), "std": np.std([number, 1]), "norm": np.hypot(number, 1)}
+        assert found[str(at)] == pytest.approx(
+            {"min": min(number, 1), "max": max(number, 1), "nan": 0, "inf": 0} | moments
+        )
 
 
 def test_diff_names_the_number_in_its_pair(cli, saved):

@@ -76,3 +76,22 @@ def test_diff_compares_what_each_rank_held(cli, other, expected):
     found = cli("diff", "resharded", "b", "--json", status=status).json["differences"]
     assert {one["name"]: one.get("at") for one in found} == expected
     assert all(f"{name}: " in cli("diff", "a", "b", status=status).out for name in expected)
+
+
+def test_a_name_in_diff_covers_its_rank_copies(cli):
+    save_scales("a", [1], [2])
+    save_scales("b", [1], [3])
+    (found,) = cli("diff", "a", "b", "scale", "--sort", "change", "--json", status=1).json["differences"]
+    assert (found["name"], found["relative_change"]) == ("scale on rank 1", 0.5)
+    cli("diff", "a", "b", "w")
+
+
+def test_average_goes_rank_by_rank_or_warns_that_it_cannot(cli):
+    save_scales("a", [1], [10, 20])
+    save_scales("b", [3], [30, 40])
+    save_scales("three", [5], [6], [7])
+    assert not cli("average", "mean", "a", "b").err
+    assert [zckpt.open("mean").read_rank(rank)["scale"].tolist() for rank in range(2)] == [[2], [20, 30]]
+    assert "lowest rank's: 'scale'" in cli("average", "mixed", "a", "three").err
+    assert cli("stats", "mixed", "scale").rows[1:3] == [["scale", "3", "3", "0", "0", "3", "0", "3"], []]
+    assert zckpt.verify("mixed").ok

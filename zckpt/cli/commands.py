@@ -15,7 +15,10 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
-    help="Inspect, verify, reshard and convert checkpoints. A path is a folder, or an s3://, gs:// or az:// URL.",
+    help=(
+        "Inspect, verify, reshard and convert checkpoints. A path is a folder, or an s3://, gs:// or az:// URL. "
+        "A source may also be an http(s):// or hf:// URL, or a zip of a checkpoint."
+    ),
     epilog="Exit status: 0 success; 1 damage, a difference or a failed operation; 2 wrong usage.",
 )
 
@@ -37,6 +40,13 @@ class Compression(enum.StrEnum):
     none = "none"
     zstd = "zstd"
     lz4 = "lz4"
+
+
+class Sort(enum.StrEnum):
+    """The choices of --sort."""
+
+    name_ = "name"  # an Enum's member has a `name` of its own
+    change = "change"
 
 
 class Best(enum.StrEnum):
@@ -101,25 +111,36 @@ def ls(directory: Directory = ".", as_json: Json = False) -> int:
 def verify(
     path: Checkpoint,
     quick: Annotated[bool, Option("--quick", help="Check the chunks' presence and sizes, not their bytes.")] = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Also check every rule that the specification has for writers.")
+    ] = False,
     as_json: Json = False,
 ) -> int:
     """Check every file of a checkpoint, and list every problem."""
     from zckpt.cli.checks.verify import run_verify
 
-    return show(run_verify(path, quick), as_json=as_json)
+    return show(run_verify(path, quick, strict=strict), as_json=as_json)
 
 
 @app.command()
 def diff(
     a: Annotated[str, Argument(metavar="A", help="A checkpoint.")],
     b: Annotated[str, Argument(metavar="B", help="Another, of any format and world size.")],
+    name: Tensors = None,
+    sort: Annotated[
+        Sort | None, Option(metavar="name|change", help="List tensors by name, or the largest relative change first.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, Option(metavar="X", help="Let a tensor pass if norm(B - A) / norm(A) is at most X.")
+    ] = None,
     trust_pickle: TrustPickle = False,
     as_json: Json = False,
 ) -> int:
     """Compare the tensors and values of two checkpoints."""
     from zckpt.cli.checks.diff import run_diff
 
-    return show(run_diff(a, b, trust_pickle=trust_pickle), as_json=as_json)
+    result = run_diff(a, b, name, by_change=sort is Sort.change, tolerance=tolerance, trust_pickle=trust_pickle)
+    return show(result, as_json=as_json)
 
 
 @app.command()
@@ -129,7 +150,7 @@ def stats(
     trust_pickle: TrustPickle = False,
     as_json: Json = False,
 ) -> int:
-    """Show each tensor's range, and count its NaNs and infinities."""
+    """Show each tensor's range, mean, deviation, norm, NaNs and infinities."""
     from zckpt.cli.checks.stats import run_stats
 
     return show(run_stats(path, name, trust_pickle=trust_pickle), as_json=as_json)
@@ -201,6 +222,31 @@ def convert(
 
 
 @app.command()
+def average(
+    dst: Dst,
+    src: Annotated[list[str], Argument(metavar="SRC", help="Two or more checkpoints of one model, in any format.")],
+    subtree: Annotated[str | None, Option(metavar="NAME", help="Only this part, such as model.")] = None,
+    from_last: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Take these tensors from the last SRC. May be repeated.")
+    ] = None,
+    trust_pickle: TrustPickle = False,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> int:
+    """Average the weights of several checkpoints.
+
+    Floating-point tensors are summed in wider precision. Optimizer state, counters and plain values come from the last
+    SRC. DST's name tells its format, as in convert.
+    """
+    from zckpt.cli import writes
+
+    result = writes.run_average(
+        dst, src, subtree=subtree, from_last=from_last or [], trust_pickle=trust_pickle, overwrite=overwrite
+    )
+    return show(result, as_json=as_json)
+
+
+@app.command()
 def copy(
     src: Src,
     dst: Dst,
@@ -214,6 +260,22 @@ def copy(
     from zckpt.cli import writes
 
     return show(writes.run_copy(src, dst, overwrite=overwrite, base=base), as_json=as_json)
+
+
+@app.command()
+def gather(
+    folders: Annotated[
+        list[str], Argument(metavar="FOLDER", help="The local folders of the nodes, or copies of them.")
+    ],
+    dst: Dst,
+    step: Annotated[int | None, Option(metavar="N", min=0, help="The step; by default the newest.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> int:
+    """Make one ordinary checkpoint of the folders of a run's nodes."""
+    from zckpt.cli.runs import gather_step
+
+    return show(gather_step(folders, dst, step=step, overwrite=overwrite), as_json=as_json)
 
 
 @app.command()

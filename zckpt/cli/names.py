@@ -29,6 +29,13 @@ def select(source: SavedState, pattern: str | None) -> list[str]:
         return in_natural_order(names)
     if pattern in source.manifest.tensors:
         return [pattern]
+    return in_natural_order(matching(pattern, names, f"{source.url} has no tensor"))
+
+
+def matching(pattern: str, names: list[str], complaint: str) -> list[str]:
+    """The names that match a pattern most closely. If none does, raises a UsageError that begins with `complaint`."""
+    if pattern in names:
+        return [pattern]
     found = _named_directly(pattern, names)
     if not found:
         # `info` prints a subtree with the separator that follows it, and people paste that.
@@ -37,8 +44,8 @@ def select(source: SavedState, pattern: str | None) -> list[str]:
     if not found:
         similar = similar_names(pattern, names)
         hint = f"Did you mean {' or '.join(map(repr, similar))}?" if similar else "`zckpt info --all` lists the names."
-        raise UsageError(f"{source.url} has no tensor {pattern!r}. {hint}")
-    return in_natural_order(found)
+        raise UsageError(f"{complaint} {pattern!r}. {hint}")
+    return found
 
 
 def _named_directly(pattern: str, names: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""`zckpt reshard`, `zckpt copy` and `zckpt convert`."""
+"""`zckpt reshard`, `zckpt copy`, `zckpt convert` and `zckpt average`."""
 
 import re
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 from zckpt.cli import signals
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import count, paragraph, size
+from zckpt.convert.files.sources import locate_checkpoint, locate_source
 from zckpt.engine.chunks.source import Source
+from zckpt.engine.load.selection import Patterns
 from zckpt.engine.tools import rewrite
 from zckpt.errors import UsageError
 from zckpt.plan.resplit import Target
-from zckpt.storage import locate
+from zckpt.storage import locate, without_secrets
 
 _NOTHING_LEFT = "Nothing half-written is left at {}."
 
@@ -43,8 +45,8 @@ def _contents(source: Source) -> str:
 
 def run_reshard(src: str, dst: str, target: Target, *, rechunk: bool, overwrite: bool) -> Result:
     """Write the checkpoint at `src` to `dst`, for the ranks of `target`."""
-    source = Source.open(locate(src))
     destination = locate(dst)
+    source = Source.open(locate_checkpoint(src))
     with signals.leaving(_NOTHING_LEFT.format(destination.url)), progress("Resharding") as report:
         rewrite.reshard(source, destination, target, rechunk=rechunk, overwrite=overwrite, progress=report)
     ranks = f"from {count(source.manifest.world_size, 'rank')} to {target.world_size:,}"
@@ -55,8 +57,8 @@ def run_reshard(src: str, dst: str, target: Target, *, rechunk: bool, overwrite:
 
 def run_copy(src: str, dst: str, *, overwrite: bool, base: str | None) -> Result:
     """Copy a checkpoint, or go on with a copy that was interrupted."""
-    source = Source.open(locate(src))
     destination = locate(dst)
+    source = Source.open(locate_checkpoint(src))
     left = "Any files copied so far are kept, hidden; run the same command again to resume."
     with signals.leaving(f"{_NOTHING_LEFT.format(destination.url)} {left}"), progress("Copying") as report:
         rewrite.copy(
@@ -72,4 +74,34 @@ def run_convert(src: str, dst: str, **options: Any) -> Result:
 
     with signals.leaving(_NOTHING_LEFT.format(dst)), progress("Converting") as report:
         run_conversion(src, dst, progress=report, **options)
-    return _done(f"Converted {src} to {dst}", src=src, dst=dst)
+    shown = without_secrets(src)
+    return _done(f"Converted {shown} to {dst}", src=shown, dst=dst)
+
+
+def run_average(dst: str, sources: list[str], *, from_last: list[str], **options: Any) -> Result:
+    """Average checkpoints. `options` are some of those of `zckpt.convert`."""
+    from zckpt.convert import pipeline, request
+    from zckpt.convert.state.contents import some
+
+    if len(sources) < 2:
+        raise UsageError("An average needs two or more sources. Name the new checkpoint first, and then those.")
+    conversion = request.parse(sources[-1], dst, **options)
+    earlier = [locate_source(source) for source in sources[:-1]]
+    with signals.leaving(_NOTHING_LEFT.format(dst)), progress("Averaging") as report:
+        average = pipeline.run_average(conversion, earlier, Patterns("--from-last", from_last), report)
+
+    shown = [without_secrets(source) for source in sources]
+    sentences = [f"Averaged {count(len(average.averaged), 'tensor')} of {len(sources):,} checkpoints: {dst}"]
+    if average.identical:
+        sentences.append(f"Identical in all, and kept: {some(average.identical, 3)}.")
+    sentences.append(f"The step, the metadata and the plain values are those of {shown[-1]}.")
+    if average.from_last:
+        sentences.append(f"Also taken from there, not averaged: {some(average.from_last, 3)}.")
+    data = {
+        "src": shown,
+        "dst": dst,
+        "averaged": average.averaged,
+        "identical": average.identical,
+        "from_last": average.from_last,
+    }
+    return Result(lambda: data, lambda page: [line for text in sentences for line in paragraph(text, page)])

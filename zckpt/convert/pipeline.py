@@ -1,29 +1,36 @@
-"""A conversion from end to end: read the structure, choose and cast, then stream the tensors to the target."""
+"""A conversion from end to end: read the structure, choose and cast, then stream the tensors to the target.
+
+An average is a conversion of its last source, in which means take the place of the weights.
+"""
 
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from zckpt.convert.files import outputs
 from zckpt.convert.formats import detect, native
 from zckpt.convert.request import ReadOptions, Request
 from zckpt.convert.saved import ForeignState
 from zckpt.convert.state import subtree
+from zckpt.convert.state.averaging import Average, Term, plan_average
 from zckpt.convert.state.casting import cast, warn_of_overflow
 from zckpt.convert.state.contents import Contents, log, some
 from zckpt.convert.state.inventory import Inventory, take_apart
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.derive.tree import derived
+from zckpt.engine.load.selection import Patterns
 from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.ranks.failures import as_checkpoint_error
 from zckpt.engine.saved.state import check_whole
 from zckpt.engine.state.buffers import Buffer
 from zckpt.engine.tools import rewrite
+from zckpt.errors import UsageError
 from zckpt.format.dtypes import Array
 from zckpt.plan.boxes import Box
 from zckpt.storage import locate
+from zckpt.storage.base import Storage
 from zckpt.storage.local.commit import OWN_FILES
 
 # The other formats store a tied tensor once for each of its names.
@@ -37,6 +44,19 @@ def run(request: Request, progress: Progress | None) -> None:
             _convert(claimed, progress)
     except OSError as error:
         raise as_checkpoint_error(error, f"convert {request.source.url}") from error
+
+
+def run_average(
+    request: Request, earlier: Sequence[Storage], from_last: Patterns, progress: Progress | None
+) -> Average:
+    """Write the average of the `earlier` sources and the request's own, which is the last."""
+    if request.destination.url in [source.url for source in (*earlier, request.source)]:
+        raise UsageError(f"{request.destination.url} is both DST and a source. Name the new checkpoint first.")
+    try:
+        with _claim_destination(request) as claimed:
+            return _average(claimed, earlier, from_last, progress)
+    except OSError as error:
+        raise as_checkpoint_error(error, f"write the average to {request.destination.url}") from error
 
 
 @contextlib.contextmanager
@@ -81,6 +101,34 @@ def _convert(request: Request, progress: Progress | None) -> None:
         _write(native.read(saved), request, encoding, progress)
 
 
+def _average(request: Request, earlier: Sequence[Storage], from_last: Patterns, progress: Progress | None) -> Average:
+    terms = []
+    for storage in (*earlier, request.source):
+        contents, encoding = _read_term(storage, request)
+        terms.append(Term(storage.url, take_apart(contents, keeps_ranks=True, defers_errors=True)))
+    # The contents and the encoding are now those of the last source.
+    last = take_apart(contents, keeps_ranks=request.to == "zckpt")
+    average = plan_average(terms, from_last)
+    _write_inventory(average.applied_to(last), request, encoding, progress)
+    if average.with_nan:
+        log.warning(
+            "The average has NaN in %s. `zckpt stats` shows which source it is from.", some(sorted(average.with_nan))
+        )
+    return average
+
+
+def _read_term(storage: Storage, request: Request) -> tuple[Contents, Encoding]:
+    options = ReadOptions(
+        trust_pickle=request.trust_pickle, spool_near=request.spool_near, converting=storage is request.source
+    )
+    contents = detect.read_foreign(storage, options)
+    if contents is not None:
+        return _chosen(contents, request), Encoding()
+    source = Source.open(storage)
+    source.threads = 1  # it is read from the writer's threads, which would each start more
+    return _chosen(native.read(source), request), Encoding(source.manifest.compression, source.manifest.packed)
+
+
 def _encoding(request: Request, default: Encoding) -> Encoding:
     """For a zckpt target: what the request asks for, and otherwise the default."""
     compression = request.compression or default.compression
@@ -88,10 +136,18 @@ def _encoding(request: Request, default: Encoding) -> Encoding:
     return Encoding(None if compression == "none" else compression, packed)
 
 
+def _chosen(contents: Contents, request: Request) -> Contents:
+    if not request.subtree:
+        return contents
+    return dataclasses.replace(contents, state=subtree.select(contents.state, request.subtree))
+
+
 def _write(contents: Contents, request: Request, encoding: Encoding, progress: Progress | None) -> None:
-    if request.subtree:
-        contents = dataclasses.replace(contents, state=subtree.select(contents.state, request.subtree))
-    inventory = take_apart(contents, keeps_ranks=request.to == "zckpt")
+    inventory = take_apart(_chosen(contents, request), keeps_ranks=request.to == "zckpt")
+    _write_inventory(inventory, request, encoding, progress)
+
+
+def _write_inventory(inventory: Inventory, request: Request, encoding: Encoding, progress: Progress | None) -> None:
     _warn_of_placeholders(inventory)
     overflowed: set[str] = set()
     if request.dtype:

@@ -1,5 +1,6 @@
 """`zckpt diff`."""
 
+import functools
 import json
 import math
 import os
@@ -7,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from zckpt.cli.names import ordered_by_name
+from zckpt.cli.names import matching, ordered_by_name
 from zckpt.cli.sources import open_any
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, number, paragraph, table, typed
@@ -16,6 +17,7 @@ from zckpt.engine.saved.state import SavedState
 from zckpt.engine.tools.diff import Comparison, diff
 from zckpt.engine.tools.distance import Distance
 from zckpt.engine.tools.tree_diff import Difference
+from zckpt.errors import UsageError
 from zckpt.format.dtypes import FLOAT4_PAIRS
 from zckpt.format.manifest import Manifest
 from zckpt.format.values import Node, tag_of
@@ -29,23 +31,37 @@ _ROOM_FOR_EACH = 34
 _TENSOR_KINDS = ("shape", "dtype", "elements")
 
 
-def run_diff(path_a: str, path_b: str, *, trust_pickle: bool) -> Result:
-    """Compare two checkpoints. The exit status is 1 if they differ."""
+def run_diff(
+    path_a: str, path_b: str, pattern: str | None, *, by_change: bool, tolerance: float | None, trust_pickle: bool
+) -> Result:
+    """Compare two checkpoints, or what `pattern` selects in them. The exit status is 1 if they differ."""
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise UsageError(f"--tolerance is {tolerance}. Give a relative change of 0 or more, such as 1e-6.")
+    choose = None
+    if pattern is not None:
+        choose = functools.partial(matching, pattern, complaint="Neither checkpoint has a tensor or value")
     a = open_any(path_a, trust_pickle=trust_pickle)
     b = open_any(path_b, trust_pickle=trust_pickle)
     with progress("Comparing") as report_progress:
-        report = _Report(a, b, diff(a, b, report_progress))
+        comparison = diff(a, b, report_progress, choose=choose, relative=by_change, tolerance=tolerance)
+    report = _Report(a, b, comparison, pattern, by_change=by_change)
     return Result(report.data, report.lines, status=1 if report.differences else 0)
 
 
 class _Report:
     """A comparison in words and as JSON."""
 
-    def __init__(self, a: SavedState, b: SavedState, comparison: Comparison) -> None:
+    def __init__(
+        self, a: SavedState, b: SavedState, comparison: Comparison, pattern: str | None, *, by_change: bool
+    ) -> None:
         self._a = a
         self._b = b
         self._comparison = comparison
+        self._pattern = pattern
+        self._by_change = by_change
         self.differences = _in_order(comparison.differences)
+        if by_change:
+            self.differences.sort(key=_largest_change_first)
 
     def data(self) -> dict[str, Any]:
         """The output of --json."""
@@ -55,6 +71,7 @@ class _Report:
             "equal": not self.differences,
             "tensors_compared": self._comparison.tensors,
             "equal_by_digest": self._comparison.by_digest,
+            "within_tolerance": self._comparison.tolerated,
             "differences": [self._record(one) for one in self.differences],
         }
 
@@ -72,6 +89,8 @@ class _Report:
             record["max_abs_diff"] = json_number(distance.largest)
             record["index"] = distance.index
             record["at"] = [json_number(distance.a), json_number(distance.b)]
+        if difference.relative_change is not None:
+            record["relative_change"] = json_number(difference.relative_change)
         return record
 
     def lines(self, page: Page) -> Iterator[Line]:
@@ -80,19 +99,27 @@ class _Report:
             yield from self._no_differences(page)
             return
         changed = {one.name: one for one in self.differences if one.kind == "elements"}
-        if len(changed) > _MOST_SENTENCES:
+        if len(changed) > _MOST_SENTENCES or (changed and self._by_change):
             yield from self._with_table(changed, page)
         else:
             for difference in self.differences:
                 yield from self._sentence(_title(difference), difference, page)
         yield ""
         yield from paragraph(self._conclusion(), page, "red")
+        yield from self._tolerated(page)
+
+    def _tolerated(self, page: Page) -> Iterator[Line]:
+        if self._comparison.tolerated:
+            yield from paragraph(f"{count(self._comparison.tolerated, 'tensor')} changed within the tolerance.", page)
 
     def _no_differences(self, page: Page) -> Iterator[Line]:
         tensors = self._comparison.tensors
         by_digest = self._comparison.by_digest
         text = f"No differences in {count(tensors, 'tensor')}, the other values, the step and the metadata."
+        if self._pattern is not None:
+            text = f"No differences in {self._pattern!r}, which has {count(tensors, 'tensor')}."
         yield from paragraph(text, page, "green")
+        yield from self._tolerated(page)
         if by_digest:
             amount = "All" if by_digest == tensors else f"{by_digest:,}"
             yield from paragraph(f"{amount} matched by digest, unread; `zckpt verify` checks the files.", page, "dim")
@@ -101,10 +128,15 @@ class _Report:
         """A row for each tensor whose elements changed; sentences for all else, and for the largest change."""
         distances = {name: one.distance for name, one in changed.items() if one.distance}
         rows = [
-            [name, _share(distance.count, self._count_elements(changed[name])), number(distance.largest)]
+            [
+                name,
+                _share(distance.count, self._count_elements(changed[name])),
+                number(distance.largest),
+                _change_text(changed[name]),
+            ]
             for name, distance in distances.items()
         ]
-        yield from table(("tensor", "differs", "by up to"), rows, "<>>", page)
+        yield from table(("tensor", "differs", "by up to", "relative change"), rows, "<>>>", page)
         yield ""
         for difference in self.differences:
             if difference.kind != "elements":
@@ -151,6 +183,8 @@ class _Report:
         values = "the values are equal"
         if difference.distance:
             values = _distance_text(difference.distance, self._count_elements(difference))
+            if difference.relative_change is not None:
+                values += f"; a relative change of {_change_text(difference)}"
         if difference.kind == "dtype":
             return f"{a.dtype} vs {b.dtype}; {values}"
         return values
@@ -179,6 +213,15 @@ def _in_order(differences: list[Difference]) -> list[Difference]:
     for group in groups.values():
         ordered += ordered_by_name(group, lambda difference: difference.name)
     return ordered
+
+
+def _largest_change_first(difference: Difference) -> tuple[bool, float]:
+    """A sort key. What has no relative change, such as a plain value, stays ahead of the tensors that have one."""
+    return difference.relative_change is not None, -(difference.relative_change or 0)
+
+
+def _change_text(difference: Difference) -> str:
+    return "" if difference.relative_change is None else number(difference.relative_change)
 
 
 def _title(difference: Difference) -> str:

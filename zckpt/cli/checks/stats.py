@@ -22,19 +22,27 @@ def run_stats(path: str, pattern: str | None, *, trust_pickle: bool) -> Result:
         found = stats(source, names, report_progress)
 
     def data() -> dict[str, Any]:
-        tensors = {
-            name: {"min": json_number(one.min), "max": json_number(one.max), "nan": one.nan, "inf": one.inf}
-            for name, one in found.items()
-        }
-        return {"path": source.url, "tensors": tensors}
+        return {"path": source.url, "tensors": {name: _record(one) for name, one in found.items()}}
 
     return Result(data, lambda page: _lines(found, page))
+
+
+def _record(found: Stats) -> dict[str, Any]:
+    figures = {"min": found.min, "max": found.max, "nan": found.nan, "inf": found.inf} | _moments(found)
+    return {key: json_number(figure) for key, figure in figures.items()}
+
+
+def _moments(found: Stats) -> dict[str, float | None]:
+    moments = found.moments
+    if not moments.count:
+        return {"mean": None, "std": None, "norm": None}
+    return {"mean": moments.mean, "std": moments.std, "norm": moments.norm}
 
 
 def _lines(found: dict[str, Stats], page: Page) -> Iterator[Line]:
     if found:
         rows = [_row(name, one) for name, one in found.items()]
-        yield from table(("tensor", "min", "max", "NaN", "inf"), rows, "<>>>>", page)
+        yield from table(("tensor", "min", "max", "NaN", "inf", "mean", "std", "norm"), rows, "<>>>>>>>", page)
         yield ""
     not_finite = [name for name, one in found.items() if one.nan or one.inf]
     if not not_finite:
@@ -49,8 +57,12 @@ def _lines(found: dict[str, Stats], page: Page) -> Iterator[Line]:
 
 def _row(name: str, found: Stats) -> list[Line]:
     row: list[Line] = [(name, "red" if found.nan or found.inf else "")]
-    for extreme in (found.min, found.max):
-        row.append("-" if extreme is None else number(extreme))
+    row += [_cell(found.min), _cell(found.max)]
     for amount in (found.nan, found.inf):
         row.append((f"{amount:,}", "red" if amount else "dim"))
+    row += [_cell(figure) for figure in _moments(found).values()]
     return row
+
+
+def _cell(figure: float | None) -> str:
+    return "-" if figure is None else number(figure)

@@ -1,5 +1,6 @@
 """How far apart the elements of two arrays are, without the errors of subtracting in their own dtypes."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -22,6 +23,8 @@ class Distance:
     index: Index
     a: Number
     b: Number
+    #: The root of the sum of all squared differences.
+    norm: float
 
 
 def combine(first: Distance | None, second: Distance | None) -> Distance | None:
@@ -29,7 +32,7 @@ def combine(first: Distance | None, second: Distance | None) -> Distance | None:
     if first is None or second is None:
         return first or second
     farther = min(first, second, key=lambda one: (-one.largest, one.index))
-    return replace(farther, count=first.count + second.count)
+    return replace(farther, count=first.count + second.count, norm=math.hypot(first.norm, second.norm))
 
 
 @np.errstate(all="ignore")
@@ -50,8 +53,16 @@ def distance(a: Array, b: Array, box: Box) -> Distance | None:
         place, largest = _farthest(step_a, step_b, places, gaps)
         in_box = index_at(start + place, shape_of(box))
         index = tuple(origin + at for (origin, _), at in zip(box, in_box, strict=True))
-        found = combine(found, Distance(places.size, largest, index, _number(step_a, place), _number(step_b, place)))
+        at_a, at_b = _number(step_a, place), _number(step_b, place)
+        found = combine(found, Distance(places.size, largest, index, at_a, at_b, _norm(gaps, float(largest))))
     return found
+
+
+def _norm(gaps: Array, largest: float) -> float:
+    """Measured in units of the largest gap, so that the squares neither overflow nor vanish."""
+    if largest in (0, math.inf):
+        return largest
+    return largest * math.sqrt(np.square(gaps / largest).sum())
 
 
 def _differing(a: Array, b: Array) -> tuple[Array, Array]:

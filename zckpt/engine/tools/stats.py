@@ -1,5 +1,7 @@
-"""The range of each tensor's values, and how many are not finite."""
+"""The range, mean, deviation and norm of each tensor's values, and how many are not finite."""
 
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,17 +16,57 @@ from zckpt.threads import run_all
 
 
 @dataclass(frozen=True)
-class Stats:
-    """`min` and `max` are of the finite elements, None without any; for complex ones, of their magnitudes."""
+class Moments:
+    """The mean and the standard deviation of some numbers. Adding two gives those of all their numbers.
 
+    No sum of squares is kept: it would overflow, and lose a small deviation beside a large mean.
+    """
+
+    count: int = 0
+    mean: float = 0.0
+    std: float = 0.0
+
+    @property
+    def norm(self) -> float:
+        """The root of the sum of the squares."""
+        return math.sqrt(self.count) * math.hypot(self.mean, self.std)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        if not other.count:
+            return self
+        if not self.count:
+            return other
+        count = self.count + other.count
+        own_share = self.count / count
+        other_share = other.count / count
+        half_gap = other.mean / 2 - self.mean / 2  # the whole gap could overflow
+        half_shift = half_gap * other_share
+        # The variance of the whole is that within each part, plus that between their means.
+        between = half_gap * (2 * math.sqrt(own_share * other_share))
+        std = math.hypot(self.std * math.sqrt(own_share), other.std * math.sqrt(other_share), between)
+        return Moments(count, self.mean + half_shift + half_shift, std)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`min`, `max` and `moments` are of the finite elements; for complex ones, of their magnitudes."""
+
+    #: None without a finite element.
     min: int | float | None = None
     max: int | float | None = None
     nan: int = 0
     inf: int = 0
+    moments: Moments = Moments()
 
     def __add__(self, other: "Stats") -> "Stats":
         ends = [end for end in (self.min, self.max, other.min, other.max) if end is not None]
-        return Stats(min(ends, default=None), max(ends, default=None), self.nan + other.nan, self.inf + other.inf)
+        return Stats(
+            min=min(ends, default=None),
+            max=max(ends, default=None),
+            nan=self.nan + other.nan,
+            inf=self.inf + other.inf,
+            moments=self.moments + other.moments,
+        )
 
 
 def stats(source: SavedState, names: Sequence[str], progress: Progress | None = None) -> dict[str, Stats]:
@@ -41,9 +83,7 @@ def stats(source: SavedState, names: Sequence[str], progress: Progress | None = 
     def measure(window: tuple[str, Box]) -> Stats:
         name, box = window
         values = read_flat(source, name, box)
-        found = Stats()
-        for start in range(0, values.size, STEP):
-            found += _stats_of(unpacked(values[start : start + STEP]))
+        found = stats_of(values)
         meter.add(values.nbytes)
         return found
 
@@ -53,10 +93,19 @@ def stats(source: SavedState, names: Sequence[str], progress: Progress | None = 
     return {name: totals[tensors[name].path] for name in names}
 
 
+def stats_of(values: Array) -> Stats:
+    """Of a flat array of any dtype."""
+    found = Stats()
+    for start in range(0, values.size, STEP):
+        found += _stats_of_step(unpacked(values[start : start + STEP]))
+    return found
+
+
 @np.errstate(all="ignore")
-def _stats_of(values: Array) -> Stats:
+def _stats_of_step(values: Array) -> Stats:
     if values.dtype.kind in "biu":
-        return Stats(int(values.min()), int(values.max()))
+        low, high = int(values.min()), int(values.max())
+        return Stats(low, high, moments=_moments_of(values, low, high))
     if values.itemsize < 4:  # exact, and numpy is many times faster at float32
         values = values.astype(np.float32)
     nan = inf = 0
@@ -69,4 +118,18 @@ def _stats_of(values: Array) -> Stats:
         return Stats(nan=nan, inf=inf)
     if values.dtype.kind == "c":
         values = np.abs(values.astype(np.complex128))
-    return Stats(float(values.min()), float(values.max()), nan, inf)
+    least, greatest = float(values.min()), float(values.max())
+    return Stats(least, greatest, nan, inf, _moments_of(values, least, greatest))
+
+
+def _moments_of(values: Array, least: float, greatest: float) -> Moments:
+    """In float64, scaled by a power of two so that the squares neither overflow nor vanish."""
+    if least == greatest:
+        return Moments(values.size, float(least), 0.0)
+    _, exponent = math.frexp(max(abs(least), abs(greatest)))
+    scale = 2.0 ** max(exponent - 1, sys.float_info.min_exp)
+    scaled = np.multiply(values, 1 / scale, dtype=np.float64)
+    mean = float(scaled.mean())
+    scaled -= mean
+    variance = float(np.square(scaled, out=scaled).mean())
+    return Moments(values.size, mean * scale, math.sqrt(variance) * scale)

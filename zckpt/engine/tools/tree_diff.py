@@ -10,6 +10,7 @@
 | Anything else | They are equal as a whole, with their types, or are one difference |
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -40,6 +41,8 @@ class Difference:
     b: Node
     #: For tensors of one shape whose elements differ.
     distance: Distance | None = None
+    #: The norm of B - A over that of A, for tensors whose elements were compared; only if it was asked for.
+    relative_change: float | None = None
 
 
 class TensorPair(NamedTuple):
@@ -56,6 +59,18 @@ class TreeDiff:
     differences: list[Difference] = field(default_factory=list)
     #: By the name under which a difference between the two is reported.
     tensor_pairs: dict[str, TensorPair] = field(default_factory=dict)
+    #: By the same names, the tensors of the states that each pair is about. For rank copies, those that they are of.
+    subjects: dict[str, TensorPair] = field(default_factory=dict)
+    #: The names of all tensors and values in either state, equal or not.
+    names: set[str] = field(default_factory=set)
+
+    def only(self, chosen: Collection[str]) -> "TreeDiff":
+        """What concerns some of `names`. That includes a difference in something that holds one of them."""
+        names = set(chosen)
+        with_holders = names.union(*map(parents, names))
+        differences = [one for one in self.differences if one.section == "state" and one.name in with_holders]
+        subjects = {name: subject for name, subject in self.subjects.items() if not names.isdisjoint(subject)}
+        return TreeDiff(differences, {name: self.tensor_pairs[name] for name in subjects}, subjects, names)
 
 
 def diff_trees(a: SavedState, b: SavedState) -> TreeDiff:
@@ -66,6 +81,7 @@ def diff_trees(a: SavedState, b: SavedState) -> TreeDiff:
     state = _Walk(a, b, "state", found)
     state.compare(None, a.manifest.state, b.manifest.state)
     state.add_unreached_tensors()
+    found.names.update(a.manifest.state_tensors(), b.manifest.state_tensors())
     return found
 
 
@@ -114,13 +130,21 @@ class _Walk:
             self._compare_sequences(name, a, b)
         elif canonical(a) != canonical(b):
             self._note(name, "value", a, b)
+        else:
+            self._add_name(name)
+
+    def _add_name(self, name: str | None) -> None:
+        if self._section == "state" and name is not None:
+            self._found.names.add(name)
 
     def _note(self, name: str | None, kind: Kind, a: Node, b: Node) -> None:
+        self._add_name(name)
         self._found.differences.append(Difference(self._section, name or "", kind, a, b))
 
     def _pair(self, name_a: str, name_b: str) -> None:
         name = name_a if name_a == name_b else f"{name_a} vs {name_b}"
-        self._found.tensor_pairs[name] = TensorPair(name_a, name_b)
+        self._found.tensor_pairs[name] = self._found.subjects[name] = TensorPair(name_a, name_b)
+        self._found.names.update((name_a, name_b))
         if name_a in self._a.manifest.rank_copies or name_b in self._b.manifest.rank_copies:
             self._pair_rank_copies(name, TensorPair(name_a, name_b))
 
@@ -139,6 +163,7 @@ class _Walk:
             if rank < common_ranks and pair not in seen:
                 seen.add(pair)
                 self._found.tensor_pairs[f"{name} on rank {rank}"] = pair
+                self._found.subjects[f"{name} on rank {rank}"] = ordinary
 
     def _compare_per_rank(self, name: str | None, a: Node, b: Node) -> None:
         if a["world_size"] != b["world_size"]:
