@@ -3,13 +3,17 @@
 | Question | Answered by |
 |---|---|
 | Is this step to be saved? | `schedule`, and `Manager._is_repeat` |
-| What happens around a save? | `saving` |
+| What happens around a save? | `saving`, and `places` |
 | Which old steps go? | `planner` decides, `rotation` removes |
 | Which step is loaded? | `restoring` |
 | How do steps reach the mirror? | `mirror` |
+| What changes with `local`? | `tiered` |
 """
 
+import contextlib
+import functools
 import logging
+import numbers
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -22,12 +26,12 @@ from zckpt.engine.load.selection import Globs
 from zckpt.engine.ranks.failures import as_checkpoint_error
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import LoadReport, SaveResult, log, warn
-from zckpt.engine.run.directory import Run
-from zckpt.engine.run.mirror import Mirror
-from zckpt.engine.run.restoring import Restore, all_steps, roll_back
+from zckpt.engine.run.directory import Run, step_name
+from zckpt.engine.run.places import Places, SharedDirectory
 from zckpt.engine.run.retention import Retention
 from zckpt.engine.run.saving import Saver
 from zckpt.engine.run.schedule import Schedule
+from zckpt.engine.run.tiered import TieredRun
 from zckpt.engine.save.background import release_memory
 from zckpt.engine.save.request import SaveRequest, check_step
 from zckpt.engine.state.adapter import Runtime
@@ -40,10 +44,12 @@ class Manager:
 
     #: Set by the public subclass, since the engine does not know torch.
     _runtime: Callable[[], Runtime] = Runtime
+    #: For a trainer's subclass: the entry of the state inside which `include` and `exclude` choose.
+    _select_within = ""
 
     def __init__(
         self,
-        directory: Path,
+        directory: Path | None,
         keep: int | None = 3,
         *,
         keep_every: int | None = None,
@@ -61,24 +67,32 @@ class Manager:
         timeout: float | None = None,
         storage_options: StorageOptions = None,
         incremental: bool = False,
+        local: Path | None = None,
+        local_copies: int = 2,
+        durable_every: int = 1,
     ) -> None:
         retention = Retention(keep, keep_every, keep_best, best)
         self._encoding = Encoding(compression, packed)
         self._replicas = replicas
         self._background = background
-        self._group = group
-        self._timeout = timeout
-        self._run = Run(locate(directory, storage_options), is_incremental=incremental)
-        #: The directory, and then its mirror.
-        self._runs = [self._run]
-        self._mirror: Mirror | None = None
-        if mirror is not None:
-            copies = Run(locate(mirror, storage_options), is_incremental=incremental)
-            self._mirror = Mirror(self._run, copies, retention)
-            if self._mirror.run.directory.url == self._run.directory.url:
-                raise UsageError(f"The mirror is the directory itself, {self._run.directory.url}. Choose another.")
-            self._runs.append(self._mirror.run)
-        self._saver = Saver(self._run, self._mirror, retention)
+        _check_places(directory, mirror, local, local_copies, durable_every)
+
+        def run_at(path: Path) -> Run:
+            return Run(locate(path, storage_options), is_incremental=incremental)
+
+        runs = [run_at(path) for path in (directory, mirror) if path is not None]
+        if runs[1:] and runs[1].directory.url == runs[0].directory.url:
+            raise UsageError(f"The mirror is the directory itself, {runs[0].directory.url}. Choose another.")
+        # Not a method, since a cycle would keep a manager that is dropped alive until the next collection.
+        team_on = functools.partial(_team, type(self), group, timeout)
+        self._team_on = team_on
+        self._places: Places
+        if local is None:
+            self._places = SharedDirectory(runs, retention, team_on)
+        else:
+            copies, every = int(local_copies), int(durable_every)
+            self._places = TieredRun(run_at(local), runs, retention, team_on, copies=copies, durable_every=every)
+        self._saver = Saver(self._places, retention)
         #: The step of the last restore, until the next save.
         self._restored_step: int | None = None
         self._schedule = Schedule(every_steps, every_seconds, save_on_sigterm)  # last, since it takes SIGTERM over
@@ -88,13 +102,13 @@ class Manager:
         self.report: LoadReport | None = None
 
     def steps(self) -> list[int]:
-        """The steps that are committed in the directory or its mirror, ascending, whether damaged or not.
+        """The steps that are committed on the nodes, in the directory or in its mirror, ascending, whether damaged or not.
 
         Raises:
             CheckpointError: The storage could not be listed.
         """
         try:
-            return all_steps(self._runs)
+            return self._places.steps()
         except OSError as error:
             raise as_checkpoint_error(error, "list the steps") from error
 
@@ -119,11 +133,11 @@ class Manager:
                 mirror, and then nothing is saved.
         """
         # On a channel of its own, since a background save may be using the main one.
-        due = self._schedule.decide(step, lambda: self._team("schedule"))
+        due = self._schedule.decide(step, lambda: self._team_on("schedule"))
         if not (due.on_schedule or due.on_sigterm or force):
             return False
         request = SaveRequest(
-            path=self._run.directory,
+            path=self._places.home,
             state=state,
             step=step,
             metadata=metadata,
@@ -132,6 +146,7 @@ class Manager:
             replicas=self._replicas,
             include=include,
             exclude=exclude,
+            select_within=self._select_within,
         )
         if due.on_sigterm:
             return self._save_on_sigterm(request)
@@ -141,7 +156,7 @@ class Manager:
         if self._is_repeat(request.step, is_forced=is_forced, is_last=is_last):
             return False
         runtime = type(self)._runtime()
-        communicator = runtime.communicator(self._group, self._timeout)
+        communicator = self._team_on("main").communicator
         self._saver.save(runtime, communicator, request, wait=is_last or not self._background, is_last=is_last)
         self._schedule.restart_clock()
         self._restored_step = None
@@ -150,6 +165,7 @@ class Manager:
     def _save_on_sigterm(self, request: SaveRequest) -> bool:
         """This is the job's last chance, so an earlier save's error is raised only afterwards."""
         earlier_error = None
+        self._places.interrupt()
         try:
             self._saver.wait()
         except CheckpointError as error:
@@ -160,6 +176,8 @@ class Manager:
             if earlier_error:
                 error.add_note(f"The save before also failed: {earlier_error}")
             raise
+        if not did_save:
+            self._places.secure_newest()
         self.should_stop = True
         if self._schedule.sigterm:
             self._schedule.sigterm.mark_answered()
@@ -181,18 +199,19 @@ class Manager:
         if number != self._restored_step and not is_just_saved:
             return False
         level = logging.DEBUG if expects_repeats else logging.WARNING
-        log.log(level, "%s exists, so step %d is not saved again", self._run.at(number).url, number)
+        log.log(
+            level, "%s exists, so step %d is not saved again", self._places.home.child(step_name(number)).url, number
+        )
         return True
 
     def wait(self) -> SaveResult | None:
-        """Wait until this manager's last save is committed and mirrored, and return its figures.
+        """Wait until this manager's last save is committed and all copies have ended, and return the save's figures.
 
         Raises:
-            CheckpointError: That save, or a copy to the mirror, failed. It is raised once; then this returns None.
+            CheckpointError: That save, or a background copy, failed. It is raised once; then this returns None.
         """
         result = self._saver.wait()
-        if self._mirror:
-            self._team().lead("wait for the mirror", self._mirror.finish)
+        self._places.wait()
         return result
 
     def restore(
@@ -222,10 +241,11 @@ class Manager:
             CheckpointNotFoundError: There is no such `step`.
             CheckpointError: As from `wait` and `zckpt.load`.
         """
+        self._places.interrupt()
         self.wait()
         self._saver.last_step = self._restored_step = None
         request = LoadRequest(
-            path=self._run.directory,
+            path=self._places.home,
             state=state,
             reshard=reshard,
             strict=strict,
@@ -238,16 +258,13 @@ class Manager:
             device=device,
             share_reads=share_reads,
         )
-        team = self._team()
-        restored = Restore(team, type(self)._runtime(), self._runs, request).run(step)
+        runtime = type(self)._runtime()
+        restored = self._places.restore(runtime, request, step)
         if restored is None:
-            type(self)._runtime().adapter(team.size).follow(state)
+            runtime.adapter(self._team_on("main").size).follow(state)
             return None
         self.report = restored.report
         self._restored_step = restored.loaded.step
-        mirror = self._mirror
-        if mirror and restored.loaded.place == 0:
-            team.lead("catch the mirror up", lambda: mirror.catch_up(restored.loaded.step))
         self._schedule.restart_clock()
         for text in restored.warnings:
             warn(text)
@@ -256,12 +273,18 @@ class Manager:
     def rollback(self, step: int) -> None:
         """Make `step` the newest. Later checkpoints are renamed out of the way, not deleted. Nothing is loaded.
 
+        On the nodes' own disks they count no more, and the next save deletes them.
+
         Raises:
             CheckpointNotFoundError: There is no such step.
             CheckpointError: As from `wait`; or a step that stays is a symbolic link to a later one.
         """
+        self._places.interrupt()
         self.wait()
-        roll_back(self._team(), self._runs, step)
+        self._places.roll_back(step)
+        self._forget_all_but(step)
+
+    def _forget_all_but(self, step: int) -> None:
         if self._saver.last_step != step:
             self._saver.last_step = None
         if self._restored_step != step:
@@ -270,15 +293,28 @@ class Manager:
     def close(self) -> None:
         """Wait for the last save, free its buffers, and give SIGTERM back, along with one that no save answered.
 
+        With `local`, the newest step is also copied to the directory.
+
         Raises:
             CheckpointError: As from `wait`.
         """
         try:
-            self.wait()
+            self._finish()
         finally:
             self._release()
         if self._schedule.sigterm:
             self._schedule.sigterm.pass_on()
+
+    def _finish(self) -> None:
+        """If the last save has failed, the one before it is still worth securing. The first error is raised."""
+        try:
+            self._saver.wait()
+        except CheckpointError:
+            with contextlib.suppress(CheckpointError):
+                self._places.secure_newest()
+            raise
+        self._places.secure_newest()
+        self._places.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -291,11 +327,17 @@ class Manager:
             return
         # Other ranks may not be here, so nothing is voted on; and the first error stays the one that is raised.
         try:
-            self._saver.wait()
+            self._finish_alone()
         except CheckpointError as save_error:
             if not isinstance(error, Exception | KeyboardInterrupt):  # the notes of a SystemExit are never shown
                 raise
             error.add_note(f"The last background save also failed: {save_error}")
+
+    def _finish_alone(self) -> None:
+        """As `close`, without the other ranks: no copy is begun or waited for."""
+        try:
+            self._places.interrupt()
+            self._saver.wait()
         finally:
             self._release()
 
@@ -306,5 +348,35 @@ class Manager:
             if self._schedule.sigterm:
                 self._schedule.sigterm.close()
 
-    def _team(self, channel: str = "main") -> Team:
-        return Team(type(self)._runtime().communicator(self._group, self._timeout, channel))
+    # For the trainers, which keep local steps beside checkpoints of their own. All ranks must call these.
+
+    def _acknowledged_steps(self) -> list[int]:
+        """As `steps`, and the same on all ranks."""
+        return self._idle_tier().agreed_steps()
+
+    def _drop_after(self, step: int) -> None:
+        """As `rollback`, but there need be no such step. With -1, the run has none afterwards."""
+        self._places.interrupt()
+        self._idle_tier().drop_after(step)
+        self._forget_all_but(step)
+
+    def _idle_tier(self) -> TieredRun:
+        assert isinstance(self._places, TieredRun)
+        self.wait()
+        return self._places
+
+
+def _team(manager: type[Manager], group: Any, timeout: float | None, channel: str) -> Team:
+    return Team(manager._runtime().communicator(group, timeout, channel))
+
+
+def _check_places(directory: Path | None, mirror: Path | None, local: Path | None, copies: int, every: int) -> None:
+    for option, value in (("local_copies", copies), ("durable_every", every)):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+            raise UsageError(f"{option} is {value!r}. It must be a whole number, one or more.")
+    if local is None and (copies, every) != (2, 1):
+        raise UsageError("local_copies and durable_every are for the nodes' own disks. Pass `local` too.")
+    if local is None and directory is None:
+        raise UsageError("None is not a path. Pass the run's folder or URL, or `local` if no storage is shared.")
+    if directory is None and mirror is not None:
+        raise UsageError("There is a mirror, but no directory. Pass the mirror's folder or URL as the directory.")

@@ -1,41 +1,26 @@
-"""A manager's saves: the checks before each, rotation around it, the copy to the mirror, and its errors."""
+"""A manager's saves: the checks before each, and the errors after it. `places` adds what happens around them."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
 from concurrent.futures import Future
 
 from zckpt.engine.ranks.communicator import Communicator
 from zckpt.engine.results import SaveResult
-from zckpt.engine.run.directory import Run, step_name
-from zckpt.engine.run.mirror import Mirror
+from zckpt.engine.run.places import Places
 from zckpt.engine.run.retention import Retention
-from zckpt.engine.run.rotation import Rotation
 from zckpt.engine.save import background
 from zckpt.engine.save.request import SaveRequest, check_step
 from zckpt.engine.save.unseen import UnseenErrors
 from zckpt.engine.state.adapter import Runtime
-from zckpt.errors import CheckpointExistsError, UsageError
-from zckpt.storage.base import Storage
+from zckpt.errors import UsageError
 
 
 class Saver:
-    """Saves steps into one run. It adds these to the protocol of a plain save:
+    """Saves steps into one run. Each save first raises an earlier one's error, and checks the step and the metric."""
 
-    | When | Where | What |
-    |---|---|---|
-    | Before the state is read | Every rank | Raise an earlier save's or copy's error; check the step and the metric |
-    | While the caller waits | Rank 0 | Refuse a step that is not the newest |
-    | Before files are taken from a base | Rank 0 | Choose the newest step for that, if the run is incremental |
-    | Before the first byte is written | Rank 0 | Rotate, to make room |
-    | After the commit | Rank 0 | Rotate again, and start the copy to the mirror |
-    """
-
-    def __init__(self, run: Run, mirror: Mirror | None, retention: Retention) -> None:
-        self._run = run
-        self._mirror = mirror
+    def __init__(self, places: Places, retention: Retention) -> None:
+        self._places = places
         self._retention = retention
-        self._rotation = Rotation(run, retention, mirror.wait_for if mirror else None)
         self._errors = UnseenErrors()
         self._last_save: Future[SaveResult] | None = None
         #: The step of the last save that was started, until `wait` finds that it failed.
@@ -70,6 +55,7 @@ class Saver:
         return self._last_save.result()
 
     def _with_hooks(self, request: SaveRequest, previous_step: int | None, is_last: bool) -> SaveRequest:
+        self._places.meet()
         try:
             step = check_step(request.step)
         except UsageError:
@@ -79,50 +65,10 @@ class Saver:
         def precondition() -> None:
             if isinstance(request.metadata, Mapping):
                 self._retention.score(request.metadata)
-            if self._mirror and not is_last:
-                self._mirror.errors.raise_first()
 
-        def check_destination() -> None:
-            if previous_step is not None and step > previous_step:
-                return  # while the steps ascend, the listing is left to `make_room`, and stays out of the pause
-            _require_newest(self._run, step)
-            if self._mirror:
-                with contextlib.suppress(OSError):  # a mirror that is down does not stop a save
-                    _require_newest(self._mirror.run, step)
-
-        def choose_base() -> str | None:
-            base = self._run.base_for(step)
-            return None if base is None else step_name(base)
-
-        def make_room(destination: Storage, need: int) -> None:
-            _require_newest(self._run, step)
-            self._rotation.make_room(destination, need)
-
-        def after_commit() -> None:
-            self._rotation.after_commit(step)
-            if self._mirror:
-                self._mirror.start(step)
-
-        return dataclasses.replace(
-            request,
-            path=self._run.at(step),
-            base=self._run.directory if self._run.is_incremental else None,
-            choose_base=choose_base,
-            precondition=precondition,
-            check_destination=check_destination,
-            make_room=make_room,
-            after_commit=after_commit,
-        )
+        checked = dataclasses.replace(request, precondition=precondition)
+        return self._places.prepare(checked, step, previous_step, is_last=is_last)
 
 
 def _require_step(step: object) -> None:
     check_step(step)
-
-
-def _require_newest(run: Run, step: int) -> None:
-    in_the_way = run.steps(start=step)
-    if in_the_way:
-        raise CheckpointExistsError(
-            f"Cannot save step {step}: {run.directory.url} already has step {in_the_way[-1]}. To continue that "
-            "run call restore() first; to go back call rollback(step); for a new run use a new directory."
-        )

@@ -22,8 +22,8 @@ class DirectoryLedger:
         self._idle.set()
         #: Of the last write.
         self._error: Exception | None = None
-        #: Whether the present outage has been warned of.
-        self._is_down = False
+        #: From the warning of an outage until all versions have been written.
+        self.is_down = False
 
     def start(self, ledger: Ledger) -> None:
         """Begin to write."""
@@ -32,7 +32,6 @@ class DirectoryLedger:
             if not self._idle.is_set():
                 return
             self._idle.clear()
-            self._is_down = self._error is not None and self._is_down
         try:
             threading.Thread(target=self._write, name="zckpt-ledger", daemon=True).start()
         except RuntimeError:  # see `threads.run_all`
@@ -40,9 +39,9 @@ class DirectoryLedger:
 
     def wait(self) -> None:
         """Wait a little, unless the directory is known to be down. Warn if it is newly so."""
-        if self._is_down or (self._idle.wait(DIRECTORY_SECONDS) and self._error is None):
+        if self.is_down or (self._idle.wait(DIRECTORY_SECONDS) and self._error is None):
             return
-        self._is_down = True
+        self.is_down = True
         problem = self._error or f"no answer within {DIRECTORY_SECONDS:g} s"
         warn_without_raising(f"Cannot write to {self._directory.url}: {problem}. Saves go on to the nodes' disks.")
 
@@ -57,6 +56,7 @@ class DirectoryLedger:
             with self._lock:
                 ledger, self._waiting = self._waiting, None
                 if ledger is None:
+                    self.is_down = self.is_down and self._error is not None
                     self._idle.set()
                     return
             try:

@@ -30,16 +30,22 @@ def ledger_in(local: Storage) -> Ledger | None:
 def adopt(local: Storage, ledger: Ledger) -> None:
     """Give the ledger to a folder that may be new to the run, or have been away."""
     before = ledger_in(local)
-    ids = {name: _id_in(local.child(name)) for name in local.children() if step_of(name) is not None}
-    listed = {entry.step: entry.id for entry in ledger.steps}
-    if before is None or before.run != ledger.run:
-        others = [name for name, found in ids.items() if found is None or found != listed.get(step_of(name) or 0)]
-        _set_aside(local, others, before)
+    is_foreign = before is not None and before.run != ledger.run
+    unlisted, replaced = [], []
+    for name in local.children():
+        step = step_of(name)
+        if step is None:
+            continue
+        if is_foreign or ledger.id_of(step) is None:
+            unlisted.append(name)
+        elif _id_in(local.child(name)) not in (ledger.id_of(step), None):  # without a manifest, its blocks may serve
+            replaced.append(name)
+    if before is None or is_foreign:
+        _set_aside(local, unlisted + replaced, before)
     else:
-        for name, found in ids.items():
-            if found is not None and found != listed.get(step_of(name) or 0, found):
-                warn_without_raising(f"Removing {local.child(name).url}: that step was rolled back, and saved again.")
-                _remove(local.child(name))
+        for name in replaced:
+            warn_without_raising(f"Removing {local.child(name).url}: that step was rolled back, and saved again.")
+            _remove(local.child(name))
     write_ledger(local, ledger)
 
 

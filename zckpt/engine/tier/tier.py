@@ -14,10 +14,11 @@ import contextlib
 import errno
 import functools
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 from msgspec import Struct
 
-from zckpt.engine.ranks.failures import require_same, sendable
+from zckpt.engine.ranks.failures import sendable
 from zckpt.engine.ranks.team import Team, always
 from zckpt.engine.save.request import step_name
 from zckpt.engine.tier import folder
@@ -34,11 +35,6 @@ class _Stamp(Struct, frozen=True, array_like=True):
 
     run: str
     age: tuple[int, int]
-
-
-class _Report(Struct, frozen=True, array_like=True):
-    copies: int
-    stamp: _Stamp | None
 
 
 class LocalTier:
@@ -68,6 +64,11 @@ class LocalTier:
         """As of the last `look`."""
         assert self._survey is not None
         return self._survey.nodes
+
+    @property
+    def is_directory_up(self) -> bool:
+        """On rank 0: whether there is a directory, and it took the ledger when that was last tried."""
+        return self._directory_ledger is not None and not self._directory_ledger.is_down
 
     def at(self, step: int) -> Storage:
         """Where this node's files of a step lie, or would lie."""
@@ -107,21 +108,21 @@ class LocalTier:
     def settle(self, team: Team) -> Ledger:
         """Make sure that all nodes have the run's ledger from this job, and return it."""
 
-        def report() -> _Report:
+        def report() -> _Stamp | None:
             found = folder.ledger_in(self.local) if self.nodes.is_leader else None
-            return _Report(self.copies, _Stamp(found.run, found.age) if found else None)
+            return _Stamp(found.run, found.age) if found else None
 
-        def decide(reports: list[_Report]) -> tuple[Ledger, bool]:
-            require_same("local_copies", [one.copies for one in reports])
+        def decide(reports: list[_Stamp | None]) -> tuple[Ledger, bool]:
             ledger = self.ledger or Ledger.of_new_run(self._url())
-            stamps = {node: reports[node.leader].stamp for node in self.nodes.all}
+            stamps = {node: reports[node.leader] for node in self.nodes.all}
             self._require_no_other_job(ledger, stamps)
             if self._is_settled and set(stamps.values()) == {_Stamp(ledger.run, ledger.age)}:
                 return ledger, True
             return ledger.for_new_job(self._url(), after=self._latest[0]), False
 
+        stamp: Any = _Stamp | None
         ledger, is_settled = team.vote(
-            "check the ledgers", report, decide, ballot=_Report, decision=tuple[Ledger, bool], keep_waiting=always
+            "check the ledgers", report, decide, ballot=stamp, decision=tuple[Ledger, bool], keep_waiting=always
         )
         self.ledger = ledger
         if not is_settled:

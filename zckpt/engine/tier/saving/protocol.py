@@ -64,7 +64,7 @@ def save_locally(save: LocalSave, team: Team, planned: Planned) -> Stored:
     """On every rank. Returns once the step is acknowledged."""
     tier = save.tier
     ledger = tier.settle(team)
-    require_newest(tier, ledger, save.step)
+    require_unlisted(tier, ledger, save.step)
     draft, checkpoint_id = _draft(team, planned)
     base = tier.at(ledger.steps[-1].step) if save.is_incremental and ledger.steps else None
     with contextlib.closing(_NodeAttempt(tier, save.step, checkpoint_id)) as attempt:
@@ -89,7 +89,7 @@ def save_locally(save: LocalSave, team: Team, planned: Planned) -> Stored:
     return Stored(outcome.totals, base)
 
 
-def require_newest(tier: LocalTier, ledger: Ledger | None, step: int) -> None:
+def require_unlisted(tier: LocalTier, ledger: Ledger | None, step: int) -> None:
     """Raise CheckpointExistsError unless the step is newer than all in the ledger."""
     if ledger is not None and ledger.steps and ledger.steps[-1].step >= step:
         raise CheckpointExistsError(

@@ -1,0 +1,285 @@
+"""A run with a local tier. Each step is saved on the nodes' disks, and some are copied on to shared storage.
+
+| A step | Goes to the directory and its mirror | Stays on the nodes |
+|---|---|---|
+| Every `durable_every`-th, the job's last, a restored one | Yes | While it is among the newest `keep` |
+| A multiple of `keep_every` | Yes | Also until the directory has it |
+| The best by `keep_best` | Yes | Also while it is the best |
+| Any other | No | While it is among the newest `keep` |
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from zckpt.engine.load.protocol import LoadRequest
+from zckpt.engine.ranks.failures import require_same, sendable
+from zckpt.engine.ranks.team import Team
+from zckpt.engine.results import log
+from zckpt.engine.run.directory import Run
+from zckpt.engine.run.mirror import Mirror
+from zckpt.engine.run.places import Places, TeamOn, require_newest
+from zckpt.engine.run.restoring import Restored, all_steps, roll_back
+from zckpt.engine.run.retention import Retention, Scores, best_step
+from zckpt.engine.save import background
+from zckpt.engine.save.planned import Planned, Stored
+from zckpt.engine.save.request import SaveRequest, check_step
+from zckpt.engine.save.unseen import warn_without_raising
+from zckpt.engine.state.adapter import Runtime
+from zckpt.engine.tier.ledger import Entry, Ledger
+from zckpt.engine.tier.saving.protocol import LocalSave, require_unlisted, save_locally
+from zckpt.engine.tier.saving.room import Keeping
+from zckpt.engine.tier.tier import LocalTier
+from zckpt.errors import CheckpointError, CheckpointNotFoundError, UsageError
+from zckpt.storage.base import Storage
+from zckpt.storage.local.storage import LocalStorage
+
+_CHANNELS: tuple[Literal["directory"], Literal["mirror"]] = ("directory", "mirror")
+
+
+class TieredRun(Places):
+    """`Places` describes the methods."""
+
+    def __init__(
+        self, local: Run, runs: Sequence[Run], retention: Retention, team_on: TeamOn, *, copies: int, durable_every: int
+    ) -> None:
+        """`runs` is the directory, followed by its mirror, as far as there are any."""
+        _require_separate(local.directory, runs)
+        self.home = local.directory
+        self._tier = LocalTier(local.directory, runs[0].directory if runs else None, copies)
+        self._runs = runs
+        self._retention = retention
+        self._team_on = team_on
+        self._is_incremental = local.is_incremental
+        self._durable_every = durable_every
+        self._mirrors = [Mirror(local, run, retention, name) for run, name in zip(runs, _CHANNELS, strict=False)]
+        #: The last step that this job has saved or restored, and so knows to be whole.
+        self._whole_step: int | None = None
+        #: The run's newest step, until `secure_newest` has seen to it.
+        self._unsecured: Entry | None = None
+        self._has_checked_job = False
+
+    def steps(self) -> list[int]:
+        return sorted({*self._tier.steps(), *all_steps(self._runs)})
+
+    def agreed_steps(self) -> list[int]:
+        """As `steps`, but on all ranks together, so that a node that is new or was away has the same answer."""
+        team = self._team_on("main")
+        listed = _steps_of(self._tier.look(team).ledger)
+        return team.lead("list the steps", lambda: sorted({*listed, *all_steps(self._runs)}), decision=list[int])
+
+    def prepare(self, request: SaveRequest, step: int, previous_step: int | None, *, is_last: bool) -> SaveRequest:
+        tier = self._tier
+        teams = [self._team_on(mirror.channel) for mirror in self._mirrors]
+
+        def check_destination() -> None:
+            self._warn_of_failed_copies()
+            require_unlisted(tier, tier.ledger, step)
+            if previous_step is None:
+                for run in self._runs:
+                    with contextlib.suppress(OSError):  # a directory that is down does not stop a save
+                        require_newest(run, step)
+
+        def store(team: Team, planned: Planned) -> Stored:
+            keeping = Keeping(self._surplus, self._wait_for_readers)
+            save = LocalSave(
+                tier=tier, step=step, metrics=metrics, keeping=keeping, is_incremental=self._is_incremental
+            )
+            return save_locally(save, team, planned)
+
+        def after_save() -> None:
+            assert tier.ledger is not None
+            self._whole_step, self._unsecured = step, tier.ledger.steps[-1]
+            if is_last or self._is_durable(tier.ledger):
+                for mirror, team in zip(self._mirrors, teams, strict=True):
+                    mirror.start(step, team.communicator, self._unsecured.id)
+
+        metrics = self._metrics(request)
+        return dataclasses.replace(
+            request, path=tier.at(step), check_destination=check_destination, store=store, after_save=after_save
+        )
+
+    def wait(self) -> None:
+        if self._mirrors:
+            self._team_on("main").lead("wait for the copies", self._finish_copies)
+
+    def secure_newest(self) -> None:
+        """A copy of it that has failed is tried once more."""
+        newest, self._unsecured = self._unsecured, None
+        if newest is None or not self._mirrors:
+            return
+        team = self._team_on("main")
+        if team.size != len(self._tier.nodes.number_of):
+            self._warn_of_lost_group(newest.step)
+            return
+
+        def wait_for_copy() -> None:
+            self._wait_for_readers(newest.step)
+            self._warn_of_failed_copies()
+
+        team.lead("wait for the copies", wait_for_copy)
+        self._catch_up(team, newest)
+
+    def restore(self, runtime: Runtime, request: LoadRequest, step: int | None) -> Restored | None:
+        raise CheckpointError("Restoring from the local tier is being wired in.")
+
+    def roll_back(self, step: int) -> None:
+        team = self._team_on("main")
+
+        def require_step(steps: list[int]) -> None:
+            require_same("the step", steps)
+            if step not in known:
+                raise CheckpointNotFoundError(f"The run in {self.home.url} has no step {step}. It has {known}.")
+
+        known = self.agreed_steps()
+        team.vote("roll back", lambda: check_step(step), require_step, ballot=int)
+        self._drop_after(team, int(step))
+
+    def drop_after(self, step: int) -> None:
+        """As `roll_back`, but there need be no such step. With -1, the run has none afterwards."""
+        team = self._team_on("main")
+        self._tier.look(team)
+        self._drop_after(team, step)
+
+    def _drop_after(self, team: Team, step: int) -> None:
+        """The directory goes first, since its steps count whatever the ledger says."""
+
+        def newest_that_stays() -> int:
+            staying = [one for one in all_steps(self._runs) if one <= step]
+            if not staying:
+                for run in self._runs:
+                    for later in reversed(run.steps()):
+                        run.set_aside(later, "rolled-back")
+            return max(staying, default=-1)
+
+        staying = team.lead("roll back", newest_that_stays, decision=int)
+        if staying >= 0:
+            roll_back(team, self._runs, staying)
+        later = [one for one in _steps_of(self._tier.ledger) if one > step]
+        self._unsecured = None
+        self._tier.drop(team, later, everywhere=True)
+        self._unsecured = _entry(self._tier.ledger, step)
+        if self._whole_step != step:
+            self._whole_step = None
+
+    def meet(self) -> None:
+        """Before a job's first save: find the nodes, compare the ranks' options, and warn of what is amiss."""
+        team = self._team_on("main")
+        is_known = self._tier.has_looked and len(self._tier.nodes.number_of) == team.size
+        if is_known and self._has_checked_job:
+            return
+        background.wait_until_idle()  # another owner's save may be using the channel
+        self._require_same_options(team)
+        if not is_known:
+            self._tier.look(team)
+        self._has_checked_job = True
+        self._warn_of_few_nodes(team.rank)
+
+    def _require_same_options(self, team: Team) -> None:
+        """These decide, on each rank alone, what it sends and when."""
+        retention = self._retention
+        options = [self._tier.copies, self._durable_every, retention.keep_every, retention.keep_best, retention.best]
+        text = repr([*options, *(sendable(run.directory.url) for run in self._runs)])
+        what = "local_copies, durable_every, keep_every, keep_best, best, directory or mirror"
+        team.vote("compare options", lambda: text, functools.partial(require_same, what), ballot=str)
+
+    def _warn_of_few_nodes(self, rank: int) -> None:
+        nodes, copies = self._tier.nodes.all, self._tier.copies
+        if len(nodes) < copies:
+            loss = "loses the local steps" if len(nodes) == 1 else "is survived"
+            warn_without_raising(
+                f"local_copies is {copies}, but the job has too few nodes: its ranks see {len(nodes)} local "
+                f"folder(s), so each file is kept {len(nodes)} time(s), and the loss of one node {loss}. Run on more "
+                f"nodes, each with a folder of its own, or pass local_copies={len(nodes)}."
+            )
+        elif copies > 1 and rank == 0 and len({node.machine for node in nodes}) == 1:
+            log.warning("All local folders are on %s, so their copies do not outlast that machine.", nodes[0].host)
+
+    def _warn_of_lost_group(self, step: int) -> None:
+        if self._tier.nodes.rank == 0:
+            self._wait_for_readers(step)
+            if not self._directory_has(step):
+                warn_without_raising(
+                    f"Step {step} is on the nodes only, since the process group has ended. Close the manager before "
+                    f"that, so that the last step is copied to {self._runs[0].directory.url}."
+                )
+
+    def _metrics(self, request: SaveRequest) -> dict[str, float]:
+        """The ledger's JSON holds no infinity, and the largest float does as well. The save refuses a bad metric."""
+        name = self._retention.keep_best
+        with contextlib.suppress(CheckpointError):
+            if name and isinstance(request.metadata, Mapping) and self._retention.score(request.metadata) is not None:
+                largest = math.nextafter(math.inf, 0)
+                return {name: max(-largest, min(largest, float(request.metadata[name])))}
+        return {}
+
+    def _scores(self, ledger: Ledger) -> Scores:
+        return {entry.step: self._retention.score(entry.metrics) for entry in ledger.steps}
+
+    def _is_durable(self, ledger: Ledger) -> bool:
+        """Whether the ledger's newest step goes to the directory."""
+        step, every = ledger.steps[-1].step, self._retention.keep_every
+        is_milestone = every is not None and step % every == 0
+        return ledger.saves % self._durable_every == 0 or is_milestone or step == best_step(self._scores(ledger))
+
+    def _surplus(self, ledger: Ledger, incoming: int) -> list[int]:
+        if not ledger.steps or (incoming and ledger.steps[-1].step != self._whole_step):
+            return []  # the older steps may be the only ones that load
+        scores = self._scores(ledger)
+        ordinary = self._retention.surplus(scores, incoming)
+        with_milestones = dataclasses.replace(self._retention, keep_every=None).surplus(scores, incoming)
+        return [step for step in with_milestones if step in ordinary or self._directory_has(step)]
+
+    def _directory_has(self, step: int) -> bool:
+        with contextlib.suppress(OSError):
+            return self._tier.is_directory_up and self._runs[0].at(step).holds_checkpoint()
+        return False
+
+    def _catch_up(self, team: Team, entry: Entry) -> None:
+        """Copy a step to the places that have nothing as new."""
+
+        def is_behind(run: Run) -> bool:
+            with contextlib.suppress(OSError):  # the copy will meet that, and report it
+                return not run.steps(start=entry.step)
+            return True
+
+        behind = team.lead("catch up", lambda: list(map(is_behind, self._runs)), decision=list[bool])
+        for mirror, must_copy in zip(self._mirrors, behind, strict=True):
+            if must_copy:
+                mirror.catch_up(entry.step, self._team_on(mirror.channel).communicator, entry.id)
+
+    def _wait_for_readers(self, step: int) -> None:
+        for mirror in self._mirrors:
+            mirror.wait_for(step)
+
+    def _finish_copies(self) -> None:
+        with contextlib.ExitStack() as all_of_them:  # also after one has raised
+            for mirror in self._mirrors:
+                all_of_them.callback(mirror.finish)
+
+    def _warn_of_failed_copies(self) -> None:
+        for mirror in self._mirrors:
+            try:
+                mirror.errors.raise_first()
+            except CheckpointError as error:
+                warn_without_raising(str(error))
+
+
+def _require_separate(local: Storage, runs: Sequence[Run]) -> None:
+    if not isinstance(local, LocalStorage):
+        raise UsageError(f"local is {local.url}. It must be a folder on each node's own disk; a URL is the directory.")
+    if local.url in [run.directory.url for run in runs]:
+        raise UsageError(
+            f"local is the directory or the mirror itself, {local.url}. Choose a folder on the node's disk."
+        )
+
+
+def _steps_of(ledger: Ledger | None) -> list[int]:
+    return [entry.step for entry in ledger.steps] if ledger else []
+
+
+def _entry(ledger: Ledger | None, step: int) -> Entry | None:
+    return next((entry for entry in ledger.steps if entry.step == step), None) if ledger else None
