@@ -17,7 +17,7 @@ ROOMS = {
     "convert": ["__init__", "pipeline sources", "saved", "formats", "request state", "files"],
     "torch": ["__init__", "adapters checkup", "runtime", "state", "tensors", "ranks", "internals"],
     "engine": ["__init__", "run", "tier", "tools", "save", "load", "derive reader", "chunks", "saved", "state"],
-    "storage": ["__init__", "local remote", "base descriptors"],
+    "storage": ["__init__", "readonly", "local remote", "base descriptors"],
 }
 ROOMS["cli"] += ["signals text"]
 ROOMS["engine"] += ["ranks", "results progress"]

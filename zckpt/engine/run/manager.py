@@ -36,6 +36,7 @@ from zckpt.engine.save.background import release_memory
 from zckpt.engine.save.request import SaveRequest, check_step
 from zckpt.engine.state.adapter import Runtime
 from zckpt.errors import CheckpointError, UsageError
+from zckpt.format.manifest import Manifest
 from zckpt.storage import Path, StorageOptions, locate
 
 
@@ -102,7 +103,7 @@ class Manager:
         self.report: LoadReport | None = None
 
     def steps(self) -> list[int]:
-        """The steps that are committed on the nodes, in the directory or in its mirror, ascending, whether damaged or not.
+        """The committed steps, ascending, whether damaged or not: on the nodes, in the directory or in its mirror.
 
         Raises:
             CheckpointError: The storage could not be listed.
@@ -359,6 +360,11 @@ class Manager:
         self._places.interrupt()
         self._idle_tier().drop_after(step)
         self._forget_all_but(step)
+
+    def _inspect(self, step: int, verify: bool) -> Manifest:
+        """The manifest of a step. With `verify`, raises CorruptCheckpointError unless the step can be made whole."""
+        self._places.interrupt()
+        return self._idle_tier().inspect(type(self)._runtime(), step, verify=verify)
 
     def _idle_tier(self) -> TieredRun:
         assert isinstance(self._places, TieredRun)

@@ -17,11 +17,13 @@ from typing import Literal
 
 from zckpt.engine.load.protocol import LoadRequest
 from zckpt.engine.ranks.failures import require_same, sendable
+from zckpt.engine.ranks.patience import work_patiently
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log
 from zckpt.engine.run.directory import Run
 from zckpt.engine.run.mirror import Mirror
 from zckpt.engine.run.places import Places, TeamOn, require_newest
+from zckpt.engine.run.recovery import ON_NODES, Recovery
 from zckpt.engine.run.restoring import Restored, all_steps, roll_back
 from zckpt.engine.run.retention import Retention, Scores, best_step
 from zckpt.engine.save import background
@@ -30,10 +32,12 @@ from zckpt.engine.save.request import SaveRequest, check_step
 from zckpt.engine.save.unseen import warn_without_raising
 from zckpt.engine.state.adapter import Runtime
 from zckpt.engine.tier.ledger import Entry, Ledger
+from zckpt.engine.tier.restoring.repair import stop_repair, wait_for_repair
 from zckpt.engine.tier.saving.protocol import LocalSave, require_unlisted, save_locally
 from zckpt.engine.tier.saving.room import Keeping
 from zckpt.engine.tier.tier import LocalTier
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, UsageError
+from zckpt.format.manifest import Manifest
 from zckpt.storage.base import Storage
 from zckpt.storage.local.storage import LocalStorage
 
@@ -61,6 +65,7 @@ class TieredRun(Places):
         #: The run's newest step, until `secure_newest` has seen to it.
         self._unsecured: Entry | None = None
         self._has_checked_job = False
+        self._may_be_repairing = True
 
     def steps(self) -> list[int]:
         return sorted({*self._tier.steps(), *all_steps(self._runs)})
@@ -84,6 +89,7 @@ class TieredRun(Places):
                         require_newest(run, step)
 
         def store(team: Team, planned: Planned) -> Stored:
+            self._finish_repair(team)
             keeping = Keeping(self._surplus, self._wait_for_readers)
             save = LocalSave(
                 tier=tier, step=step, metrics=metrics, keeping=keeping, is_incremental=self._is_incremental
@@ -103,6 +109,7 @@ class TieredRun(Places):
         )
 
     def wait(self) -> None:
+        wait_for_repair()
         if self._mirrors:
             self._team_on("main").lead("wait for the copies", self._finish_copies)
 
@@ -124,7 +131,30 @@ class TieredRun(Places):
         self._catch_up(team, newest)
 
     def restore(self, runtime: Runtime, request: LoadRequest, step: int | None) -> Restored | None:
-        raise CheckpointError("Restoring from the local tier is being wired in.")
+        team = self._team_on("main")
+        self._require_same_options(team)
+        self._whole_step = self._unsecured = None
+        self._has_checked_job = False  # the nodes may be others by now
+        self._may_be_repairing = True
+        restored = self._recovery(runtime, request).run(step)
+        if restored is None:
+            return None
+        report, entry = restored.report, _entry(self._tier.ledger, restored.loaded.step)
+        if entry is not None and restored.loaded.place == ON_NODES:
+            if not (report.skipped or report.unexpected or report.mismatched or report.padded):  # all was verified
+                self._whole_step = entry.step
+            self._catch_up(team, entry)
+        return restored
+
+    def inspect(self, runtime: Runtime, step: int, *, verify: bool) -> Manifest:
+        """The manifest of a step. With `verify`, raises CorruptCheckpointError unless the step can be made whole."""
+        return self._recovery(runtime, LoadRequest(path=self.home, state={})).inspect(step, verify=verify)
+
+    def _recovery(self, runtime: Runtime, request: LoadRequest) -> Recovery:
+        return Recovery(self._team_on("main"), runtime, self._runs, request, self._tier, self._team_on("tier-reads"))
+
+    def interrupt(self) -> None:
+        stop_repair()
 
     def roll_back(self, step: int) -> None:
         team = self._team_on("main")
@@ -158,9 +188,8 @@ class TieredRun(Places):
         staying = team.lead("roll back", newest_that_stays, decision=int)
         if staying >= 0:
             roll_back(team, self._runs, staying)
-        later = [one for one in _steps_of(self._tier.ledger) if one > step]
         self._unsecured = None
-        self._tier.drop(team, later, everywhere=True)
+        self._tier.roll_back(team, step, has_other_steps=staying >= 0)
         self._unsecured = _entry(self._tier.ledger, step)
         if self._whole_step != step:
             self._whole_step = None
@@ -250,6 +279,12 @@ class TieredRun(Places):
         for mirror, must_copy in zip(self._mirrors, behind, strict=True):
             if must_copy:
                 mirror.catch_up(entry.step, self._team_on(mirror.channel).communicator, entry.id)
+
+    def _finish_repair(self, team: Team) -> None:
+        """A save clears away attempts and old steps, in which the repair after a restore may still be at work."""
+        if self._may_be_repairing:
+            work_patiently(team, "finish the repair", wait_for_repair)
+            self._may_be_repairing = False
 
     def _wait_for_readers(self, step: int) -> None:
         for mirror in self._mirrors:

@@ -99,10 +99,10 @@ def make_plan(
 
 def rank_plan(shared: SharedPlan, rank: int, encoding: Encoding) -> RankPlan:
     """One rank's share of the plan."""
-    return RankPlan(shared, plan_duties(shared.tables, rank), _documents(shared.tables, rank, encoding))
+    return RankPlan(shared, plan_duties(shared.tables, rank), documents_of_writer(shared.tables, rank, encoding))
 
 
-def _documents(tables: Tables, rank: int, encoding: Encoding) -> dict[str, bytes]:
+def documents_of_writer(tables: Tables, rank: int, encoding: Encoding) -> dict[str, bytes]:
     """The writer of an array's first chunk also writes its document, and those of the groups listed just before it."""
     if encoding.packed:
         return {ZARR_JSON: zarr_metadata.GROUP} if rank == 0 else {}

@@ -40,7 +40,9 @@ def adopt(local: Storage, ledger: Ledger) -> None:
             unlisted.append(name)
         elif _id_in(local.child(name)) not in (ledger.id_of(step), None):  # without a manifest, its blocks may serve
             replaced.append(name)
-    if before is None or is_foreign:
+    if before is not None and is_foreign and not before.saves:
+        tidy(local, before)  # that run has acknowledged nothing
+    elif before is None or is_foreign:
         _set_aside(local, unlisted + replaced, before)
     else:
         for name in replaced:

@@ -45,8 +45,10 @@ class Ledger(Struct, frozen=True):
     sequence: int = 0
     #: Ascending.
     steps: tuple[Entry, ...] = ()
-    #: How many steps the run has ever acknowledged.
+    #: How many steps the run has acknowledged since it began, or was cleared.
     saves: int = 0
+    #: Whether it has ever been rolled back to before its first step.
+    was_cleared: bool = False
 
     @staticmethod
     def of_new_run(directory: str | None) -> "Ledger":
@@ -126,7 +128,7 @@ def choose(
     for one in on_nodes.values():
         by_run.setdefault(one.run, []).append(one)
     # A run that never acknowledged a step, as when a job was killed while it began one, has nothing to lose.
-    runs = [newest for newest in map(_newest, by_run.values()) if newest.saves]
+    runs = [newest for newest in map(_newest, by_run.values()) if newest.saves or newest.was_cleared]
     meant = [one for one in runs if directory is False or one.directory == directory]
     if len(meant) > 1:
         raise CheckpointError(
@@ -137,7 +139,7 @@ def choose(
         return meant[0]
     for one in runs:
         # Two directories are two runs. Where one is missing, it may as well be the same run with another argument.
-        if one.directory is None or directory is None:
+        if one.saves and (one.directory is None or directory is None):
             raise UsageError(
                 f"The local folders hold a run that was saved with directory={one.directory!r}, and this manager has "
                 f"directory={directory!r}: {_describe(one, on_nodes)}. To continue that run, pass the same. For a new "

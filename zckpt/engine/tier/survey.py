@@ -50,7 +50,7 @@ def survey(team: Team, local: Storage, directory: Storage | None) -> Survey:
         return [_read(local)] if nodes.is_leader else []
 
     def decide(pooled: list[Pooled[_Reading]]) -> _Verdict:
-        by_name = {nodes.all[nodes.number_of[rank]].name: reading for reading, ranks in pooled for rank in ranks}
+        by_name = {nodes.all[nodes.number_of[rank]].name: one.message for one in pooled for rank in one.ranks}
         return _judge(by_name, None if directory is None else _read(directory), url)
 
     verdict = team.pool("read the ledgers", read, decide, message=_Reading, decision=_Verdict)

@@ -16,7 +16,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from zckpt.engine.ranks.failures import sendable
 from zckpt.engine.ranks.team import Team, always
@@ -91,19 +91,31 @@ class LocalTier:
         self._has_claimed = self._is_settled = False
         return found
 
-    def drop(self, team: Team, steps: Collection[int], *, everywhere: bool = False) -> None:
-        """After `look`: make steps count no more, and bring all ledgers up to date. The files go at the next save.
-
-        With `everywhere`, a directory that does not take the ledger is an error.
-        """
+    def drop(self, team: Team, steps: Collection[int]) -> None:
+        """After `look`: make steps count no more, and bring all ledgers up to date. The files go at the next save."""
         assert self._survey is not None
-        if self.ledger is None or (not steps and self._survey.is_unanimous):
+        if self.ledger is not None and (steps or not self._survey.is_unanimous):
+            self._replace(team, self.ledger.without(steps))
+
+    def roll_back(self, team: Team, step: int, *, has_other_steps: bool) -> None:
+        """After `look`: drop the steps after this one. If none is left, here or elsewhere, the run starts afresh.
+
+        The directory must take the ledger too, or it might later vouch for those steps on a node that was away.
+        """
+        if self.ledger is None:
             return
-        self.ledger = self.ledger.without(steps)
+        ledger = self.ledger.without(entry.step for entry in self.ledger.steps if entry.step > step)
+        if not (ledger.steps or has_other_steps):
+            ledger = structs.replace(ledger, saves=0, was_cleared=True)
+        self._replace(team, ledger)
+        if self._directory_ledger is not None:
+            team.lead("write the ledger", self._directory_ledger.require)
+
+    def _replace(self, team: Team, ledger: Ledger) -> None:
+        """If this fails, the next `settle` completes it."""
+        self.ledger = ledger
         self._is_settled = False
         self.settle(team)
-        if everywhere and self._directory_ledger is not None:
-            team.lead("write the ledger", self._directory_ledger.require)
 
     def settle(self, team: Team) -> Ledger:
         """Make sure that all nodes have the run's ledger from this job, and return it."""

@@ -24,7 +24,7 @@ from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log
-from zckpt.engine.save.planning import _documents as documents_of_writer
+from zckpt.engine.save.planning import documents_of_writer
 from zckpt.engine.save.unseen import new_thread, try_to_start, warn_without_raising
 from zckpt.engine.tier.restoring.courier import Courier
 from zckpt.engine.tier.restoring.opening import Copies

@@ -1,0 +1,276 @@
+import collections
+import errno
+import itertools
+import os
+import shutil
+import signal
+import warnings
+
+import pytest
+
+import zckpt
+from tests.engine.tier.jobs import files_in, folders_in, listed, require_checkpoint, require_step, state_of
+from tests.support.ranks import on_ranks
+from zckpt.engine.tier import files
+from zckpt.storage.local import sink
+from zckpt.storage.local.storage import LocalStorage
+
+pytest.importorskip("torch")
+
+
+def names(*steps):
+    return [f"step_{step:08d}" for step in steps]
+
+
+def error_of(call):
+    with pytest.raises(zckpt.CheckpointError) as caught:
+        call()
+    return str(caught.value)
+
+
+def test_each_file_lies_on_as_many_nodes_as_there_are_copies(tmp_path):
+    places = "abac"  # the first node has two ranks, which are not neighbours
+    kinds = {"plain": {}, "packed": {"packed": True, "compression": "zstd"}, "three": {"local_copies": 3}}
+
+    def job(rank):
+        files._MESSAGE_BYTES = 10_000  # so that files begin and end inside messages
+        for kind, options in kinds.items():
+            with zckpt.CheckpointManager(None, keep=2, local=tmp_path / kind / places[rank], **options) as run:
+                for step in (1, 2, 3):
+                    run.save(step, state_of(step, rank, 4))
+            assert run.steps() == [2, 3]
+
+    on_ranks(4, job)
+    for kind, options in kinds.items():
+        nodes, copies = [tmp_path / kind / name for name in "abc"], options.get("local_copies", 2)
+        assert [(listed(node), folders_in(node)) for node in nodes] == [([2, 3], names(2, 3))] * 3
+        counts = collections.Counter(key for node in nodes for key in files_in(node / "step_00000003"))
+        assert counts.pop("manifest.json") == 3
+        assert set(counts.values()) == {copies}
+        for survivors in itertools.combinations(nodes, 4 - copies):
+            require_step(3, survivors, tmp_path / "laid")
+
+
+def test_the_directory_gets_every_nth_save_the_milestones_the_best_and_the_last(tmp_path):
+    def job(rank):
+        options = {"durable_every": 4, "keep_every": 3, "keep_best": "loss", "mirror": tmp_path / "mirror"}
+        seen = set()
+        with zckpt.CheckpointManager(tmp_path / "run", keep=2, local=tmp_path / str(rank), **options) as run:
+            for step in range(1, 8):
+                run.save(step, state_of(step, rank, 2), metadata={"loss": step})
+                run.wait()
+                seen.update(folders_in(tmp_path / "run"))
+        return sorted(seen)
+
+    assert on_ranks(2, job)[0] == names(1, 3, 4, 6)
+    assert folders_in(tmp_path / "0") == folders_in(tmp_path / "1") == names(1, 6, 7)
+    for place in ("run", "mirror"):
+        assert folders_in(tmp_path / place) == names(1, 3, 6, 7)
+        require_checkpoint(tmp_path / place / "step_00000007", 7)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_incremental_save_links_the_copies_too_unless_they_are_damaged(tmp_path, packed):
+    def unchanged_files(rank, old, new):
+        inodes = {path.stat().st_ino for path in files_in(tmp_path / str(rank) / names(old)[0]).values()}
+        found = files_in(tmp_path / str(rank) / names(new)[0]).values()
+        return [path for path in found if path.stat().st_ino in inodes and path.stat().st_size > 10_000]
+
+    def job(rank):
+        options = {"local": tmp_path / str(rank), "incremental": True, "packed": packed, "background": False}
+        with zckpt.CheckpointManager(None, **options) as run:
+            for step in (1, 2, 3):
+                run.save(step, state_of(step, rank, 2))
+            shared = unchanged_files(rank, 2, 3)
+            for path in shared if rank else []:
+                path.write_bytes(bytes(path.stat().st_size))
+            run.save(4, state_of(4, rank, 2))
+            return len(shared), len(unchanged_files(rank, 3, 4))
+
+    assert on_ranks(2, job) == [(2, 2), (2, 0)]
+    require_step(4, [tmp_path / "1"], tmp_path / "laid")
+
+
+def test_sigterm_to_one_rank_brings_the_step_to_the_directory_whether_or_not_it_was_saved_already(tmp_path):
+    def job(rank):
+        for last in (2, 3):
+            options = {"durable_every": 100, "every_steps": 2, "save_on_sigterm": True}
+            with zckpt.CheckpointManager(tmp_path / f"run{last}", local=tmp_path / f"{last}-{rank}", **options) as run:
+                run.save(2, state_of(2, rank, 2))
+                if rank == 1:
+                    signal.raise_signal(signal.SIGTERM)
+                run.save(last, state_of(last, rank, 2))
+                assert run.should_stop
+                run.wait()
+                require_checkpoint(tmp_path / f"run{last}" / names(last)[0], last)
+
+    on_ranks(2, job)
+
+
+def test_a_fault_on_one_node_fails_the_save_on_all_and_harms_nothing(tmp_path):
+    def job(rank):
+        run = zckpt.CheckpointManager(None, keep=2, local=tmp_path / str(rank), background=False)
+        run.save(1, state_of(1, rank, 3))
+        run.save(2, state_of(2, rank, 3))
+        errors = {}
+
+        def fail(name, *patch):
+            with pytest.MonkeyPatch.context() as monkeypatch:
+                if rank == 1:
+                    monkeypatch.setattr(*patch)
+                errors[name] = error_of(lambda: run.save(3, state_of(3, rank, 3)))
+            assert run.steps() == [1, 2] or name == "ledger"
+            assert set(names(1, 2)) <= set(folders_in(tmp_path / str(rank)))
+
+        def no_space(*_):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        def flipped(reader, nbytes, take=files._Reader.take):
+            data = take(reader, nbytes)
+            data[-1] ^= 1
+            return data
+
+        fail("foreseen", LocalStorage, "free_bytes", lambda _: -(10**6))
+        fail("own files", sink, "write_fully", no_space)
+        fail("copies", files._Writer, "add", no_space)
+        fail("transit", files._Reader, "take", flipped)
+        fail("ledger", LocalStorage, "put", no_space)
+        run.save(3, state_of(33, rank, 3))
+        return errors
+
+    errors, *others = on_ranks(3, job)
+    assert others == [errors] * 2
+    assert f"{tmp_path}/1 (rank 1) is too full" in errors["foreseen"]
+    for name in ("own files", "copies", "ledger"):
+        assert f"{tmp_path}/1 (rank 1) is full" in errors[name]
+    assert "from rank 1 is not what that rank wrote" in errors["transit"]
+    nodes = [tmp_path / str(rank) for rank in range(3)]
+    assert [(listed(node), folders_in(node)) for node in nodes] == [([2, 3], names(2, 3))] * 3
+    require_step(3, nodes, tmp_path / "laid", saved_at=33)
+
+
+def test_old_steps_go_before_a_save_if_one_node_has_no_room_for_another(tmp_path):
+    def job(rank):
+        local = tmp_path / str(rank)
+
+        def used():
+            return sum(path.stat().st_size for path in files_in(local).values())
+
+        with zckpt.CheckpointManager(None, keep=2, local=local, background=False) as run:
+            run.save(1, state_of(1, rank, 2))
+            capacity = 2.5 * used()
+            if rank == 1:
+                LocalStorage.free_bytes = lambda _: int(capacity - used())
+            for step in (2, 3, 4):
+                run.save(step, state_of(step, rank, 2))
+            return run.steps()
+
+    assert on_ranks(2, job) == [[3, 4]] * 2
+    require_step(3, [tmp_path / "1"], tmp_path / "laid")
+
+
+def test_ranks_that_share_one_folder_are_warned_that_there_is_no_second_copy(tmp_path):
+    (tmp_path / "0").mkdir()
+    (tmp_path / "1").symlink_to("0")
+
+    def job(rank):
+        run = zckpt.CheckpointManager(None, local=tmp_path / str(rank))
+        with run, pytest.warns(RuntimeWarning, match="too few nodes"):
+            run.save(1, state_of(1, rank, 2))
+        with zckpt.CheckpointManager(None, local=tmp_path / str(rank), durable_every=1 + rank) as run:
+            return error_of(lambda: run.save(2, state_of(2, rank, 2)))
+
+    assert "The ranks disagree on local_copies, durable_every" in on_ranks(2, job)[0]
+    require_step(1, [tmp_path / "0"], tmp_path / "laid")
+
+
+def test_a_node_that_missed_a_rollback_gives_up_its_steps(tmp_path):
+    def job(rank):
+        def manager(nodes):
+            return zckpt.CheckpointManager(tmp_path / "run", local=tmp_path / nodes[rank])
+
+        with manager("ab") as run:
+            for step in (1, 2, 3):
+                run.save(step, state_of(step, rank, 2))
+        with manager("ac") as run:
+            assert "has no step 7" in error_of(lambda: run.rollback(7))
+            run.rollback(1)
+            assert run.steps() == [1]
+            run.save(2, state_of(22, rank, 2))
+        with manager("ba") as run, warnings.catch_warnings(action="ignore"):
+            assert "already has step 2" in error_of(lambda: run.save(2, state_of(2, rank, 2)))
+            state = state_of(0, rank, 2)
+            assert (run.restore(state), state["step"]) == (2, 22)
+            run.save(3, state_of(33, rank, 2))
+
+    on_ranks(2, job)
+    require_step(3, [tmp_path / "b"], tmp_path / "laid", saved_at=33)
+    require_checkpoint(tmp_path / "run" / "step_00000002", 22)
+    assert sum("rolled-back" in name for name in folders_in(tmp_path / "run")) == 2
+
+
+def alone(directory, local, **options):
+    return zckpt.CheckpointManager(directory, local=local, local_copies=1, background=False, **options)
+
+
+def test_what_is_not_the_runs_own_is_moved_aside_and_never_deleted(tmp_path):
+    with alone(tmp_path / "first", tmp_path / "local") as run:
+        run.save(5, state_of(5, 0, 1))
+    with alone(tmp_path / "second", tmp_path / "local") as run, pytest.warns(RuntimeWarning, match="another run"):
+        run.save(1, state_of(1, 0, 1))
+    (aside,) = (tmp_path / "local").glob("other-run-*")
+    assert (listed(aside), listed(tmp_path / "local")) == ([5], [1])
+    require_checkpoint(aside / "step_00000005", 5)
+
+    zckpt.save(tmp_path / "plain" / "step_00000009", state_of(9, 0, 1))
+    with alone(None, tmp_path / "plain") as run, pytest.warns(RuntimeWarning, match="were moved to"):
+        run.save(1, state_of(1, 0, 1))
+    require_checkpoint(next((tmp_path / "plain").glob("other-run-*/step_00000009")), 9)
+
+
+def test_a_job_that_another_has_overtaken_changes_nothing(tmp_path):
+    first, second = alone(None, tmp_path), alone(None, tmp_path)
+    first.save(1, state_of(1, 0, 1))
+    second.save(2, state_of(2, 0, 1))
+    assert "Another job" in error_of(lambda: first.save(3, state_of(3, 0, 1)))
+    assert (listed(tmp_path), folders_in(tmp_path)) == ([1, 2], names(1, 2))
+
+
+def test_saves_go_on_while_the_directory_is_down_and_the_last_reaches_it_afterwards(tmp_path):
+    with alone(tmp_path / "mount" / "run", tmp_path / "local") as run:
+        run.save(1, state_of(1, 0, 1))
+        run.wait()
+        shutil.move(tmp_path / "mount", tmp_path / "away")
+        (tmp_path / "mount").touch()
+        with pytest.warns(RuntimeWarning, match="Saves go on"):
+            run.save(2, state_of(2, 0, 1))
+        assert "Step 2 was saved on the nodes, but not copied" in error_of(run.wait)
+        (tmp_path / "mount").unlink()
+        shutil.move(tmp_path / "away", tmp_path / "mount")
+    require_checkpoint(tmp_path / "mount" / "run" / "step_00000002", 2)
+
+
+def test_a_run_whose_steps_were_all_dropped_starts_afresh(tmp_path):
+    with alone(None, tmp_path) as run:
+        run.save(5, state_of(5, 0, 1))
+        run._drop_after(-1)
+    with alone(None, tmp_path) as run:
+        assert run.restore(state_of(0, 0, 1)) is None
+        run.save(1, state_of(1, 0, 1))
+        assert run._acknowledged_steps() == [1]
+    assert folders_in(tmp_path) == names(1)
+
+
+@pytest.mark.parametrize(
+    ("directory", "options", "text"),
+    [
+        (None, {}, "`local` if no storage is shared"),
+        ("run", {"durable_every": 5}, "Pass `local` too"),
+        ("run", {"local": "run"}, "the directory or the mirror itself"),
+        ("run", {"local": "disk", "local_copies": 0}, "local_copies is 0"),
+        ("run", {"local": "disk", "durable_every": None}, "durable_every is None"),
+        (None, {"local": "disk", "mirror": "run"}, "no directory"),
+    ],
+)
+def test_arguments_that_make_no_sense_are_refused(directory, options, text):
+    assert text in error_of(lambda: zckpt.CheckpointManager(directory, **options))
