@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from zckpt.cli.terminal import Result, progress
 from zckpt.cli.text import Line, Page, count, paragraph, size
+from zckpt.convert.files.sources import locate_checkpoint
 from zckpt.engine.tools.strict import StrictReport, verify_strictly
 from zckpt.engine.tools.verify import VerifyReport, verify
 from zckpt.errors import UsageError
 from zckpt.format.sealing import FORMAT_VERSION
-from zckpt.storage import locate
 
 
 def run_verify(path: str, quick: bool, *, strict: bool = False) -> Result:
@@ -18,14 +18,14 @@ def run_verify(path: str, quick: bool, *, strict: bool = False) -> Result:
     if strict:
         return _run_strictly(path)
     with progress("Verifying") as report_progress:
-        report = verify(locate(path), quick=quick, progress=report_progress)
+        report = verify(locate_checkpoint(path), quick=quick, progress=report_progress)
     data = _data(report, quick)
     return Result(lambda: data, lambda page: _lines(report, quick, page), status=0 if report.ok else 1)
 
 
 def _run_strictly(path: str) -> Result:
     with progress("Verifying") as report_progress:
-        report = verify_strictly(locate(path), progress=report_progress)
+        report = verify_strictly(locate_checkpoint(path), progress=report_progress)
     data = _data(report, quick=False) | {"rules": report.rules}
     return Result(lambda: data, lambda page: _strict_lines(report, page), status=0 if report.ok else 1)
 
