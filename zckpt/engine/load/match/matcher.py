@@ -30,7 +30,7 @@ from zckpt.engine.load.match.classes.changes import Changes
 from zckpt.engine.load.match.classes.nodes import has_labels, label_of
 from zckpt.engine.load.match.classes.supply import Supply
 from zckpt.engine.load.match.doubts import Doubts
-from zckpt.engine.load.match.findings import Findings
+from zckpt.engine.load.match.findings import Findings, some
 from zckpt.engine.load.match.finish import Finish, Unchanged, filling, giving, original
 from zckpt.engine.load.match.fresh import Fresh
 from zckpt.engine.load.match.kinds import is_irreplaceable, loads_in_place, unknown_type_in
@@ -101,6 +101,8 @@ class Matcher(Matching):
         # Formats without ties keep one name of a tied tensor, which fills it under the others too.
         is_filled = self.targets.shared_memory.is_filled
         self.findings.missing += [name for name, tensor in self._unsaved_tensors.items() if not is_filled(tensor)]
+        if self.findings.missing or not state:
+            self._explain_unreferenced_tensors()
         self.findings.unified = self.saved.unified
         self.findings.used_patterns = sorted(self.selection.include.used)
 
@@ -237,6 +239,17 @@ class Matcher(Matching):
         if not isinstance(generators, Unchanged):
             self._generators.append(generators)
         return Unchanged(target)
+
+    def _explain_unreferenced_tensors(self) -> None:
+        """A load follows the saved tree, so it cannot find a tensor that only the manifest's table has."""
+        names = self.saved.source.manifest.unreferenced_tensors()
+        if names:
+            advice = (
+                f"The checkpoint lists the tensors {some(names)}, but its saved state does not refer to them, so no "
+                "load finds them. Read them by name with zckpt.open, or have their writer give each a `tensor` node."
+            )
+            self.findings.hints.append(advice)  # if the load fails
+            self.findings.warnings.append(advice)  # if it does not
 
     def _leave_unsaved(self, target: Any, place: Place) -> Finish:
         if self.adapter.is_tensor(target):
