@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urlsplit
 
-from zckpt.errors import CheckpointError, UsageError
+from zckpt.errors import CheckpointError, CheckpointNotFoundError, UsageError
 from zckpt.format.names import MANIFEST
 from zckpt.storage.base import Storage
 from zckpt.storage.local.caches import refresh
@@ -44,15 +44,12 @@ def locate_readable(path: Path, storage_options: StorageOptions = None) -> Stora
     Finding out whether it is a zip takes some reads. In a bucket, only a name that ends in .zip is tried as one.
     """
     if _is_on_the_web(path):
-        storage = _web(_text_of(path), storage_options)
-        # A server may fail in any way when it is asked for something below a file, so a zip's name comes first.
-        may_be_zip = mentions_a_zip(storage) or not _holds_checkpoint(storage)
+        return _find_on_the_web(_web(_text_of(path), storage_options))
+    storage = _folder_or_prefix(path, storage_options)
+    if storage.remote:
+        may_be_zip = mentions_a_zip(storage) and not _holds_checkpoint(storage)
     else:
-        storage = _folder_or_prefix(path, storage_options)
-        if storage.remote:
-            may_be_zip = mentions_a_zip(storage) and not _holds_checkpoint(storage)
-        else:
-            may_be_zip = os.path.isfile(storage.url) or _lies_in_a_zip(storage.url)
+        may_be_zip = os.path.isfile(storage.url) or _lies_in_a_zip(storage.url)
     return unzipped(storage) if may_be_zip else storage
 
 
@@ -97,6 +94,27 @@ def _text_of(path: Path) -> str:
 
 def _lies_in_a_zip(path: str) -> bool:
     return any(outer.suffix.lower() == ".zip" and os.path.isfile(outer) for outer in PurePath(path).parents)
+
+
+def _find_on_the_web(storage: Storage) -> Storage:
+    """A checkpoint, the place in a zip, or a file. Nothing else can be read without a listing."""
+    # A server may fail in any way when it is asked for something below a file, so a zip's name is believed at first.
+    if not mentions_a_zip(storage) and _holds_checkpoint(storage):
+        return storage
+    inside = unzipped(storage)
+    if inside is not storage:
+        return inside
+    try:
+        storage.as_file()
+    except FileNotFoundError as error:
+        if not (mentions_a_zip(storage) and _holds_checkpoint(storage)):
+            raise CheckpointNotFoundError(
+                f"There is no checkpoint at {storage.url}. {error.strerror}. Give the URL of the folder that has "
+                f"{MANIFEST}, or one that downloads a zip or a file of weights."
+            ) from error
+    except OSError:
+        pass  # the first read will meet it too, and report it
+    return storage
 
 
 def _holds_checkpoint(storage: Storage) -> bool:

@@ -104,7 +104,9 @@ def warn_of_users_files(source: Source, destination: Storage) -> None:
         warn_of_other_files(folder, others, "tensors and values")
 
 
-def write(inventory: Inventory, destination: Storage, encoding: Encoding, overwrite: bool) -> None:
+def write(
+    inventory: Inventory, destination: Storage, encoding: Encoding, overwrite: bool, threads: int | None = None
+) -> None:
     """Write what the tensors' owners would have written. Where the source knows of none, rank 0 owns all."""
     ties = inventory.ties
     placed = [
@@ -131,4 +133,4 @@ def write(inventory: Inventory, destination: Storage, encoding: Encoding, overwr
     )
     manifest = replace(manifest, format_version=inventory.format_version, rank_copies=inventory.rank_copies)
     arrays = {tables.tensors[name]: tensor.buffer for tensor, name in inventory.first_names().items()}
-    write_arrays(destination, manifest, arrays, inventory.per_rank, overwrite=overwrite)
+    write_arrays(destination, manifest, arrays, inventory.per_rank, overwrite=overwrite, threads=threads)

@@ -44,6 +44,8 @@ def format_of(file: InputFile) -> str:
             return "torch"
         if not names or any(name.endswith((".npy", envelope.FILE)) for name in names):
             return "npz"
+        if any(name.rpartition("/")[2] == MANIFEST for name in names) and file.folder.remote:
+            raise UsageError(f"{file.path} is a zip file. If it holds a checkpoint, give it a name that ends in .zip.")
     if head.startswith(b"L%d" % _OLD_TORCH_MAGIC):
         return "torch"
     if _BINARY_PICKLE.match(head) and _OLD_TORCH_MAGIC.to_bytes(10, "little") in head:

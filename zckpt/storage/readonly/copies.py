@@ -4,24 +4,24 @@ Such are a deflated member of a zip, and a file on a server that ignores ranges.
 """
 
 import collections
+import contextlib
 import os
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from zckpt.storage.base import WrongSizeError
 from zckpt.storage.descriptors import Descriptor, write_at
 from zckpt.storage.local.files import read_fully
-from zckpt.storage.remote.spool import nameless_file
+from zckpt.storage.remote.spool import nameless_file, spool_capacity
+from zckpt.threads import thread_count
 
-T = TypeVar("T")
-
-# Threads work through a checkpoint's files in order, so few are in use at once.
-_MOST_COPIES = 16
+# Each takes a descriptor.
+_MOST_COPIES = 128
 
 
 class TemporaryCopy:
@@ -68,8 +68,20 @@ def require_length(size: int, stop: int) -> None:
         raise WrongSizeError(f"it has {size} bytes, and should have at least {stop}")
 
 
+class _HasCopy(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+T = TypeVar("T", bound=_HasCopy)
+
+
 class RecentCopies(Generic[T]):
-    """What holds a copy, for each of the files that were used last. A forked child begins with none."""
+    """What holds a copy, for each of the files that were used last. A forked child begins with none.
+
+    One for each thread stays, whatever its size. More stay while there is room, since a reader that goes from tensor
+    to tensor comes back to every rank's pack.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -77,6 +89,7 @@ class RecentCopies(Generic[T]):
     def _reset(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.Lock()
+        self._room: int | None = None
         self._by_path: collections.OrderedDict[str, T] = collections.OrderedDict()
 
     def find(self, path: str) -> T | None:
@@ -96,6 +109,13 @@ class RecentCopies(Generic[T]):
         made = make()
         with self._lock:
             kept = self._by_path.setdefault(path, made)
-            if len(self._by_path) > _MOST_COPIES:
+            while len(self._by_path) > thread_count(remote=True) and self._is_full():
                 self._by_path.popitem(last=False)
             return kept
+
+    def _is_full(self) -> bool:
+        if self._room is None:
+            self._room = 0
+            with contextlib.suppress(OSError):
+                self._room = spool_capacity() // 2  # a load has its spool on the same disk
+        return len(self._by_path) > _MOST_COPIES or sum(one.nbytes for one in self._by_path.values()) > self._room

@@ -65,6 +65,10 @@ class _WholeFile:
         self._copy: TemporaryCopy | None = None
         self._tag: str | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._copy is None else self._copy.size
+
     def fill(self, response: BaseHTTPResponse) -> "_WholeFile":
         with self._lock:
             if self._copy is None:

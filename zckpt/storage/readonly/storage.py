@@ -72,7 +72,8 @@ class ReadOnlyStorage(Storage):
         """A server gives no listing, so this asks for the manifest, and for the first index part, by name."""
         with contextlib.suppress(FileNotFoundError, WrongSizeError):
             head = self._download(MANIFEST, 0, _MANIFEST_HEAD_BYTES)
-            return looks_like_a_manifest(bytes(head))
+            if looks_like_a_manifest(bytes(head)):
+                return True
         with contextlib.suppress(FileNotFoundError):
             return self.size(part_key(0)) > 0
         return False

@@ -24,8 +24,7 @@ from zckpt.storage.readonly.copies import RecentCopies, TemporaryCopy, require_l
 from zckpt.storage.readonly.storage import Tree
 from zckpt.storage.remote.files import Download, RemoteFile
 
-LOCAL_MAGIC = b"PK\x03\x04"
-
+_LOCAL_MAGIC = b"PK\x03\x04"
 # The magic, and the lengths of the name and of the extra fields that follow the header.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 # The flags of a member.
@@ -38,6 +37,8 @@ _SMALL_BYTES = 256 << 10
 # What a local header's extra fields usually stay under.
 _EXTRA_BYTES = 128
 _PIECE_BYTES = 4 << 20
+# Fetched beyond what a piece is likely to need, to save a second request.
+_SPARE_BYTES = 32 << 10
 
 
 class ZipTree(Tree):
@@ -74,7 +75,7 @@ class ZipTree(Tree):
     def is_zip(self) -> bool:
         """Whether there is a file, and it begins as a zip does."""
         try:
-            return self._file.size > _LOCAL_HEADER.size and self._read(0, len(LOCAL_MAGIC)) == LOCAL_MAGIC
+            return self._file.size > _LOCAL_HEADER.size and _read(self._file, 0, len(_LOCAL_MAGIC)) == _LOCAL_MAGIC
         except FileNotFoundError:
             return False
 
@@ -102,15 +103,16 @@ class ZipTree(Tree):
         member = self._member(path)
         require_length(member.file_size, stop)
         self._require_readable(path, member)
-        read_stored = functools.partial(self._read_stored, path)
         if member.compress_type == zipfile.ZIP_STORED:
-            return read_stored(start, stop)
+            return self._read_stored(path, start, stop)
         try:
-            if member.file_size <= _SMALL_BYTES:
-                data = _inflater(member, read_stored).read(member.file_size)
+            if max(member.file_size, member.compress_size) <= _SMALL_BYTES:
+                stored = io.BytesIO(self._read_stored(path, 0, member.compress_size))
+                data = zipfile.ZipExtFile(stored, "r", member).read(member.file_size)
                 require_length(len(data), stop)
                 return memoryview(data)[start:stop]
-            return self._inflating.get(path, lambda: _Inflating(member, read_stored)).read(start, stop)
+            inflating = self._inflating.get(path, lambda: _Inflating(self._file, self._data_start(path), member))
+            return inflating.read(start, stop)
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise self._damage(path, f"does not inflate ({error})") from error
 
@@ -123,30 +125,37 @@ class ZipTree(Tree):
         if member.flag_bits & _ENCRYPTED:
             raise UsageError(f"{self.url}/{path} is encrypted. Unzip it with its password, and name the folder.")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            method = zipfile.compressor_names.get(member.compress_type, member.compress_type)
             raise UsageError(
-                f"{self.url}/{path} is compressed by the method {method}, and zckpt reads only stored and deflated "
-                "members. Unzip it, and name the folder."
+                f"{self.url}/{path} is compressed by method {member.compress_type}, and zckpt reads only stored and "
+                "deflated members. Unzip it, and name the folder."
             )
         if not 0 <= member.header_offset <= self._file.size - _LOCAL_HEADER.size - member.compress_size:
             raise self._damage(path, "lies outside the zip")
 
     def _read_stored(self, path: str, start: int, stop: int) -> memoryview:
-        """Bytes of a member as they lie in the zip. Only its local header tells where they begin."""
+        """Bytes of a member as they lie in the zip."""
+        member = self._members[path]
+        if path not in self._data_starts and member.compress_size <= _SMALL_BYTES:
+            guess = member.header_offset + _LOCAL_HEADER.size + len(path) + _EXTRA_BYTES + stop
+            with_header = _read(self._file, member.header_offset, min(guess, self._file.size))
+            skipped = self._data_start(path, with_header) - member.header_offset
+            if skipped + stop <= len(with_header):
+                return with_header[skipped + start : skipped + stop]
+        data_start = self._data_start(path)
+        return _read(self._file, data_start + start, data_start + stop)
+
+    def _data_start(self, path: str, header: memoryview | None = None) -> int:
+        """Where a member's bytes begin. Only its local header tells, which the caller may have read already."""
         if path not in self._data_starts:
             member = self._members[path]
-            length = _LOCAL_HEADER.size
-            if member.compress_size <= _SMALL_BYTES:
-                length += len(path) + _EXTRA_BYTES + stop
-            first = self._read(member.header_offset, min(member.header_offset + length, self._file.size))
-            magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(first)
-            skipped = _LOCAL_HEADER.size + name_bytes + extra_bytes
-            if magic != LOCAL_MAGIC or member.header_offset + skipped + member.compress_size > self._file.size:
+            if header is None:
+                header = _read(self._file, member.header_offset, member.header_offset + _LOCAL_HEADER.size)
+            magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(header)
+            start = member.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
+            if magic != _LOCAL_MAGIC or start + member.compress_size > self._file.size:
                 raise self._damage(path, "is not where the zip's directory has it")
-            self._data_starts[path] = member.header_offset + skipped
-            if skipped + stop <= len(first):
-                return first[skipped + start : skipped + stop]
-        return self._read(self._data_starts[path] + start, self._data_starts[path] + stop)
+            self._data_starts[path] = start
+        return self._data_starts[path]
 
     def _read_directory(self, start: int, stop: int) -> memoryview:
         if stop - start > _MOST_DIRECTORY_BYTES:
@@ -154,18 +163,19 @@ class ZipTree(Tree):
                 f"The directory of {self.url} has over {_MOST_DIRECTORY_BYTES >> 20} MiB: too many members. Unzip it, "
                 "or zip a packed checkpoint."
             )
-        return self._read(start, stop)
-
-    def _read(self, start: int, stop: int) -> memoryview:
-        data = np.empty(stop - start, np.uint8).data
-        try:
-            self._file.read_into(start, data)
-        except FileChangedError as error:
-            raise CheckpointError(f"{self.url} changed while it was being read. Open it again.") from error
-        return data
+        return _read(self._file, start, stop)
 
     def _damage(self, path: str, what: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{self.url}/{path} {what}. The zip is damaged: download or copy it again.")
+
+
+def _read(file: File, start: int, stop: int) -> memoryview:
+    data = np.empty(stop - start, np.uint8).data
+    try:
+        file.read_into(start, data)
+    except FileChangedError as error:
+        raise CheckpointError(f"{file.url} changed while it was being read. Open it again.") from error
+    return data
 
 
 def _path_of(member: zipfile.ZipInfo) -> str:
@@ -201,18 +211,37 @@ class _Stream(io.RawIOBase):
         return data
 
 
-def _inflater(member: zipfile.ZipInfo, read_stored: Download) -> zipfile.ZipExtFile:
-    """Unlike those of `ZipFile.open`, it shares no lock with other members. Its last read checks the CRC-32."""
-    return zipfile.ZipExtFile(cast(Any, _Stream(read_stored, member.compress_size)), "r", member)
+class _Deflated:
+    """The stored bytes of a member, in order.
+
+    `zipfile` asks for as many as it is to give, and keeps what is left over. This gives about as many as it needs.
+    """
+
+    def __init__(self, file: File, data_start: int, member: zipfile.ZipInfo) -> None:
+        self._file = file
+        self._position = data_start
+        self._ratio = member.compress_size / max(1, member.file_size)
+
+    def seekable(self) -> bool:
+        return False
+
+    def read(self, size: int) -> bytes:
+        length = min(size, int(size * self._ratio) + _SPARE_BYTES)
+        data = bytes(_read(self._file, self._position, self._position + length))
+        self._position += length
+        return data
 
 
 class _Inflating:
     """A deflated member, and a copy of what has been inflated so far."""
 
-    def __init__(self, member: zipfile.ZipInfo, read_stored: Download) -> None:
-        self._begin = functools.partial(_inflater, member, read_stored)
+    def __init__(self, file: File, data_start: int, member: zipfile.ZipInfo) -> None:
+        self._file = file
+        self._data_start = data_start
+        self._member = member
         self._lock = threading.Lock()
         self._progress: tuple[zipfile.ZipExtFile, TemporaryCopy] | None = None
+        self.nbytes = 0
 
     def read(self, start: int, stop: int) -> memoryview:
         with self._lock:
@@ -223,5 +252,9 @@ class _Inflating:
                 if not piece:
                     break
                 copy.append(piece)
-            self._progress = stream, copy
+            self._progress, self.nbytes = (stream, copy), copy.size
         return copy.read(start, stop)
+
+    def _begin(self) -> zipfile.ZipExtFile:
+        """Unlike a stream of `ZipFile.open`, it shares no lock with other members. Its last read checks the CRC-32."""
+        return zipfile.ZipExtFile(cast(Any, _Deflated(self._file, self._data_start, self._member)), "r", self._member)

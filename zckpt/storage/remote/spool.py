@@ -35,7 +35,7 @@ class Spool:
         self._places: dict[Hashable, _Place] = {}
         self._lock = threading.Lock()
         with contextlib.suppress(OSError):
-            self._capacity = _capacity()
+            self._capacity = spool_capacity()
             self._file = Descriptor(nameless_file)
             weakref.finalize(self, self._file.close_quietly)
 
@@ -82,7 +82,7 @@ def shared_spool() -> Spool:
         return spool
 
 
-def _capacity() -> int:
+def spool_capacity() -> int:
     """`ZCKPT_SPOOL_BYTES`, or this rank's share of half the free space."""
     setting = os.environ.get("ZCKPT_SPOOL_BYTES")
     if not setting:

@@ -114,7 +114,7 @@ def _in_snapshot(name: _Name, snapshot: str) -> Storage:
 def _checkpoint_at(name: _Name, commit: str, files: set[str]) -> Storage | None:
     """The zckpt checkpoint or the zip of one that is named, if that is what it is. Its URL has the commit."""
     from huggingface_hub import hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     from zckpt.storage.readonly.http_client import Address, Client
     from zckpt.storage.readonly.site import Site
@@ -246,6 +246,6 @@ def _translated(name: _Name, error: Exception) -> CheckpointError:
 
 
 def _summary(error: Exception) -> str:
-    """One line, without the queries of URLs, which may be signed."""
-    text = re.sub(r"(https?://[^?\s]*)\?\S*", r"\1", " ".join(str(error).split()))
+    """One line, without the users, passwords and queries of URLs."""
+    text = re.sub(r"(https?://)(?:[^/\s]*@)?([^?\s]*)(?:\?\S*)?", r"\1\2", " ".join(str(error).split()))
     return f"{type(error).__name__}: {text.rstrip('.'):.400}"
