@@ -337,7 +337,7 @@ class CheckpointManager(Manager):
     """Keeps a run's checkpoints in `directory`, as `step_00001000` and so on. Use it as a context manager.
 
     Args:
-        directory: A folder or URL.
+        directory: A folder or URL that all ranks can reach. With `local`, None means that there is no such storage.
         keep: How many checkpoints exist at most, counting the one being written; None keeps all. The newest good one
             is never removed before its successor commits.
         keep_every: Also keep the steps that are multiples of this.
@@ -350,6 +350,12 @@ class CheckpointManager(Manager):
         mirror: Copy each checkpoint to this folder or URL in the background, and restore from there if need be.
         incremental: Save each step with the one before as its `base`, in the mirror too. Steps then share the files
             that have not changed, so damage to such a file hits all of them.
+        local: A folder on each node's own disk or RAM disk. Steps are saved there first, and restored from there.
+            Ranks that see the same folder are one node. The disk holds one step more than `keep` during a save, if it
+            has room.
+        local_copies: On how many nodes each file lies. With 2, a step outlasts the loss of any one node.
+        durable_every: With `local`, copy every save of this many to `directory` in the background. The last is copied
+            too, on `close` or SIGTERM, and so are the steps of `keep_every` and `keep_best`.
 
     The other arguments are those of `save`.
 
