@@ -57,10 +57,10 @@ def files_of(source: Source) -> dict[str, Contents]:
 
 def files_of_writer(source: Source, rank: int) -> dict[str, Contents]:
     """The chunk files and packs that one part lists. No other part is read."""
-    listed = {name: source.listed(rank, name) for name in source.manifest.arrays()}
-    return _by_file(
-        source, (StoredChunk(name, entry) for name, entries in listed.items() for entry in entries.values())
-    )
+    paths = source.part(rank, "the index").arrays
+    names = [name for name, info in source.manifest.arrays().items() if info.path in paths]
+    chunks = [StoredChunk(name, entry) for name in names for entry in source.listed(rank, name).values()]
+    return _by_file(source, chunks)
 
 
 def _by_file(source: Source, chunks: Iterable[StoredChunk]) -> dict[str, Contents]:
