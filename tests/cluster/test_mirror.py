@@ -6,6 +6,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -122,7 +124,7 @@ def test_a_mirror_on_rank_0s_own_disk_is_whole_even_if_another_disk_has_the_same
         local_storage._VISIBILITY_SECONDS = 0.1
         with sending(fail), zckpt.CheckpointManager(tmp_path / "run", mirror=tmp_path / "disk0") as run:
             # As if the same path led to another disk on each rank's node.
-            run._mirror.run.at = Run(locate(tmp_path / f"disk{rank}")).at
+            run._places._mirror.run.at = Run(locate(tmp_path / f"disk{rank}")).at
             run.restore(state(0))
             run.save(step, state(step))
 
@@ -228,6 +230,66 @@ def test_damage_is_never_mirrored_and_the_error_is_raised_once_on_all_ranks(tmp_
     on_ranks(2, job)
     assert os.listdir(tmp_path / "mirror") == ["step_00000002"]
     assert_holds(Place(str(tmp_path / "mirror")), 2)
+
+
+@pytest.mark.parametrize(("lost", "how"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)], ids=["0 dies", "1 is stopped"])
+def test_no_rank_waits_for_ever_for_another_in_a_copy(tmp_path, lost, how):
+    def job(rank):
+        def go(file):
+            if rank == lost:
+                wait_until((tmp_path / "saved").exists)
+                os.kill(os.getpid(), how)
+
+        def copy_has_ended():
+            return "zckpt-background" not in [thread.name for thread in threading.enumerate()]
+
+        dist.all_gather_object(pids := [None] * 2, os.getpid())
+        with sending(go):
+            run = zckpt.CheckpointManager(tmp_path / "run", mirror=tmp_path / "mirror", background=False, timeout=3)
+            run.save(1, state(1))
+            if rank != lost:
+                (tmp_path / "saved").touch()
+            wait_until(copy_has_ended)
+        if how == signal.SIGSTOP and rank != lost:
+            os.kill(pids[lost], signal.SIGCONT)
+
+    found = outcomes(2, job)
+    assert found[1 - lost] is None
+    assert_holds(Place(str(tmp_path / "mirror")), *[1] * lost)
+
+
+def test_two_managers_mirror_at_once(tmp_path):
+    def job(rank):
+        runs = [zckpt.CheckpointManager(tmp_path / name, 2, mirror=tmp_path / f"{name}-mirror") for name in "ab"]
+        with sending(lambda _: time.sleep(0.1 * rank)) as sent, runs[0], runs[1]:
+            for step in range(1, 9):
+                runs[step % 2].save(step, state(step))
+        return len(sent)
+
+    assert on_ranks(2, job) == [16, 16]
+    assert_holds(Place(str(tmp_path / "a-mirror")), 6, 8)
+    assert_holds(Place(str(tmp_path / "b-mirror")), 5, 7)
+
+
+def test_a_program_that_ends_its_group_and_exits_without_closing_is_still_mirrored(tmp_path):
+    program = """
+import sys, torch.distributed as dist, zckpt
+from tests.cluster.test_mirror import state
+folder, rank = sys.argv[1:]
+dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=int(rank), world_size=2)
+run = zckpt.CheckpointManager(f"{folder}/run", mirror=f"{folder}/mirror")
+for step in (1, 2):
+    run.save(step, state(step))
+dist.destroy_process_group()
+"""
+    command = [sys.executable, "-c", program, str(tmp_path)]
+    with subprocess.Popen([*command, "0"]) as first, subprocess.Popen([*command, "1"]) as second:
+        try:
+            assert [first.wait(200), second.wait(200)] == [0, 0]
+        finally:
+            first.kill()
+            second.kill()
+    assert_holds(Place(str(tmp_path / "mirror")), 1, 2)
 
 
 def on_nodes(tmp_path, rank, directory, **options):

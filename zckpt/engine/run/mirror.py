@@ -57,15 +57,15 @@ class Mirror:
         #: Set once the ranks have lost one another. Rank 0 then copies alone whatever it can read alone.
         self._has_lost_ranks = False
 
-    def start(self, step: int, communicator: Communicator | None = None, checkpoint_id: str | None = None) -> None:
+    def start(self, step: int, communicator: Communicator, checkpoint_id: str | None = None) -> None:
         """On every rank: copy a step that has just been committed."""
         job = _Job(step, Origin(self._origin.at(step), checkpoint_id), only_if_behind=False)
-        self._enqueue(job, Team(communicator or Solo()))
+        self._enqueue(job, Team(communicator))
 
-    def catch_up(self, step: int, communicator: Communicator | None = None, checkpoint_id: str | None = None) -> None:
+    def catch_up(self, step: int, communicator: Communicator, checkpoint_id: str | None = None) -> None:
         """On every rank: copy a restored step if `run` is behind it, as after a job died between commit and copy."""
         job = _Job(step, Origin(self._origin.at(step), checkpoint_id), only_if_behind=True)
-        self._enqueue(job, Team(communicator or Solo()))
+        self._enqueue(job, Team(communicator))
 
     def wait_for(self, step: int) -> None:
         """Wait until the copy of one step has succeeded or failed."""
