@@ -87,7 +87,8 @@ def test_an_incremental_save_links_the_copies_too_unless_they_are_damaged(tmp_pa
             run.save(4, state_of(4, rank, 2))
             return len(shared), len(unchanged_files(rank, 3, 4))
 
-    assert on_ranks(2, job) == [(2, 2), (2, 0)]
+    # The second node's own file is written anew, and so is sent. Its damaged copy of the other's is sent again too.
+    assert on_ranks(2, job) == [(2, 1), (2, 0)]
     require_step(4, [tmp_path / "1"], tmp_path / "laid")
 
 
@@ -175,7 +176,7 @@ def test_ranks_that_share_one_folder_are_warned_that_there_is_no_second_copy(tmp
 
     def job(rank):
         run = zckpt.CheckpointManager(None, local=tmp_path / str(rank))
-        with run, pytest.warns(RuntimeWarning, match="too few nodes"):
+        with run, pytest.warns(RuntimeWarning, match="too few nodes for local_copies=2"):
             run.save(1, state_of(1, rank, 2))
         with zckpt.CheckpointManager(None, local=tmp_path / str(rank), durable_every=1 + rank) as run:
             return error_of(lambda: run.save(2, state_of(2, rank, 2)))

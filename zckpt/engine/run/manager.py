@@ -176,6 +176,7 @@ class Manager:
         except CheckpointError as error:
             if earlier_error:
                 error.add_note(f"The save before also failed: {earlier_error}")
+            self._secure_after_failure()
             raise
         if not did_save:
             self._places.secure_newest()
@@ -307,15 +308,18 @@ class Manager:
             self._schedule.sigterm.pass_on()
 
     def _finish(self) -> None:
-        """If the last save has failed, the one before it is still worth securing. The first error is raised."""
         try:
             self._saver.wait()
         except CheckpointError:
-            with contextlib.suppress(CheckpointError):
-                self._places.secure_newest()
+            self._secure_after_failure()
             raise
         self._places.secure_newest()
         self._places.wait()
+
+    def _secure_after_failure(self) -> None:
+        """The job's last save has failed, so the one before it is the last. The first error is the one to raise."""
+        with contextlib.suppress(CheckpointError):
+            self._places.secure_newest()
 
     def __enter__(self) -> Self:
         return self

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -41,7 +42,8 @@ from zckpt.format.manifest import Manifest
 from zckpt.storage.base import Storage
 from zckpt.storage.local.storage import LocalStorage
 
-_CHANNELS: tuple[Literal["directory"], Literal["mirror"]] = ("directory", "mirror")
+_CHANNELS: list[Literal["directory", "mirror"]] = ["directory", "mirror"]
+_NOTICEABLE_SECONDS = 5.0
 
 
 class TieredRun(Places):
@@ -66,6 +68,7 @@ class TieredRun(Places):
         self._unsecured: Entry | None = None
         self._has_checked_job = False
         self._may_be_repairing = True
+        self._has_told_of_waiting = False
 
     def steps(self) -> list[int]:
         return sorted({*self._tier.steps(), *all_steps(self._runs)})
@@ -90,7 +93,7 @@ class TieredRun(Places):
 
         def store(team: Team, planned: Planned) -> Stored:
             self._finish_repair(team)
-            keeping = Keeping(self._surplus, self._wait_for_readers)
+            keeping = Keeping(self._surplus, self._wait_to_remove)
             save = LocalSave(
                 tier=tier, step=step, metrics=metrics, keeping=keeping, is_incremental=self._is_incremental
             )
@@ -218,11 +221,10 @@ class TieredRun(Places):
     def _warn_of_few_nodes(self, rank: int) -> None:
         nodes, copies = self._tier.nodes.all, self._tier.copies
         if len(nodes) < copies:
-            loss = "loses the local steps" if len(nodes) == 1 else "is survived"
             warn_without_raising(
-                f"local_copies is {copies}, but the job has too few nodes: its ranks see {len(nodes)} local "
-                f"folder(s), so each file is kept {len(nodes)} time(s), and the loss of one node {loss}. Run on more "
-                f"nodes, each with a folder of its own, or pass local_copies={len(nodes)}."
+                f"The job has too few nodes for local_copies={copies}. Its ranks see {len(nodes)} distinct `local` in "
+                f"all, and a file has no more copies than that. Run on more nodes, each with a folder of its own, or "
+                f"pass local_copies={len(nodes)}."
             )
         elif copies > 1 and rank == 0 and len({node.machine for node in nodes}) == 1:
             log.warning("All local folders are on %s, so their copies do not outlast that machine.", nodes[0].host)
@@ -285,6 +287,18 @@ class TieredRun(Places):
         if self._may_be_repairing:
             work_patiently(team, "finish the repair", wait_for_repair)
             self._may_be_repairing = False
+
+    def _wait_to_remove(self, step: int) -> None:
+        started = time.monotonic()
+        self._wait_for_readers(step)
+        waited = time.monotonic() - started
+        if waited > _NOTICEABLE_SECONDS and not self._has_told_of_waiting:
+            self._has_told_of_waiting = True
+            log.warning(
+                "A save waited %.0f s for the copy of step %d, before it could remove that step from the nodes. To "
+                "save faster than %s takes the copies, raise durable_every.",
+                *(waited, step, self._runs[0].directory.url),
+            )
 
     def _wait_for_readers(self, step: int) -> None:
         for mirror in self._mirrors:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from zckpt.engine.ranks.failures import require_same, sendable
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.ranks.votes import Pooled
-from zckpt.engine.tier.ledger import Ledger, choose, read_ledger
+from zckpt.engine.tier.ledger import LEDGER, Ledger, choose, read_ledger
 from zckpt.engine.tier.nodes import Nodes, find_nodes
 from zckpt.errors import CorruptCheckpointError
 from zckpt.storage.base import Storage
@@ -22,7 +22,7 @@ class Survey:
     ledger: Ledger | None
     #: Whether every node, and the directory, has just that ledger.
     is_unanimous: bool
-    #: A sentence for each ledger that is there and could not be read. With these, no `ledger` does not mean a new run.
+    #: A sentence for each ledger that should be readable and is not. With these, no `ledger` does not mean a new run.
     unreadable: list[str]
     #: A sentence for each other run that some nodes hold.
     foreign: list[str]
@@ -71,6 +71,11 @@ def _judge(on_nodes: dict[str, _Reading], in_directory: _Reading | None, url: st
     if in_directory is not None:
         readings[str(url)] = in_directory
     unreadable = [f"Cannot read the ledger of {name}: {one.problem}" for name, one in readings.items() if one.problem]
+    if ruling is not None and ruling.steps and in_directory == _Reading():
+        unreadable.append(
+            f"The nodes hold a run of {url}, which has no {LEDGER} itself. If that directory was emptied for a new "
+            "run, empty the local folders too."
+        )
     others: dict[str, list[str]] = {}
     for name, one in ledgers.items():
         if one.steps and (ruling is None or one.run != ruling.run):

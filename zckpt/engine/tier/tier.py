@@ -178,6 +178,7 @@ class LocalTier:
             self.on_leader(functools.partial(write, self.local, ledger))
 
         def wait(_: list[None]) -> None:
+            self.ledger = ledger  # it stands from here on, even if not all ranks hear of that
             if in_directory is not None:
                 in_directory.wait()
 

@@ -8,7 +8,7 @@
 6. **Publish** a ledger that lists the step, and lacks those that it displaces. Now the step is acknowledged.
 7. **Remove** those.
 
-So at any moment, each step that any node's ledger lists as its newest is durable in all of its copies.
+So a step is durable in all of its copies before any ledger lists it, and stays so until no node's ledger does.
 """
 
 import contextlib
