@@ -6,6 +6,7 @@ A manifest can claim any shape, with a right digest, in a few bytes. So no work 
 
 import contextlib
 import errno
+import functools
 import itertools
 import math
 import random
@@ -13,6 +14,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 
 from zckpt.engine.chunks.occupancy import Occupancy
+from zckpt.engine.saved.node_folder import remedy_on_node
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from zckpt.format.digests import sha256
 from zckpt.format.index import Entry, Part, decode_entries, decode_part
@@ -76,10 +78,14 @@ class StoredCheckpoint:
             remedy = lfs_remedy(self.storage.read(self.manifest.key(file), 1024))
             if remedy:
                 return CorruptCheckpointError(f"{self.url_of(file)}, needed for {needed_for!r}, {remedy}.")
-        return CorruptCheckpointError(
-            f"{self.url_of(file)}, needed for {needed_for!r}, {what}. "
-            "Restore it from a copy, or use another checkpoint."
-        )
+        remedy = "Restore it from a copy, or use another checkpoint."
+        if what == "is missing":
+            remedy = self._remedy_on_node or remedy
+        return CorruptCheckpointError(f"{self.url_of(file)}, needed for {needed_for!r}, {what}. {remedy}")
+
+    @functools.cached_property
+    def _remedy_on_node(self) -> str | None:
+        return remedy_on_node(self.storage)
 
     def _is_gone(self) -> bool:
         """Whether the checkpoint was removed or replaced. Both take the manifest away before any other file."""
