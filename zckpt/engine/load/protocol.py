@@ -27,7 +27,7 @@ from zckpt.engine.saved.state import Reading, SavedState, Verify
 from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.capture import check_state
 from zckpt.errors import CheckpointError, PartialLoadError, StateMismatchError, UsageError, WorldSizeMismatchError
-from zckpt.storage import Path, StorageOptions, locate
+from zckpt.storage import Path, StorageOptions, locate_readable
 from zckpt.storage.base import Storage
 
 
@@ -69,6 +69,8 @@ class _Intent(Struct, frozen=True):
 @dataclass(frozen=True)
 class _Agreed:
     storage: Storage
+    #: For the report and for errors.
+    url: str
     selection: Selection
     #: Empty for a source in another format, and for one that is open already.
     manifest: bytes
@@ -140,7 +142,8 @@ class Load:
         manifest, share_reads = self._team.vote(
             phase, lambda: intent, read, ballot=_Intent, decision=tuple[bytes, bool]
         )
-        return _Agreed(storage, selection, manifest, share_reads)
+        url = request.path.url if isinstance(request.path, Source) else storage.url
+        return _Agreed(storage, url, selection, manifest, share_reads)
 
     def _parse_request(self) -> Selection:
         request = self._request
@@ -149,7 +152,8 @@ class Load:
             raise UsageError(f"verify is {request.verify!r}. Use 'full' or 'fast'; every load is verified.")
         if not isinstance(request.share_reads, bool | None):
             raise UsageError(
-                f"share_reads is {request.share_reads!r:.80}. Use True, False, or None to share on object stores only."
+                f"share_reads is {request.share_reads!r:.80}. Use True, False, or None to share on object stores "
+                "and over HTTP only."
             )
         return Selection(
             request.include, request.exclude, request.rename, request.cast, request.pad, strict=bool(request.strict)
@@ -163,7 +167,7 @@ class Load:
         if isinstance(path, Storage):
             return path, path.url
         if foreign is None:
-            storage = locate(path, self._request.storage_options)
+            storage = locate_readable(path, self._request.storage_options)
             return storage, storage.url
         storage = foreign.locate(path, self._request.storage_options)
         return storage, foreign.common_name(path, storage)
@@ -189,7 +193,7 @@ class Load:
         request = self._request
 
         def match_own() -> tuple[dict[Any, Any], Match]:
-            self._check_world_size(saved, agreed.storage.url)
+            self._check_world_size(saved, agreed.url)
             if request.device is not None:
                 memory = self._adapter.with_memory(request.state, request.device, keep=not request.dry_run)
                 cleanup.enter_context(memory)
@@ -205,7 +209,7 @@ class Load:
             backup = self._team.prepare("plan a backup", match.plan_backup)
             if not self._team.vote("plan a backup", lambda: backup is not None, all, ballot=bool, decision=bool):
                 backup = None
-        return _Matched(agreed.storage.url, agreed.selection, metadata, match, backup, outlook)
+        return _Matched(agreed.url, agreed.selection, metadata, match, backup, outlook)
 
     def _check_world_size(self, source: SavedState, url: str) -> None:
         saved, size = source.manifest.world_size, self._team.size

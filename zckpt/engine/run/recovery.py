@@ -14,6 +14,8 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from zckpt.engine.chunks.source import Source, read_manifest
 from zckpt.engine.load.protocol import Load, LoadRequest
 from zckpt.engine.ranks.failures import sendable
@@ -50,6 +52,12 @@ ON_NODES = -1
 _SHARED_TIERS: tuple[Tier, ...] = ("directory", "mirror")
 
 
+class _Listing(Struct, frozen=True):
+    candidates: list[Candidate]
+    outages: list[str]
+    warnings: list[str] = []
+
+
 class Recovery(Restore):
     """One restore on one rank. `runs` may be empty."""
 
@@ -60,6 +68,8 @@ class Recovery(Restore):
         super().__init__(team, runtime, runs, request)
         self._tier, self._side_team = tier, side_team
         self._survey: Survey
+        #: A sentence for each of `runs` that could not be listed.
+        self._outages: list[str] = []
         #: What the listing and the load that succeeded have to say.
         self._warnings: list[str] = []
 
@@ -116,27 +126,28 @@ class Recovery(Restore):
         self._survey = self._tier.look(self._team)
         unvouched = self._team.vote("list the steps", self._unvouched_step, max, ballot=int, decision=int)
 
-        def list_candidates(intents: list[Intent]) -> tuple[list[Candidate], list[str]]:
+        def list_candidates(intents: list[Intent]) -> _Listing:
             wanted = agreed_step(intents)
-            candidates, warnings = self._all_candidates()
+            candidates, outages = self._all_candidates()
             if unvouched > max((one.step for one in candidates), default=-1) and wanted is None:
                 raise self._no_ledger(unvouched)
             if wanted is not None:
-                return self._only(wanted, candidates), warnings
+                return _Listing(self._only(wanted, candidates), outages)
             if not candidates:
-                warnings += self._require_new()
-            return candidates, warnings
+                return _Listing([], outages, self._require_new())
+            return _Listing(candidates, outages)
 
-        candidates, warnings = self._team.vote(
+        listing = self._team.vote(
             "list the steps",
             lambda: intent_of(self._runs, step),
             list_candidates,
             ballot=Intent,
-            decision=tuple[list[Candidate], list[str]],
+            decision=_Listing,
             keep_waiting=always,
         )
-        self._warnings = [*self._survey.foreign, *self._survey.unreadable, *warnings]
-        return candidates
+        self._warnings = [*self._survey.foreign, *self._survey.unreadable, *listing.outages, *listing.warnings]
+        self._outages = listing.outages
+        return listing.candidates
 
     def _unvouched_step(self) -> int:
         """The newest step on this node if the run's ledgers are lost, and otherwise -1."""
@@ -152,7 +163,7 @@ class Recovery(Restore):
         ledger = self._survey.ledger
         candidates = [Candidate(entry.step, ON_NODES) for entry in (ledger.steps if ledger else ())]
         has_local_steps = bool(candidates)
-        warnings = []
+        outages = []
         for place, run in enumerate(self._runs):
             try:
                 if place == 0:
@@ -161,8 +172,8 @@ class Recovery(Restore):
             except OSError as error:
                 if not has_local_steps:
                     raise
-                warnings.append(sendable(f"The steps in {run.directory.url} could not be listed: {error}."))
-        return sorted(candidates, key=lambda one: (-one.step, one.place)), warnings
+                outages.append(sendable(f"The steps in {run.directory.url} could not be listed: {error}."))
+        return sorted(candidates, key=lambda one: (-one.step, one.place)), outages
 
     def _only(self, step: int, candidates: list[Candidate]) -> list[Candidate]:
         chosen = [one for one in candidates if one.step == step]
@@ -221,6 +232,11 @@ class Recovery(Restore):
             ledger = self._tier.look(self._team).ledger
             if ledger is None or ledger.id_of(candidate.step) is None:  # another job's rotation has removed it
                 raise OvertakenError from error
+            if self._outages:  # the step may be whole there, so it is not given up
+                raise CheckpointError(
+                    f"Step {candidate.step} cannot be made whole from the nodes alone. {error} {self._outages[0]} "
+                    "Try again once that works, or restore an earlier step by its number and roll back to it."
+                ) from error
             raise
 
     def _load_from_nodes(self, step: int) -> LoadReport:

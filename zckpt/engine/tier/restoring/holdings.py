@@ -55,22 +55,20 @@ def find_holdings(team: Team, nodes: Nodes, folder: Storage, checkpoint_id: str)
     Raises CorruptCheckpointError if no node has the step's manifest.
     """
     own, raw = team.prepare(_PHASE, lambda: _look(folder, checkpoint_id) if nodes.is_leader else (None, b""))
+    ballot = [] if own is None else [own]
 
-    def by_node(by_rank: list[Holding | None]) -> dict[int, Holding]:
-        found = {nodes.number_of[rank]: holding for rank, holding in enumerate(by_rank) if holding}
+    def by_node(ballots: list[list[Holding]]) -> dict[int, Holding]:
+        found = {nodes.number_of[rank]: holdings[0] for rank, holdings in enumerate(ballots) if holdings}
         _require_manifest(nodes, found)
         return found
 
-    found = team.vote(_PHASE, lambda: own, by_node, ballot=_OPTIONAL_HOLDING, decision=dict[int, Holding])
+    found = team.vote(_PHASE, lambda: ballot, by_node, ballot=list[Holding], decision=dict[int, Holding])
     sender = next(nodes.all[number].leader for number, holding in found.items() if holding.problem is None)
     offer = raw if team.rank == sender else b""
     return Holdings(found, team.vote(_PHASE, lambda: offer, b"".join, ballot=bytes, decision=bytes))
 
 
-_OPTIONAL_HOLDING: type[Holding | None] = Holding | None  # type: ignore[assignment]
-
-
-def read_identity(folder: Storage) -> tuple[str, bytes]:
+def _read_identity(folder: Storage) -> tuple[str, bytes]:
     """The id of the checkpoint in a folder, and its manifest. Raises CorruptCheckpointError or OSError."""
     raw = folder.read(MANIFEST, MAX_MANIFEST_BYTES)
     with malformed(MANIFEST):
@@ -84,7 +82,7 @@ def _look(folder: Storage, checkpoint_id: str) -> tuple[Holding | None, bytes]:
             return None, b""
         parts = filter(PART_NAME.fullmatch, folder.child(INDEX).listing().files)
         writers = [int(name.removesuffix(".json")) for name in parts]
-        found_id, raw = read_identity(folder)
+        found_id, raw = _read_identity(folder)
     except FileNotFoundError:
         return Holding(writers, "is missing"), b""
     except (CorruptCheckpointError, WrongSizeError):

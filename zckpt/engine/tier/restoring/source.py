@@ -12,6 +12,7 @@ lacking, and a block counts once it has its SHA-256. So two copies that are dama
 import contextlib
 import functools
 import itertools
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -98,7 +99,8 @@ class TierSource(Source):
     ) -> None:
         """`shared` has where the step would lie in the directory and the mirror. `cleanup` gets their spools."""
         super().__init__(folder, holdings.manifest)
-        self.url = f"step {self.manifest.step} on the nodes"
+        # Rank 0's folder, so that the ranks' reports and errors are the same even if their paths are not.
+        self.url = os.path.join(nodes.all[0].path, os.path.basename(folder.url))
         self._rank, self._own_number = nodes.rank, nodes.number_of[nodes.rank]
         self._holders = holdings.holders()
         self._shared: list[Place] = [SharedFolder(tier, storage, self, cleanup) for tier, storage in shared.items()]
@@ -177,7 +179,7 @@ class TierSource(Source):
 
     def damage(self, file: str, what: str, needed_for: str) -> CheckpointError:
         """A node that lacks a file, or the manifest, says nothing about whether the step was removed."""
-        return CorruptCheckpointError(f"{file} of {self.url}, needed for {needed_for!r}, {what}.")
+        return CorruptCheckpointError(f"{self.url}/{file}, needed for {needed_for!r}, {what}.")
 
     def _order(self, writer: int) -> _Order:
         if writer not in self._orders:

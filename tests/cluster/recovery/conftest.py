@@ -1,0 +1,1 @@
+from tests.torch.recovery.conftest import cluster, saved  # noqa: F401
