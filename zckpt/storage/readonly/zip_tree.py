@@ -36,7 +36,7 @@ _MOST_DIRECTORY_BYTES = 24 << 20
 _SMALL_BYTES = 256 << 10
 # What a local header's extra fields usually stay under.
 _EXTRA_BYTES = 128
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 2 << 20
 # Fetched beyond what a piece is likely to need, to save a second request.
 _SPARE_BYTES = 32 << 10
 
