@@ -2,19 +2,21 @@
 
     weight = read("step_00001000", "model/wte.weight")
 
-It reads whole tensors from plain and packed checkpoints without compression, and follows reading.md step by step.
+It reads whole tensors from plain and packed checkpoints, and follows reading.md step by step. For compressed ones it
+also needs numcodecs.
 """
 
 import collections
 import contextlib
 import errno
 import hashlib
-import importlib
+import importlib.util
 import json
 import math
 import os
 import re
 import stat
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_INTEGER, MAX_RANKS, MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_PART_BYTES = 2**53 - 1, 2**20, 2**24, 2**28, 2**30
+MAX_COMPRESSED_CHUNK_BYTES, BEST_RATIO = 2**28, 2**15
 NUMPY_DTYPES = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 NUMPY_DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOAT8_DTYPES = [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
@@ -42,7 +45,15 @@ class _Chunk(NamedTuple):
     place: tuple[int, ...]
     file: Path
     offset: int
-    digests: list[Any]
+    length: int
+    entry: dict[str, Any]
+
+
+class _Tensor(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    edges: tuple[int, ...]
+    chunks: list[_Chunk]
 
 
 def read(path: str | os.PathLike[str], name: str) -> NDArray[Any]:
@@ -56,23 +67,13 @@ def read(path: str | os.PathLike[str], name: str) -> NDArray[Any]:
     if name not in _get(manifest, "tensors", dict):
         raise CheckpointError(f"{folder} has no tensor {name!r}. See 'tensors' in manifest.json.", "not_found")
     record = manifest["tensors"][name]
-    _check(_get(record, "dtype", str) in STORED_AS, f"{name!r} has an unknown dtype")
-    dtype = np.dtype(STORED_AS[record["dtype"]]).newbyteorder("<")
-    shape, edges = _shape(record, "shape"), _shape(record, "chunks")
-    _check(math.prod(max(size, 1) for size in shape) * dtype.itemsize <= MAX_INTEGER, f"{name!r} is too large")
-    fits = len(edges) == len(shape) and all(0 < edge <= max(n, 1) for edge, n in zip(edges, shape, strict=True))
-    _check(fits, f"the chunks of {name!r} do not fit its shape")
-    grid = [-(-size // edge) for size, edge in zip(shape, edges, strict=True)]
-    length, block = math.prod(edges) * dtype.itemsize, manifest["block_size"]
-    chunks = list(_find_chunks(folder, manifest, record, grid, length))
+    dtype, shape, edges, chunks = _find_tensor(folder, manifest, name)
 
-    array = np.empty(shape, dtype)  # Only now: the files have been seen to hold this many bytes.
+    array = np.empty(shape, dtype)  # Only now: the files have been seen to hold this much.
     for chunk in chunks:
-        with chunk.file.open("rb") as stream:
-            stream.seek(chunk.offset)
-            raw = memoryview(stream.read(length))
-        digests = [hashlib.sha256(raw[at : at + block]).hexdigest() for at in range(0, len(raw), block)]
-        _check(len(raw) == length and digests == chunk.digests, f"{chunk.file} does not match its SHA-256")
+        raw = b"".join(_read_blocks(manifest, chunk))
+        if manifest["compression"]:
+            raw = _inflate(chunk.file, raw, math.prod(edges) * dtype.itemsize)
         box: list[Any] = [slice(c * edge, (c + 1) * edge) for c, edge in zip(chunk.place, edges, strict=True)]
         share = array[(*box, ...)]  # numpy clips the box to the tensor, which leaves out the padding.
         share[...] = np.frombuffer(raw, dtype).reshape(edges)[tuple(map(slice, share.shape))]
@@ -99,16 +100,29 @@ def _open(folder: Path) -> dict[str, Any]:
     _check(_size(manifest, "block_size") in range(16, 2**22 + 1, 16), "'block_size' is out of range")
     _get(manifest, "packed", bool)
     _check(manifest.get("compression", "") in (None, "zstd", "lz4"), "'compression' is missing or unknown")
-    if manifest["compression"]:
-        raise CheckpointError(f"{folder} is compressed with {manifest['compression']}. Use zckpt.", "unsupported")
+    if manifest["compression"] and not importlib.util.find_spec("numcodecs"):
+        message = f"{folder} is compressed with {manifest['compression']}. Install numcodecs."
+        raise CheckpointError(message, "unsupported")
     return manifest
 
 
-def _find_chunks(folder: Path, manifest: dict[str, Any], record: Any, grid: list[int], length: int) -> Iterator[_Chunk]:
-    """Where each chunk of a tensor lies. `length` is the number of bytes in one."""
-    path = _path(record, "path", "arrays/")
-    parts = {_size(part, "rank"): part for part in _get(manifest, "parts", list)}
-    _check(len(parts) == len(manifest["parts"]), "a rank has two part records")
+def _find_tensor(folder: Path, manifest: dict[str, Any], name: str) -> _Tensor:
+    """A tensor's checked record, and its chunks."""
+    record = manifest["tensors"][name]
+    _check(_get(record, "dtype", str) in STORED_AS, f"{name!r} has an unknown dtype")
+    dtype = np.dtype(STORED_AS[record["dtype"]]).newbyteorder("<")
+    shape, edges = _shape(record, "shape"), _shape(record, "chunks")
+    _check(math.prod(max(size, 1) for size in shape) * dtype.itemsize <= MAX_INTEGER, f"{name!r} is too large")
+    fits = len(edges) == len(shape) and all(0 < edge <= max(n, 1) for edge, n in zip(edges, shape, strict=True))
+    _check(fits, f"the chunks of {name!r} do not fit its shape")
+    grid = [-(-size // edge) for size, edge in zip(shape, edges, strict=True)]
+    raw_bytes = math.prod(edges) * dtype.itemsize
+    return _Tensor(dtype, shape, edges, list(_find_chunks(folder, manifest, record, grid, raw_bytes)))
+
+
+def _find_chunks(folder: Path, manifest: dict[str, Any], record: Any, grid: list[int], raw: int) -> Iterator[_Chunk]:
+    """Where each chunk of a tensor lies. `raw` is the number of raw bytes in one."""
+    path, parts = _path(record, "path", "arrays/"), _part_records(manifest)
     entries: dict[int, dict[tuple[int, ...], Any]] = {}
     taken = collections.Counter[Path]()
     for position, rank in enumerate(_writers(manifest, record, math.prod(grid))):
@@ -121,11 +135,37 @@ def _find_chunks(folder: Path, manifest: dict[str, Any], record: Any, grid: list
         key, offset = _path(entry, "file", "packs/" if manifest["packed"] else "arrays/"), _size(entry, "offset")
         own_file = ".".join([f"{path}/c", *map(str, place)])
         _check(manifest["packed"] or (key, offset) == (own_file, 0), f"the entry of {own_file} points elsewhere")
-        _check(_size(entry, "length") == length, f"chunk {list(place)} of {path} has the wrong length")
+        length = _size(entry, "length")
+        is_possible = length == raw
+        if manifest["compression"]:
+            is_possible = raw <= MAX_COMPRESSED_CHUNK_BYTES and max(16, raw // BEST_RATIO) <= length <= raw + 16
+        _check(is_possible, f"chunk {list(place)} of {path} has the wrong length")
         file, size = _locate(folder, manifest["root"], key)
         taken[file] += length  # Overlapping chunks would let a small pack stand for a huge tensor.
         _check(offset + length <= size and (not manifest["packed"] or taken[file] <= size), f"{file} is too short")
-        yield _Chunk(place, file, offset, _get(entry, "sha256", list))
+        yield _Chunk(place, file, offset, length, entry)
+
+
+def _read_blocks(manifest: dict[str, Any], chunk: _Chunk) -> list[memoryview]:
+    """A chunk's stored bytes, block by block, with each block's SHA-256 checked."""
+    with chunk.file.open("rb") as stream:
+        stream.seek(chunk.offset)
+        stored = memoryview(stream.read(chunk.length))
+    size = chunk.length if manifest["compression"] else manifest["block_size"]
+    blocks = [stored[at : at + size] for at in range(0, len(stored), size)]
+    digests = [hashlib.sha256(block).hexdigest() for block in blocks]
+    is_right = len(stored) == chunk.length and digests == _get(chunk.entry, "sha256", list)
+    _check(is_right, f"{chunk.file} does not match its SHA-256")
+    return blocks
+
+
+def _inflate(file: Path, frame: bytes, raw: int) -> bytes:
+    """The `raw` bytes in a Blosc frame. The library trusts the sizes in the header, so they are checked first."""
+    _check(struct.unpack_from("<4xI4xI", frame) == (raw, len(frame)), f"a frame in {file} has the wrong sizes")
+    try:
+        return bytes(importlib.import_module("numcodecs.blosc").decompress(frame))
+    except RuntimeError as error:
+        raise CheckpointError(f"The checkpoint is corrupt: a frame in {file} does not inflate ({error}).") from error
 
 
 def _writers(manifest: dict[str, Any], record: Any, chunks: int) -> Iterator[int]:
@@ -133,23 +173,38 @@ def _writers(manifest: dict[str, Any], record: Any, chunks: int) -> Iterator[int
     _check(chunks <= MAX_CHUNKS, f"{record['path']} has too many chunks")
     _check(_size(record, "writers") < len(_get(manifest, "writers", list)), "'writers' is out of range")
     runs = manifest["writers"][record["writers"]]
-    _check(type(runs) is list and all(_is_integers(run) and len(run) == 4 for run in runs), "a rank list is malformed")
-    _check(sum(run[2] * run[3] for run in runs) == chunks, f"{record['path']} has not one writer for each chunk")
-    for first, step, count, repeat in runs:
-        inside = all(0 <= rank < MAX_RANKS for rank in (first, first + step * (count - 1)))
-        _check(inside and count > 0 and repeat > 0 and abs(step) <= MAX_RANKS, "a rank list is out of range")
+    _check(_count_ranks(runs, MAX_RANKS) == chunks, f"{record['path']} has not one writer for each chunk")
     return (first + step * (at // repeat) for first, step, count, repeat in runs for at in range(count * repeat))
 
 
-def _read_entries(folder: Path, root: str, part: Any, path: str) -> dict[tuple[int, ...], Any]:
-    """The entries that one part has for one array, by the index of their chunk."""
-    file, size = _locate(folder, root, f"index/{part['rank']:05d}.json")
-    _check(size == _size(part, "size") <= MAX_PART_BYTES, f"{file} has the wrong size")
+def _count_ranks(runs: Any, bound: int) -> int:
+    """The number of items in a rank list, all of which must be below `bound`. Nothing is expanded."""
+    _check(type(runs) is list and all(_is_integers(run) and len(run) == 4 for run in runs), "a rank list is malformed")
+    for first, step, count, repeat in runs:
+        inside = all(0 <= rank < bound for rank in (first, first + step * (count - 1)))
+        _check(inside and count > 0 and repeat > 0 and abs(step) <= MAX_RANKS, "a rank list is out of range")
+    return sum(count * repeat for _, _, count, repeat in runs)
+
+
+def _part_records(manifest: dict[str, Any]) -> dict[int, Any]:
+    records = {_size(record, "rank"): record for record in _get(manifest, "parts", list)}
+    _check(len(records) == len(manifest["parts"]), "a rank has two part records")
+    return records
+
+
+def _read_part(folder: Path, root: str, record: Any) -> Any:
+    file, size = _locate(folder, root, f"index/{record['rank']:05d}.json")
+    _check(size == _size(record, "size") <= MAX_PART_BYTES, f"{file} has the wrong size")
     data = file.read_bytes()
-    _check(hashlib.sha256(data).hexdigest() == part.get("sha256"), f"{file} does not match its SHA-256")
-    listed = _get(_get(_parse(file, data), "arrays", dict), path, list)
+    _check(hashlib.sha256(data).hexdigest() == record.get("sha256"), f"{file} does not match its SHA-256")
+    return _parse(file, data)
+
+
+def _read_entries(folder: Path, root: str, record: Any, path: str) -> dict[tuple[int, ...], Any]:
+    """The entries that one part has for one array, by the index of their chunk."""
+    listed = _get(_get(_read_part(folder, root, record), "arrays", dict), path, list)
     entries = {_shape(entry, "chunk"): entry for entry in listed}
-    _check(len(entries) == len(listed), f"{file} lists a chunk of {path} twice")
+    _check(len(entries) == len(listed), f"the part of rank {record['rank']} lists a chunk of {path} twice")
     return entries
 
 

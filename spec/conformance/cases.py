@@ -4,6 +4,7 @@ import argparse
 import collections
 import datetime
 import decimal
+import enum
 import math
 import pathlib
 import random
@@ -33,9 +34,13 @@ class Split:
 
 @dataclass
 class Each:
-    """A value for each rank."""
+    """A value for each rank, or ABSENT."""
 
     values: list
+
+
+#: In place of the value of a rank whose state lacks the key.
+ABSENT = ...
 
 
 @dataclass
@@ -71,6 +76,8 @@ class Case:
     newer_minor: bool = False
     #: The format version of the package that wrote it. No other may write it again.
     version: str = "1.0"
+    #: Libraries that `live` imports, besides torch.
+    libraries: tuple[str, ...] = ()
 
 
 def ramp(*shape, dtype="float32", start=1):
@@ -268,6 +275,101 @@ def module_with_rank_copies():
     return {"model": module}
 
 
+def runs():
+    """Each rank has two chunks and two cells in a row, so the rank lists have runs with `count` and `repeat` of 2."""
+    corners = [[s[row : row + 1, :2], s[row : row + 1, 2:]] for row in range(2)]
+    return {"w": Split(ramp(2, 4, dtype="int8"), corners)}
+
+
+def absent():
+    return {"cursor": Each([None, ABSENT, 7]), "step": 1}
+
+
+Point = collections.namedtuple("Point", ["y", "x"])
+Mode = enum.Enum("Mode", ["FAST"])
+Level = enum.IntEnum("Level", ["LOW", "HIGH"])
+Access = enum.Flag("Access", ["READ", "WRITE"])
+
+
+@dataclass
+class Config:
+    origin: Point
+    table: np.ndarray
+
+
+def labels():
+    def label(kind, name, value):
+        return Custom(f"python.{kind}:spec.conformance.cases.{name}", value)
+
+    origin = label("namedtuple", "Point", {"y": 1, "x": 2.0})
+    return {
+        "config": label("dataclass", "Config", {"origin": origin, "table": ramp(2)}),
+        "members": [label("enum", "Mode", "FAST"), label("enum", "Level", ("HIGH", 2))],
+        "flags": [label("enum", "Access", "READ|WRITE"), label("enum", "Access", "0")],
+    }
+
+
+def labelled_objects():
+    return {
+        "config": Config(Point(1, 2.0), ramp(2)),
+        "members": [Mode.FAST, Level.HIGH],
+        "flags": [Access.READ | Access.WRITE, Access(0)],
+    }
+
+
+def library_labels():
+    here = "spec.conformance.cases.library_objects.<locals>"
+    secret = Custom("python.secret:pydantic.types.SecretStr", None)
+    return {
+        "settings": Custom(f"python.pydantic:{here}.Settings", {"lr": 0.1, "key": secret}),
+        "model": Custom(f"python.transformers:{here}.ModelConfig", {"width": 8}),
+        "run": Custom("python.omegaconf:omegaconf.dictconfig.DictConfig", {"a": [1], "b": "${a}", "c": "???"}),
+    }
+
+
+def library_objects():
+    import omegaconf
+    import pydantic
+    import transformers
+
+    class Settings(pydantic.BaseModel):
+        lr: float
+        key: pydantic.SecretStr
+
+    class ModelConfig(transformers.PretrainedConfig):
+        pass
+
+    model = object.__new__(ModelConfig)  # without the attributes that each version of transformers adds
+    model.width = 8
+    run = omegaconf.OmegaConf.create({"a": [1], "b": "${a}", "c": "???"})
+    return {"settings": Settings(lr=0.1, key="never saved"), "model": model, "run": run}
+
+
+def subclass():
+    header = {"class": "Scaled", "shape": [2, 3], "context": {"dtype": "torch.float32", "flatten": {"bits": 8}}}
+    return {"weight": {"__tensor__": header, "codes": ramp(2, 3, dtype="int8"), "scale": ramp(2, 1)}}
+
+
+def subclass_tensor():
+    import torch
+
+    class Scaled(torch.Tensor):
+        def __tensor_flatten__(self):
+            return ["codes", "scale"], {"bits": 8}
+
+        @staticmethod
+        def __tensor_unflatten__(*arguments):
+            raise NotImplementedError("a save builds no tensor")
+
+        @classmethod
+        def __torch_dispatch__(cls, *arguments):
+            raise NotImplementedError("a save computes nothing")
+
+    weight = torch.Tensor._make_wrapper_subclass(Scaled, (2, 3), dtype=torch.float32)
+    weight.codes, weight.scale = (torch.from_numpy(subclass()["weight"][name]) for name in ("codes", "scale"))
+    return {"weight": weight}
+
+
 def seed_generators():
     import torch
 
@@ -299,4 +401,16 @@ CASES = {
     "class": Case(1, training, {"packed": True}, live=training_objects, version="1.1"),
     "rank-copies": Case(4, rank_copies, live=module_with_rank_copies, version="1.1"),
     "float4": Case(2, float4, version="1.1"),
+    "runs": Case(2, runs, {"packed": True}, version="1.1"),
+    "absent": Case(3, absent, {"packed": True}, version="1.1"),
+    "labels": Case(1, labels, {"packed": True}, live=labelled_objects, version="1.1"),
+    "library-labels": Case(
+        1,
+        library_labels,
+        {"packed": True},
+        live=library_objects,
+        version="1.1",
+        libraries=("omegaconf", "pydantic", "transformers"),
+    ),
+    "subclass": Case(1, subclass, {"packed": True}, live=subclass_tensor, version="1.1"),
 }

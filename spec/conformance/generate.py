@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 import zckpt
-from spec.conformance.cases import CASES, Custom, Differing, Each, GlobalGenerators, Split, seed_generators
+from spec.conformance.cases import ABSENT, CASES, Custom, Differing, Each, GlobalGenerators, Split, seed_generators
 from spec.conformance.neutral import owned_form, tensor_form, value_form
 from spec.conformance.run import GOLDEN, OPTIONAL, reseal
 from tests.support.ranks import on_ranks
@@ -27,6 +27,8 @@ def expectations(case):
     state, tensors, owners, held = make_state(), {}, {}, {}
 
     def describe(value, keys, ranks=range(world_size)):
+        if value is ABSENT:
+            return ["absent"]
         if isinstance(value, Each):
             return [
                 "per_rank",
@@ -91,7 +93,13 @@ def _as_rank(value, rank):
     if isinstance(value, GlobalGenerators):
         seed_generators()
         return zckpt.RngState()
-    return {key: _as_rank(item, rank) for key, item in value.items()} if type(value) is dict else value
+    if type(value) is dict:
+        return {key: _as_rank(item, rank) for key, item in value.items() if not _is_absent(item, rank)}
+    return value
+
+
+def _is_absent(value, rank):
+    return isinstance(value, Each) and value.values[rank] is ABSENT
 
 
 def save_on_rank(rank, case, path, **options):

@@ -1,5 +1,6 @@
 """The zckpt package, speaking the conformance protocol: `python -m spec.conformance.package_adapter`."""
 
+import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -9,23 +10,32 @@ import numpy as np
 
 import zckpt
 from spec.conformance.neutral import owned_form, tensor_form, value_form
+from zckpt.engine.chunks.source import Source
+from zckpt.engine.tools.strict import verify_strictly
 from zckpt.format.manifest import decode_manifest
 from zckpt.format.rank_copies import choose
+from zckpt.storage import locate
 
 KINDS = {
     zckpt.UnsupportedVersionError: "unsupported",
     zckpt.CorruptCheckpointError: "corrupt",
     zckpt.CheckpointNotFoundError: "not_found",
+    KeyError: "not_found",
 }
 
 
-def describe(value, keys):
+def describe(path, value, keys):
+    other = functools.partial(describe, path)
     if isinstance(value, zckpt.LazyArray):
         return ["tensor", value.name]
     if isinstance(value, zckpt.Opaque):
-        return ["object", value.type, value_form(value.value, describe)]
+        return ["object", value.type, value_form(value.value, other)]
     if isinstance(value, Sequence):
-        return ["per_rank", [value_form(own, describe) for own in value]]
+        # The sequence has None for a rank without a value, so the parts have to tell.
+        source, name = Source.open(locate(path)), value._name
+        forms = [value_form(own, other) for own in value]
+        has_value = [name in source.rank_values(rank, name) for rank in range(len(forms))]
+        return ["per_rank", [form if has else ["absent"] for form, has in zip(forms, has_value, strict=True)]]
     raise TypeError(f"{value!r} has no neutral form")
 
 
@@ -56,7 +66,10 @@ def read(checkpoint, name):
 
 def answer(op, path=None, name=None):
     if op == "features":
-        return {"unsupported": [], "version": "1.1", "required_features": ["float4_e2m1fn_x2"]}
+        return {"unsupported": [], "version": "1.1", "required_features": ["float4_e2m1fn_x2"], "strict": True}
+    if op == "strict":
+        report = verify_strictly(locate(path))
+        return {"rules": report.rules, "message": " ".join(report.problems)}
     if op == "verify":
         report = zckpt.verify(path)
         return {"ok": True} if report.ok else {"error": "corrupt", "message": report.problems[0]}
@@ -70,8 +83,8 @@ def answer(op, path=None, name=None):
     return {
         "world_size": checkpoint.world_size,
         "step": checkpoint.step,
-        "metadata": value_form(checkpoint.metadata, describe),
-        "state": value_form(checkpoint.state, describe),
+        "metadata": value_form(checkpoint.metadata, functools.partial(describe, path)),
+        "state": value_form(checkpoint.state, functools.partial(describe, path)),
     }
 
 

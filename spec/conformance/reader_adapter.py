@@ -3,16 +3,24 @@
 import json
 import sys
 
-from spec import reader
+from spec import reader, verifier
 from spec.conformance.neutral import tensor_form
 
+
+def answer(op, path=None, name=None):
+    try:
+        if op == "features":
+            return {"unsupported": ["owners"]}
+        if op == "tensor":
+            return tensor_form(reader.read(path, name))
+        if op == "values":
+            return verifier.values(path)
+        verifier.verify(path)
+    except reader.CheckpointError as error:
+        return {"error": error.kind, "message": str(error)}
+    return {"ok": True}
+
+
 if __name__ == "__main__":
-    for request in map(json.loads, sys.stdin):
-        if request["op"] == "features":
-            result = {"unsupported": ["compression", "values", "owners", "verify"]}
-        else:
-            try:
-                result = tensor_form(reader.read(request["path"], request["name"]))
-            except reader.CheckpointError as error:
-                result = {"error": error.kind, "message": str(error)}
-        print(json.dumps(result), flush=True)
+    for line in sys.stdin:
+        print(json.dumps(answer(**json.loads(line))), flush=True)

@@ -21,6 +21,8 @@ FEATURES = {"compression", "values", "owners", "verify"}
 NEWER = "1.1"
 #: The same for each of these, which an implementation must list among the `required_features` that it knows.
 OPTIONAL = {"float4_e2m1fn_x2"}
+#: The same for an implementation that says it checks the rules for writers.
+STRICT = "strict"
 
 
 @dataclass
@@ -50,7 +52,13 @@ def apply_edit(edit, path):
     if edit.get("remove"):
         shutil.rmtree(file) if file.is_dir() else file.unlink()
         return
-    data = (path / edit.get("from", edit["file"])).read_bytes() if "write" not in edit else edit["write"].encode()
+    if "write" in edit:
+        data = edit["write"].encode()
+    elif "hex" in edit:
+        data = bytes.fromhex(edit["hex"])
+    else:
+        data = (path / edit.get("from", edit["file"])).read_bytes()
+    data += edit.get("append", "").encode()
     if "find" in edit:
         if edit["find"].encode() not in data:
             raise ValueError(f"{file} does not contain {edit['find']!r}")
@@ -58,6 +66,7 @@ def apply_edit(edit, path):
     if "flip" in edit:
         data = bytearray(data)
         data[edit["flip"]] ^= 1
+    file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(data[: edit.get("truncate")])
 
 
@@ -85,20 +94,68 @@ def valid_checks(label, path, expected):
         yield Check(label, {"op": "held", "name": name, "path": str(path)}, [{"held": held}], {NEWER})
 
 
-def all_checks(scratch):
-    goldens = {file.stem: read_json(file) for file in sorted(GOLDEN.glob("*.json"))}
-    for name, expected in goldens.items():
-        yield from valid_checks(f"golden/{name}", GOLDEN / name, expected)
-    for name, case in read_json(HERE / "tolerated.json").items():
-        path = derive(case, scratch / "tolerated" / name)
-        yield from valid_checks(f"tolerated/{name}", path, goldens[case["base"]])
-    for name, case in read_json(HERE / "invalid.json").items():
-        path = derive(case, scratch / "invalid" / name)
-        answers = [{"error": kind} for kind in case["errors"]]
-        features = {*goldens[case["base"]]["features"], *case.get("needs", [])}
-        for op in dict.fromkeys([case["op"], "verify"]):
-            request = {"op": op, "path": str(path)} | ({} if op in ("values", "verify") else {"name": case["name"]})
-            yield Check(f"invalid/{name}", request, answers, {op, *features})
+def expected_of(case):
+    """The answers of an edited checkpoint: those of its base, but for the entries of the state that the case gives."""
+    expected = read_json(GOLDEN / f"{case['base']}.json")
+    for pair in expected["values"]["state"][1]:
+        if isinstance(pair[0], str):
+            pair[1] = case.get("state", {}).get(pair[0], pair[1])
+    return expected
+
+
+def strict_check(label, path, rules):
+    return Check(label, {"op": "strict", "path": str(path)}, [{"rules": rules}], {STRICT})
+
+
+def invalid_checks(label, path, case):
+    answers = [{"error": kind} for kind in case["errors"]]
+    features = {*expected_of(case)["features"], *case.get("needs", [])}
+    # Without an edit the checkpoint is sound, and the request is at fault.
+    for op in dict.fromkeys([case["op"], "verify"] if case["edits"] else [case["op"]]):
+        request = {"op": op, "path": str(path)} | ({} if op in ("values", "verify") else {"name": case["name"]})
+        yield Check(label, request, answers, {op, *features})
+
+
+def broken_writer_checks(label, path, case):
+    """A reader may refuse such a checkpoint, but if it reads it, then rightly."""
+    yield strict_check(label, path, [case["rule"]])
+    for check in valid_checks(label, path, expected_of(case)):
+        if check.request["op"] in ("tensor", "values"):
+            check.answers.append({"error": "corrupt"})
+            check.features.update(case.get("needs", []))
+            yield check
+
+
+def all_checks(scratch, only=""):
+    """The checks whose labels contain `only`. Their edited checkpoints are made below `scratch`."""
+    for file in sorted(GOLDEN.glob("*.json")):
+        label = f"golden/{file.stem}"
+        if only in label:
+            yield from valid_checks(label, GOLDEN / file.stem, read_json(file))
+            yield strict_check(label, GOLDEN / file.stem, [])
+    for label, path, case in _edited("tolerated", scratch, only):
+        yield from valid_checks(label, path, expected_of(case))
+    for label, path, case in _edited("invalid", scratch, only):
+        yield from invalid_checks(label, path, case)
+    for label, path, case in _edited("broken-writers", scratch, only):
+        yield from broken_writer_checks(label, path, case)
+
+
+def _edited(group, scratch, only):
+    for name, case in read_json(HERE / f"{group}.json").items():
+        label = f"{group}/{name}"
+        if only in label:
+            yield label, derive(case, scratch / group / name), case
+
+
+def lacking_features(hello):
+    """What an implementation lacks, by its answer to "features". Checks that need any of it are skipped."""
+    lacking = {*hello["unsupported"], *OPTIONAL.difference(hello.get("required_features", ()))}
+    if hello.get("version", "1.0") == "1.0":
+        lacking.add(NEWER)
+    if not hello.get(STRICT):
+        lacking.add(STRICT)
+    return lacking
 
 
 def converse(command, requests, timeout):
@@ -157,12 +214,10 @@ def main(arguments=None):
     unsupported = hello.get("unsupported")
     if not isinstance(unsupported, list) or not set(map(str, unsupported)) <= FEATURES:
         parser.error(f'the answer to "features" must list some of {sorted(FEATURES)} as "unsupported", and is {hello}')
-    if hello.get("version", "1.0") == "1.0":
-        unsupported.append(NEWER)
-    unsupported += OPTIONAL.difference(hello.get("required_features", ()))
+    lacking = lacking_features(hello)
     with tempfile.TemporaryDirectory() as scratch:
-        chosen = [one for one in all_checks((options.keep or Path(scratch)).resolve()) if options.only in one.label]
-        checks = [one for one in chosen if one.features.isdisjoint(unsupported)]
+        chosen = list(all_checks((options.keep or Path(scratch)).resolve(), options.only))
+        checks = [one for one in chosen if one.features.isdisjoint(lacking)]
         answers = converse(options.command, [one.request for one in checks], options.timeout)
     failed = 0
     for check, answer in zip(checks, answers, strict=True):

@@ -9,11 +9,24 @@ import pytest
 
 import zckpt
 from spec.conformance import package_adapter, run
-from spec.conformance.cases import CASES, Custom, seed_generators, training, training_objects
+from spec.conformance.cases import (
+    CASES,
+    Access,
+    Config,
+    Custom,
+    Level,
+    Mode,
+    Point,
+    labelled_objects,
+    seed_generators,
+    training,
+    training_objects,
+)
 from spec.conformance.neutral import tensor_form, value_form
 from zckpt.format import registry
 
 EXPECTED = {name: run.read_json(run.GOLDEN / f"{name}.json") for name in CASES}
+WITH_OWN_TESTS = ("training", "class", "rng", "absent", "labels", "library-labels")
 
 
 def blank(saved):
@@ -57,7 +70,7 @@ def test_it_opens_and_verifies(name):
 
 @pytest.mark.filterwarnings("ignore:Each rank saved its own values")
 @pytest.mark.parametrize("verify", ["full", "fast"])
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("training", "class", "rng")])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in WITH_OWN_TESTS])
 def test_it_loads_whole(name, verify, monkeypatch):
     if name == "values":
         pytest.importorskip("torch")
@@ -80,6 +93,26 @@ def test_a_fresh_module_and_optimizer_load(name):
     (saved,) = zckpt.open(run.GOLDEN / name).state["optim"]["param_groups"]
     state["optim"]["param_groups"] = [{key: state["optim"]["param_groups"][0][key] for key in saved}]
     assert_holds(state, EXPECTED[name])
+
+
+def test_a_rank_without_a_value_counts_as_none_in_a_merge():
+    state = {"cursor": zckpt.PerRank(None, on_reshard=list)}
+    zckpt.load(run.GOLDEN / "absent", state, reshard=True)
+    assert state["cursor"].value == [None, None, 7]
+
+
+def test_labelled_objects_load_into_their_classes():
+    config = Config(Point(0, 0), np.zeros(2, "float32"))
+    state = {"config": config, "members": [Mode.FAST, Level.LOW], "flags": [Access.READ, Access.READ]}
+    zckpt.load(run.GOLDEN / "labels", state)
+    assert repr(state) == repr(labelled_objects())
+
+
+@pytest.mark.filterwarnings("ignore:.*(was a secret|does not supply that class)")
+def test_the_objects_of_libraries_load_without_them():
+    zckpt.load(run.GOLDEN / "library-labels", state := {})
+    assert (state["settings"]["lr"], state["model"]) == (0.1, {"width": 8})
+    assert state["run"] == {"a": [1], "b": "${a}", "c": "???"}
 
 
 def test_new_arrays_get_the_saved_order_in_memory():
@@ -119,10 +152,18 @@ def test_the_generator_does_not_write_a_lost_case_in_a_newer_format(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_goldens_of_format_1_0_keep_every_byte():
-    names = {name for name, case in CASES.items() if case.version == "1.0"}
+def digest_of_goldens(version):
+    names = {name for name, case in CASES.items() if case.version == version}
     digest = hashlib.sha256()
     for file in sorted(one.relative_to(run.GOLDEN).as_posix() for one in run.GOLDEN.rglob("*") if one.is_file()):
         if file.partition("/")[0].removesuffix(".json") in names:
             digest.update(file.encode() + hashlib.sha256((run.GOLDEN / file).read_bytes()).digest())
-    assert digest.hexdigest() == "8f70ffdfdee00350666721e58b0e6695970d3c8a9cf546d758c97c2a3d7e68f6"
+    return digest.hexdigest()
+
+
+def test_the_goldens_of_format_1_0_keep_every_byte():
+    assert digest_of_goldens("1.0") == "8f70ffdfdee00350666721e58b0e6695970d3c8a9cf546d758c97c2a3d7e68f6"
+
+
+def test_the_goldens_of_format_1_1_keep_every_byte():
+    assert digest_of_goldens("1.1") == "6557540896c9aa5efc5a4eef88f178a56efcfde770c2378f8889b0ac005d91d9"

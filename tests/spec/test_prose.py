@@ -1,20 +1,26 @@
 """The specification's examples and tables agree with the schemas, the golden checkpoints and the package."""
 
+import hashlib
 import json
 import re
+import socket
+from pathlib import Path
 
 import msgspec
 import pytest
+import xxhash
 
 from spec.conformance.cases import CASES
 from spec.conformance.run import GOLDEN
 from tests.spec.schemas import SPEC, definition, validator
-from zckpt.format import index, layouts, limits, manifest, rank_copies, registry
+from zckpt.format import index, labels, layouts, limits, manifest, object_types, rank_copies, registry
 from zckpt.format.compression import zarr_codec
 from zckpt.format.dtypes import ITEMSIZE
 from zckpt.format.names import array_paths
 from zckpt.format.ranks import RankList
 from zckpt.format.values import Decoder
+from zckpt.storage import base
+from zckpt.storage.local import attempts
 
 PAGES = {page: page.read_text() for page in sorted(SPEC.rglob("*.md"))}
 TEXT = "\n".join(PAGES.values())
@@ -125,8 +131,28 @@ def test_the_object_types_are_the_built_in_ones():
     import zckpt.torch.runtime  # noqa: F401
 
     stated = {row[0] for row in table("table: object types")}
-    assert stated == set(filter(registry.is_built_in, registry.BY_NAME))
+    assert stated == set(filter(registry.is_built_in, registry.BY_NAME)) == set(object_types.FORMS)
     assert stated <= set(re.findall('"type":"(.*?)"', (GOLDEN / "values" / "manifest.json").read_text()))
+
+
+def test_the_text_and_the_goldens_have_every_kind_of_label():
+    manifests = "".join(file.read_text() for file in GOLDEN.glob("*/manifest.json"))
+    stated = {row[0] for row in table("table: labels")}
+    assert stated == {f"python.{kind}" for kind in labels.KINDS} == set(re.findall(r'"type":"([\w.]+):', manifests))
+
+
+def test_the_sample_digests_are_right():
+    assert f"begins with `{hashlib.sha256(bytes(2)).hexdigest()[:16]}`" in TEXT
+    assert f"`00 00` is `{xxhash.xxh3_64_hexdigest(bytes(2))}`" in TEXT
+
+
+def test_the_lock_and_its_heartbeat_are_as_stated(tmp_path):
+    assert f"every {base.HEARTBEAT_SECONDS:g} seconds" in TEXT
+    assert f"over {base.ABANDONED_SECONDS:g} seconds old" in TEXT
+    attempts.Claim(str(tmp_path), "final").release()
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    boot = boot_id.read_text() if boot_id.exists() else ""
+    assert (tmp_path / "lock").read_text() == f"{socket.gethostname()} {boot}"
 
 
 @pytest.mark.parametrize(("keys", "segments"), table("table: escapes"))

@@ -135,7 +135,8 @@ def test_a_widened_tensor_without_axes_is_still_an_array(tmp_path, monkeypatch):
     assert (type(array), array.dtype, array.tolist()) == (np.ndarray, np.float32, 1.5)
 
 
-def test_what_is_not_damage_is_not_called_corrupt(tmp_path):
+def test_what_is_not_damage_is_not_called_corrupt(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numcodecs", None)
     assert refusal(GOLDEN / "zstd", "smooth").startswith(f"unsupported: {GOLDEN / 'zstd'} is compressed with zstd")
     assert refusal(GOLDEN / "example", "absent").startswith("not_found")
     assert refusal(tmp_path / "absent", "t").startswith("not_found")

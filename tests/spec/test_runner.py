@@ -29,19 +29,19 @@ for request in map(json.loads, sys.stdin):
 
 def test_the_package_conforms():
     passed, skipped = conformance("package_adapter")
-    assert passed > 300
+    assert passed > 800
     assert not skipped
 
 
 def test_the_reference_reader_conforms():
     pytest.importorskip("ml_dtypes")
     passed, _ = conformance("reader_adapter")
-    assert passed > 140
+    assert passed > 500
 
 
 def test_refusing_everything_does_not_pass(capsys):
     assert run.main(["--only", "golden/example", *fake({"error": "corrupt"})]) == 1
-    assert "0 passed, 4 failed, 0 skipped" in capsys.readouterr().out
+    assert "0 passed, 4 failed, 1 skipped" in capsys.readouterr().out
 
 
 def test_the_wrong_kind_of_error_fails_and_unsupported_features_are_skipped(capsys):

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import re
 
@@ -15,6 +16,7 @@ INVALID = run.read_json(run.HERE / "invalid.json")
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_each_schema_is_a_valid_schema(name):
     Draft202012Validator.check_schema(json.loads(SCHEMAS[name]))
+    assert json.loads(SCHEMAS[name])["$id"] == name
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -42,6 +44,7 @@ def test_a_closed_schema_notices_unknown_members():
         "entry-file-with-dots",
         "layout-kind-unknown",
         "tag-unknown",
+        "scalar-of-float4",
         "tag-value-malformed",
         "order-repeats-an-axis",
         "order-not-an-array",
@@ -73,7 +76,11 @@ def test_the_writer_still_emits_what_schemas_and_goldens_describe(world_size, tm
     from spec.conformance.generate import save_on_rank
     from tests.support.ranks import on_ranks
 
-    cases = {name: case for name, case in CASES.items() if case.world_size == world_size}
+    cases = {
+        name: case
+        for name, case in CASES.items()
+        if case.world_size == world_size and all(map(importlib.util.find_spec, case.libraries))
+    }
     on_ranks(world_size, lambda rank: [save_on_rank(rank, case, tmp_path / name) for name, case in cases.items()])
     for name, case in cases.items():
         path = tmp_path / name
@@ -87,6 +94,7 @@ def test_the_writer_still_emits_what_schemas_and_goldens_describe(world_size, tm
         if case.reshard:
             zckpt.reshard(path, path := tmp_path / "new", world_size=case.reshard[1])
             validate_checkpoint(path)
+        assert package_adapter.answer("strict", path)["rules"] == [], name
         for check in run.valid_checks(name, path, run.read_json(run.GOLDEN / f"{name}.json")):
             # Trained weights also depend on the processor.
             if case.state is not training or check.request["op"] in ("owners", "verify"):
