@@ -25,7 +25,8 @@ _SMALL_BYTES = 256 << 10
 # The kernel merges the cache flushes of fsyncs that wait together.
 _SYNC_THREADS = 16
 _MOST_OPEN = 2048
-_NO_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS, errno.EACCES)
+# ENOTDIR: the source lies in a zip file.
+_NO_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.ENOTDIR)
 
 
 class NewFile:
