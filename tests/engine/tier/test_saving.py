@@ -6,11 +6,12 @@ import shutil
 import signal
 import warnings
 
+import numpy as np
 import pytest
 
 import zckpt
-from tests.engine.tier.jobs import files_in, folders_in, listed, require_checkpoint, require_step, state_of
-from tests.support.ranks import on_ranks
+from tests.engine.tier.jobs import files_in, folders_in, ledger_of, listed, require_checkpoint, require_step, state_of
+from tests.support.ranks import Died, on_ranks, outcomes
 from zckpt.engine.tier import files
 from zckpt.storage.local import sink
 from zckpt.storage.local.storage import LocalStorage
@@ -110,6 +111,7 @@ def test_sigterm_to_one_rank_brings_the_step_to_the_directory_whether_or_not_it_
 
 def test_a_fault_on_one_node_fails_the_save_on_all_and_harms_nothing(tmp_path):
     def job(rank):
+        files._MESSAGE_BYTES = 800  # so that a rank fails while it still has some to send
         run = zckpt.CheckpointManager(None, keep=2, local=tmp_path / str(rank), background=False)
         run.save(1, state_of(1, rank, 3))
         run.save(2, state_of(2, rank, 3))
@@ -117,7 +119,7 @@ def test_a_fault_on_one_node_fails_the_save_on_all_and_harms_nothing(tmp_path):
 
         def fail(name, *patch):
             with pytest.MonkeyPatch.context() as monkeypatch:
-                if rank == 1:
+                if rank == 2:
                     monkeypatch.setattr(*patch)
                 errors[name] = error_of(lambda: run.save(3, state_of(3, rank, 3)))
             assert run.steps() == [1, 2] or name == "ledger"
@@ -141,10 +143,10 @@ def test_a_fault_on_one_node_fails_the_save_on_all_and_harms_nothing(tmp_path):
 
     errors, *others = on_ranks(3, job)
     assert others == [errors] * 2
-    assert f"{tmp_path}/1 (rank 1) is too full" in errors["foreseen"]
+    assert f"{tmp_path}/2 (rank 2) is too full" in errors["foreseen"]
     for name in ("own files", "copies", "ledger"):
-        assert f"{tmp_path}/1 (rank 1) is full" in errors[name]
-    assert "from rank 1 is not what that rank wrote" in errors["transit"]
+        assert f"{tmp_path}/2 (rank 2) is full" in errors[name]
+    assert "from rank 2 is not what that rank wrote" in errors["transit"]
     nodes = [tmp_path / str(rank) for rank in range(3)]
     assert [(listed(node), folders_in(node)) for node in nodes] == [([2, 3], names(2, 3))] * 3
     require_step(3, nodes, tmp_path / "laid", saved_at=33)
@@ -208,6 +210,65 @@ def test_a_node_that_missed_a_rollback_gives_up_its_steps(tmp_path):
     require_step(3, [tmp_path / "b"], tmp_path / "laid", saved_at=33)
     require_checkpoint(tmp_path / "run" / "step_00000002", 22)
     assert sum("rolled-back" in name for name in folders_in(tmp_path / "run")) == 2
+
+
+def test_a_rank_that_is_killed_while_it_receives_copies_costs_only_that_save(tmp_path):
+    def killed(rank):
+        run = zckpt.CheckpointManager(None, keep=1, local=tmp_path / str(rank), background=False)
+        run.save(1, state_of(1, rank, 2))
+        if rank == 1:
+            files._Writer._end_file = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        return error_of(lambda: run.save(2, state_of(2, rank, 2)))
+
+    def resumed(rank):
+        with zckpt.CheckpointManager(None, keep=1, local=tmp_path / str(1 - rank)) as run:
+            state = state_of(0, rank, 2)
+            assert run.restore(state) == state["step"] == 1
+            run.save(2, state_of(22, rank, 2))
+
+    error, death = outcomes(2, killed)
+    assert "rank 1" in error.lower()
+    assert death == Died(-signal.SIGKILL)
+    assert len(folders_in(tmp_path / "1")) == 2  # the step, and the attempt
+    on_ranks(2, resumed)
+    assert folders_in(tmp_path / "0") == folders_in(tmp_path / "1") == names(2)
+    require_step(2, [tmp_path / "1"], tmp_path / "laid", saved_at=22)
+
+
+def test_a_manager_that_is_closed_after_its_group_warns_that_the_last_step_was_not_copied(tmp_path):
+    def job(rank):
+        import torch.distributed as dist
+
+        run = zckpt.CheckpointManager(tmp_path / "run", local=tmp_path / str(rank), durable_every=5)
+        run.save(1, state_of(1, rank, 2))
+        run.wait()
+        dist.destroy_process_group()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            run.close()
+        return any("Step 1 is on the nodes only" in str(one.message) for one in caught)
+
+    assert on_ranks(2, job) == [True, False]
+
+
+def test_a_bucket_serves_as_the_directory_and_after_the_loss_of_all_nodes(tmp_path, s3):
+    url, options = s3.new_url(), s3.options
+
+    def job(rank):
+        def manager(nodes):
+            local = tmp_path / nodes[rank]
+            return zckpt.CheckpointManager(url, local=local, durable_every=2, storage_options=options)
+
+        with manager("ab") as run:
+            for step in (1, 2, 3):
+                run.save(step, state_of(step, rank, 2))
+        with manager("cd") as run, warnings.catch_warnings(action="ignore"):
+            state = state_of(0, rank, 2)
+            assert run.restore(state) == state["step"] == 3
+            np.testing.assert_array_equal(state["w"].local, state_of(3, rank, 2)["w"].local)
+            run.save(4, state_of(4, rank, 2))
+
+    on_ranks(2, job)
+    assert ledger_of(tmp_path / "a")["run"] == ledger_of(tmp_path / "c")["run"]
 
 
 def alone(directory, local, **options):

@@ -150,16 +150,20 @@ def _stream(
     readers = {rank: _Reader(source, files) for rank, files in to_send.items()}
     writers = {rank: _Writer(sink, files, rank) for rank, files in to_receive.items()}
     exchange = Exchange(communicator, hops, lambda number: readers[turns[number].receiver].take(turns[number].nbytes))
+    # A rank that cannot write still sends its files. Zeros would fail its partners, whose errors would hide its own.
+    failure = None
     try:
         for number, data in exchange:
-            if turns[number].receiver == own:
-                writers[turns[number].sender].add(data)
-    except Exception:  # but not Ctrl-C, after which this rank leaves at once
-        exchange.abort()
-        raise
+            if turns[number].receiver == own and failure is None:
+                try:
+                    writers[turns[number].sender].add(data)
+                except Exception as error:  # but not Ctrl-C, after which this rank leaves at once
+                    failure = error
     finally:
         for writer in writers.values():
             writer.close()
+    if failure is not None:
+        raise failure
 
 
 def _turns(sender: int, receiver: int, files: Iterable[FileInfo]) -> Iterator[_Turn]:

@@ -29,6 +29,7 @@ def ledger_in(local: Storage) -> Ledger | None:
 
 def adopt(local: Storage, ledger: Ledger) -> None:
     """Give the ledger to a folder that may be new to the run, or have been away."""
+    remove_attempts(local)  # a killed job may have left no room even for the ledger
     before = ledger_in(local)
     is_foreign = before is not None and before.run != ledger.run
     unlisted, replaced = [], []
