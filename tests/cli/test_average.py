@@ -149,6 +149,7 @@ def test_memory_grows_neither_with_a_tensor_nor_with_the_sources(cli, monkeypatc
     values = np.ones((4096, 2048), np.float32)
     zckpt.save("a", {"x": values})
     monkeypatch.setenv("ZCKPT_THREADS", "1")
+    monkeypatch.setattr(means, "_SLAB_BYTES", 1 << 20)
     tracemalloc.start()
     try:
         cli("average", "mean", *["a"] * 6)

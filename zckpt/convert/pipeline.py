@@ -32,9 +32,12 @@ from zckpt.plan.boxes import Box
 from zckpt.storage import locate
 from zckpt.storage.base import Storage
 from zckpt.storage.local.commit import OWN_FILES
+from zckpt.threads import thread_count
 
 # The other formats store a tied tensor once for each of its names.
 _STORE_TIES_ONCE = ("zckpt", "dcp", "torch")
+# Each thread that writes an average holds a sum, and may hold a compressed chunk of a source and one of the result.
+_MOST_AVERAGING_THREADS = 3
 
 
 def run(request: Request, progress: Progress | None) -> None:
@@ -109,7 +112,8 @@ def _average(request: Request, earlier: Sequence[Storage], from_last: Patterns, 
     # The contents and the encoding are now those of the last source.
     last = take_apart(contents, keeps_ranks=request.to == "zckpt")
     average = plan_average(terms, from_last)
-    _write_inventory(average.applied_to(last), request, encoding, progress)
+    threads = min(_MOST_AVERAGING_THREADS, thread_count())
+    _write_inventory(average.applied_to(last), request, encoding, progress, threads)
     if average.with_nan:
         log.warning(
             "The average has NaN in %s. `zckpt stats` shows which source it is from.", some(sorted(average.with_nan))
@@ -125,7 +129,8 @@ def _read_term(storage: Storage, request: Request) -> tuple[Contents, Encoding]:
     if contents is not None:
         return _chosen(contents, request), Encoding()
     source = Source.open(storage)
-    source.threads = 1  # it is read from the writer's threads, which would each start more
+    if source.manifest.compression:
+        source.threads = 1  # else each of the writer's threads would start more, which each inflate a whole chunk
     return _chosen(native.read(source), request), Encoding(source.manifest.compression, source.manifest.packed)
 
 
@@ -147,7 +152,9 @@ def _write(contents: Contents, request: Request, encoding: Encoding, progress: P
     _write_inventory(inventory, request, encoding, progress)
 
 
-def _write_inventory(inventory: Inventory, request: Request, encoding: Encoding, progress: Progress | None) -> None:
+def _write_inventory(
+    inventory: Inventory, request: Request, encoding: Encoding, progress: Progress | None, threads: int | None = None
+) -> None:
     _warn_of_placeholders(inventory)
     overflowed: set[str] = set()
     if request.dtype:
@@ -160,7 +167,7 @@ def _write_inventory(inventory: Inventory, request: Request, encoding: Encoding,
         request.destination.require_space(total)
     inventory = _metered(inventory, Meter(total, progress))
     if request.to == "zckpt":
-        native.write(inventory, request.destination, encoding, request.overwrite)
+        native.write(inventory, request.destination, encoding, request.overwrite, threads)
     else:
         detect.format_named(request.to).write(inventory, request)
     if request.dtype:

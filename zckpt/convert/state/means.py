@@ -1,6 +1,5 @@
 """The mean of several stored tensors, computed as it is read."""
 
-import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,9 +18,7 @@ SUM_TYPES: dict[str, type[np.floating]] = {
     "float64": np.longdouble,
     "complex128": np.longdouble,
 }
-_SLAB_BYTES = 2 << 20
-# However many threads a writer has, only so many hold a slab, its sum and an inflated chunk of a source.
-_SUMMING = threading.Semaphore(4)
+_SLAB_BYTES = 4 << 20
 
 
 class MeanBuffer(Buffer):
@@ -42,8 +39,7 @@ class MeanBuffer(Buffer):
     def read(self, box: Box, out: Array) -> None:
         for slab in slabs(out.shape, _SLAB_BYTES // out.itemsize):
             place = out[slices(slab)]
-            with _SUMMING:
-                place[...] = self._mean(shifted(slab, box)).view(out.dtype).reshape(place.shape)
+            place[...] = self._mean(shifted(slab, box)).view(out.dtype).reshape(place.shape)
 
     @np.errstate(all="ignore")
     def _mean(self, box: Box) -> Array:
