@@ -124,7 +124,8 @@ def not_shared(data):
 
 @case("The path is a run's directory")
 def run_directory(data):
-    return error_of(zckpt.load, run_at_step_5(data), linear())
+    assert zckpt.open(run_at_step_5(data), step="latest").step == 5
+    return error_of(zckpt.load, data / "run", linear())
 
 
 @case("The number of ranks has changed")
