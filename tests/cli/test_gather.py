@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import zckpt
 from tests.support import places
@@ -165,3 +166,15 @@ def test_prune_refuses_a_nodes_folder_but_not_the_runs_directory(cli):
         cli("gather", *NODES, f"shared/step_{step:08d}", "--step", step)
     assert "node" not in cli("ls", "shared", "--json").json
     assert cli("prune", "shared", "--keep", 1, "--json").json["removed"] == [1]
+
+
+def test_readers_of_a_nodes_step_are_told_what_it_is(cli):
+    acknowledge(spread(1, 1))
+    step = "node0/step_00000001"
+    with pytest.raises(zckpt.CorruptCheckpointError, match=r"one node's folder.*zckpt gather"):
+        zckpt.open(step)["w"][...]
+    with pytest.raises(zckpt.CorruptCheckpointError, match=r"one node's folder.*zckpt gather"):
+        zckpt.load(step, {"w": weights(0)}, reshard=True)
+    assert "zckpt gather" in said(cli("verify", step, status=1).out)
+    Path("whole1/index/00001.json").unlink()
+    assert "zckpt gather" not in said(cli("verify", "whole1", status=1).out)
