@@ -129,6 +129,8 @@ def _read_term(storage: Storage, request: Request) -> tuple[Contents, Encoding]:
     if contents is not None:
         return _chosen(contents, request), Encoding()
     source = Source.open(storage)
+    if storage is request.source:
+        native.warn_of_strays(source)
     if source.manifest.compression:
         source.threads = 1  # else each of the writer's threads would start more, which each inflate a whole chunk
     return _chosen(native.read(source), request), Encoding(source.manifest.compression, source.manifest.packed)
