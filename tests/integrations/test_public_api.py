@@ -18,7 +18,8 @@ def surface():
             yield f"{module.__name__}.{name}{signature(value) if is_own else ''}"
     mixin = importlib.import_module("zckpt.integrations.transformers").CheckpointMixin
     settings = ["background_saves", "export_checkpoints"]
-    for name in [*settings, "incremental_checkpoints", "checkpoint_include", "checkpoint_exclude"]:
+    settings += ["incremental_checkpoints", "checkpoint_include", "checkpoint_exclude"]
+    for name in [*settings, "local_checkpoints", "local_every", "local_copies"]:
         yield f"zckpt.integrations.transformers.CheckpointMixin.{name} = {getattr(mixin, name)}"
 
 

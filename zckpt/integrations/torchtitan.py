@@ -1,16 +1,20 @@
 """torchtitan's checkpoint manager, saving and resuming through zckpt.
 
 torchtitan still decides when to save, which step to resume from and which steps to delete. It also reads and writes
-Hugging Face folders, whose names only its adapters know, and reads the steps that it saved through DCP.
+Hugging Face folders, whose names only its adapters know, and reads the steps that it saved through DCP. With `local`,
+steps on the nodes' own disks lie between torchtitan's.
 """
 
+import contextlib
 import inspect
 import os
 import secrets
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torchtitan.components import checkpointer
 from torchtitan.components.checkpointer import DATALOADER, EMA, MODEL, OPTIMIZER, AsyncMode
 from torchtitan.tools import filesystem
@@ -22,6 +26,7 @@ from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log, warn
 from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
+from zckpt.integrations.local_steps import NO_STEP, LocalSteps, SavedStep
 from zckpt.runtime import current_runtime
 from zckpt.storage import locate
 from zckpt.torch.adapters import dcp_matching, partial
@@ -31,11 +36,12 @@ from zckpt.torch.state.objects import DcpStateful
 __all__ = ["CheckpointManager"]
 
 _RNG = "rng"
-_NO_STEP = -1
 #: The methods of torchtitan's manager that are overridden or called here, with the parameters that they must have.
 _HOOKS = {
     "dcp_save": ["state_dict", "checkpoint_id", "async_mode", "enable_garbage_collection", "to_hf"],
     "_load_checkpoint": ["states", "checkpoint_id", "from_hf", "from_quantized"],
+    "_save": ["curr_step", "last_step"],
+    "_states_to_load": ["model_only"],
     "_is_resumable_checkpoint": ["checkpoint_dir"],
     "_is_valid_checkpoint": ["checkpoint_dir"],
     "_find_load_step": ["folder", "max_step"],
@@ -66,6 +72,15 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
         exclude: list[str] = field(default_factory=list)
         """Leave out the frozen entries that match these patterns. A resume leaves them as they were initialized."""
 
+        local: str | None = None
+        """A folder on each node's own disk, for frequent steps between the others. Give each run its own."""
+
+        local_every: int = 10
+        """The interval of those steps."""
+
+        local_copies: int = 2
+        """How many nodes hold each of their files."""
+
     def __init__(self, config: Config, **components: Any) -> None:
         _require_hooks()
         super().__init__(config, **components)
@@ -77,24 +92,44 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
         # zckpt stages into pinned memory by itself, and needs no second process.
         if config.async_mode == AsyncMode.ASYNC_WITH_PINNED_MEM:
             self.async_mode = AsyncMode.ASYNC
+        self._local: LocalSteps | None = None
+        if config.local is not None:
+            self._local = LocalSteps(
+                config.local,
+                config.local_every,
+                config.local_copies,
+                owner=locate(self.folder).url,
+                replicas=config.replicas,
+                incremental=config.incremental,
+            )
 
-    def load(self, step: int = _NO_STEP) -> bool:
+    def load(self, step: int = NO_STEP) -> bool:
         """Load `step`, or else the newest that is not damaged. Returns whether anything was loaded."""
         self._check_part()  # now, and not hours later at the first save
-        if step == _NO_STEP:
-            newest = self._find_load_step()
-            if newest != _NO_STEP:
-                self._load_first_intact(newest)
-                return True
-        return bool(super().load(step))
+        if step == NO_STEP:
+            step = self._load_first_intact()
+            is_loaded = step != NO_STEP or bool(super().load(NO_STEP))  # from initial_load_path, if there is one
+        else:
+            is_loaded = bool(super().load(step))
+        if self._local and not self.load_only:
+            self._local.go_on_from(max(step, 0))
+        return is_loaded
 
     def _check_part(self) -> None:
         for model in self._model_parts:
             partial.require_what_is_trained(self._part, model)
 
-    def _load_first_intact(self, step: int) -> None:
+    def _load_first_intact(self) -> int:
+        """Returns the step, which may be a local one; NO_STEP if the run has none."""
         damaged: dict[int, str] = {}
-        while step != _NO_STEP:
+        step: int = self._find_load_step()
+        while True:
+            local_step = self._local.resume(step, self._load_local) if self._local else None
+            if local_step is not None:
+                self._pass_over(damaged, local_step)
+                return local_step
+            if step == NO_STEP:
+                break
             try:
                 super().load(step)
             except zckpt.CorruptCheckpointError as error:
@@ -102,12 +137,28 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
                 step = self._find_load_step(max_step=step - 1)
             else:
                 self._pass_over(damaged, step)
-                return
+                return step
+        if not damaged:
+            if self._local:
+                self._local.require_none_lost()
+            return NO_STEP
         problems = "".join(f"\n  step {number}: {problem}" for number, problem in damaged.items())
         raise zckpt.CorruptCheckpointError(
             f"No checkpoint in {self.folder} can be loaded:{problems}\n"
             "Repair one, or move them away to start from scratch."
         )
+
+    @torch.no_grad()
+    def _load_local(self, saved: SavedStep) -> int | None:
+        states = self._states_to_load(model_only=False)
+        state = _to_load(states)
+        include, exclude = partial.part_to_load(saved.metadata, MODEL, state.keys() - {MODEL})
+        with _explaining_mismatches(states):
+            report = saved.load(state, reshard=True, cast=True, include=include, exclude=exclude)
+        _warn_of_changes(report, states)
+        if EMA in self.states and EMA not in states:
+            self.states[EMA].load_state_dict({})  # as torchtitan does, so that it starts from the loaded weights
+        return report.step
 
     def _pass_over(self, damaged: dict[int, str], loaded: int) -> None:
         """Rename the damaged steps, or rotation would keep them and delete the good ones."""
@@ -138,24 +189,36 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
             own = {key: value for key, value in states.items() if not isinstance(value, zckpt.RngState)}
             super()._load_checkpoint(own, checkpoint_id, from_hf=from_hf, from_quantized=from_quantized)
             return
-        # Wrapped, their tensors must be in the checkpoint. A data loader's state may change its structure.
-        state = states | {key: DcpStateful(states[key]) for key in (MODEL, OPTIMIZER, EMA) if key in states}
+        state = _to_load(states)
         include, exclude = _part_to_load(checkpoint_id, state)
         request = LoadRequest(
             path=checkpoint_id, state=state, reshard=True, cast=True, include=include, exclude=exclude
         )
-        try:
+        with _explaining_mismatches(states):
             report = dcp_matching.load(Call(state=state, group=None), request, timeout=None)
-        except (zckpt.StateMismatchError, zckpt.PartialLoadError) as error:
-            if len(states) > 1:
-                error.add_note(
-                    f"To load only a part, use checkpointer.exclude_from_loading: {DATALOADER!r} cannot resume at "
-                    "another data-parallel degree. A last step that holds only the model loads as initial_load_path."
-                )
-            raise
-        partial.warn_if_partial(report.metadata, report.path)
-        if report.cast and OPTIMIZER in states:
-            warn(f"{len(report.cast)} tensors of {report.path}, such as {report.cast[0]!r}, got another dtype.")
+        _warn_of_changes(report, states)
+
+    def _save(self, curr_step: int, last_step: bool = False) -> bool:
+        if self._local is None or self.load_only:
+            return bool(super()._save(curr_step, last_step))
+        if super()._save(curr_step, last_step):
+            self._local.note_own_save(curr_step)
+            return True
+        if not self._local.is_due(curr_step):
+            return False
+        self.maybe_wait_for_saving()
+        state = self.states | {MODEL: dict(self.states[MODEL].state_dict())}
+        self._local.save(curr_step, state, partial.metadata_of(self._part), self._part, MODEL)
+        return True
+
+    def close(self) -> None:
+        """Wait for the last saves."""
+        local, self._local = getattr(self, "_local", None), None  # __del__ calls this too, even if __init__ failed
+        try:
+            super().close()
+        finally:
+            if local:
+                local.finish()
 
     def dcp_save(
         self,
@@ -198,7 +261,7 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
     def _base_for(self, step: int) -> str | None:
         """The name of the last step's folder, up to this one."""
         last = self._find_load_step(max_step=step)
-        return None if last == _NO_STEP else os.path.basename(self._create_checkpoint_id(last))
+        return None if last == NO_STEP else os.path.basename(self._create_checkpoint_id(last))
 
     def _clear(self, checkpoint_id: str, *, to_hf: bool) -> None:
         """Remove what killed saves have left, and a step of another format that torchtitan would write over."""
@@ -213,7 +276,32 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
 
 
 def _team() -> Team:
+    background.wait_until_idle()  # a local save, of which torchtitan knows nothing, may be voting
     return Team(current_runtime().communicator(None, None))
+
+
+def _to_load(states: dict[str, Any]) -> dict[str, Any]:
+    """Wrapped, an object's tensors must be in the checkpoint. A data loader's state may change its structure."""
+    return states | {key: DcpStateful(states[key]) for key in (MODEL, OPTIMIZER, EMA) if key in states}
+
+
+@contextlib.contextmanager
+def _explaining_mismatches(states: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except (zckpt.StateMismatchError, zckpt.PartialLoadError) as error:
+        if len(states) > 1:
+            error.add_note(
+                f"To load only a part, use checkpointer.exclude_from_loading: {DATALOADER!r} cannot resume at "
+                "another data-parallel degree. A last step that holds only the model loads as initial_load_path."
+            )
+        raise
+
+
+def _warn_of_changes(report: zckpt.LoadReport, states: dict[str, Any]) -> None:
+    partial.warn_if_partial(report.metadata, report.path)
+    if report.cast and OPTIMIZER in states:
+        warn(f"{len(report.cast)} tensors of {report.path}, such as {report.cast[0]!r}, got another dtype.")
 
 
 def _part_to_load(checkpoint_id: str, state: dict[str, Any]) -> partial.Part:

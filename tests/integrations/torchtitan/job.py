@@ -151,6 +151,9 @@ def _kill_all_ranks_before_commit(step):
 
 def run(rank, folder, *, through_dcp=False, steps=7, seed=1, kill_at=None, trains=True, frozen=(), **options):
     """Train. Returns the state after the load and after each step, by step; and the warnings."""
+    if "nodes" in options:  # the name of each rank's local folder
+        options["local"] = str(folder / options.pop("nodes")[rank])
+    stop_after = options.pop("stop_after", steps)
     manager = stock.CheckpointManager if through_dcp else CheckpointManager
     trainer = build(folder, manager.Config(**{"interval": 2, **options}), steps, seed)
     engine, states = trainer.engine, {}
@@ -166,6 +169,7 @@ def run(rank, folder, *, through_dcp=False, steps=7, seed=1, kill_at=None, train
 
     engine.load_checkpoint = then_note(engine.load_checkpoint)
     engine.save_checkpoint = then_note(engine.save_checkpoint)
+    trainer.should_continue_training = lambda: engine.num_completed_steps < stop_after
     if kill_at:
         _kill_all_ranks_before_commit(kill_at)
     with (

@@ -2,6 +2,8 @@
 
 import importlib
 import sys
+import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zckpt.errors import UsageError
@@ -23,15 +25,22 @@ def _import_lightning() -> Any:
 
 
 if TYPE_CHECKING:
+    from lightning.pytorch import Callback
     from lightning.pytorch.strategies import ModelParallelStrategy as StockStrategy
 else:
+    Callback = _import_lightning().Callback
     StockStrategy = _import_lightning().strategies.ModelParallelStrategy
 
 __all__ = [
+    "Callback",
     "Position",
     "StockStrategy",
     "construct",
+    "dump_checkpoint",
     "forget_training_loaders",
+    "has_saved_last",
+    "last_checkpoint",
+    "let_choose_checkpoint",
     "position_of",
     "set_batches_done",
     "take_loader_states",
@@ -56,6 +65,47 @@ def construct(cls: Any, checkpoint: dict[str, Any], strict: bool | None, argumen
             f"class called with the saved values as they are, pass {_INSTANTIATOR}=None."
         )
     return load_state(cls, checkpoint, strict=strict, **{_INSTANTIATOR: None, **arguments})
+
+
+def dump_checkpoint(trainer: Any) -> dict[str, Any]:
+    """The dict that `trainer.save_checkpoint` would hand to the strategy."""
+    return dict(_connector(trainer, "dump_checkpoint").dump_checkpoint(weights_only=False))
+
+
+def last_checkpoint(trainer: Any) -> str | None:
+    """What `ckpt_path="last"` stands for; None if there is no such checkpoint."""
+    connector = _connector(trainer, "_parse_ckpt_path")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*there is no last checkpoint available")
+        path = connector._parse_ckpt_path(trainer.state.fn, "last", model_provided=True, model_connected=True)
+    return None if path is None else str(path)
+
+
+def has_saved_last(keeper: Any, step: int) -> bool:
+    """Whether a `ModelCheckpoint` has just made this step the one that `ckpt_path="last"` resumes from."""
+    is_resumable = keeper.save_last and not keeper.save_weights_only
+    return bool(is_resumable and getattr(keeper, "_last_global_step_saved", None) == step)
+
+
+def let_choose_checkpoint(trainer: Any, choose: Callable[[Any], Any]) -> None:
+    """Once, right before Lightning loads, have `choose` turn `ckpt_path` into another path, or into None.
+
+    The strategy's `load_checkpoint` would be too late to say that there is nothing to resume from.
+    """
+    connector = _connector(trainer, "resume_start")
+
+    def resume_start(path: Any = None, **options: Any) -> None:
+        del connector.resume_start
+        connector.resume_start(choose(path), **options)
+
+    connector.resume_start = resume_start
+
+
+def _connector(trainer: Any, method: str) -> Any:
+    connector = getattr(trainer, "_checkpoint_connector", None)
+    if not hasattr(connector, method):
+        raise _gone(f"the checkpoint connector's {method}")
+    return connector
 
 
 def take_loader_states(checkpoint: dict[str, Any]) -> list[Any]:

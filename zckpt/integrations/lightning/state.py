@@ -22,12 +22,11 @@ from zckpt.engine.state.adapter import Adapter
 from zckpt.engine.state.holders import Holder
 from zckpt.engine.state.wrappers import PerRank, RngState
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import entries
+from zckpt.format.values import Node, entries
 from zckpt.integrations.lightning import framework
 from zckpt.integrations.lightning.resuming import SavedData
-from zckpt.storage.base import Storage
 from zckpt.torch.adapters import lightning_values
-from zckpt.torch.adapters.lightning_io import PER_RANK, entries_of, storable
+from zckpt.torch.adapters.lightning_io import PER_RANK, storable
 from zckpt.torch.runtime import TorchRuntime
 from zckpt.torch.state.adapter import TorchAdapter
 from zckpt.torch.state.modules.entries import Entries
@@ -74,9 +73,8 @@ class Outline(Struct, frozen=True):
     mesh: list[int] | None
 
 
-def outline_of(storage: Storage, model: nn.Module) -> Outline:
-    """Read it from the manifest."""
-    saved = entries_of(storage)
+def outline_of(saved: dict[Any, Node], model: nn.Module) -> Outline:
+    """From the top-level entries in the manifest."""
     unmatched = entries_of_model(model).keys() ^ (entries(saved.get(MODEL)) or {}).keys()
     mesh = (entries(saved.get(PER_RANK)) or {}).get("mesh")
     return Outline(list(saved), lightning_values.keys_with_classes(saved), sorted(map(str, unmatched)), mesh)

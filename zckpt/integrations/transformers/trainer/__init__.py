@@ -9,6 +9,7 @@
 | `saving.py` | The background save |
 | `exporting.py` | The files for `from_pretrained` |
 | `resuming.py` | Which folder a run resumes from |
+| `local.py` | The steps on the nodes' own disks |
 | `contents.py` | What is saved, and loaded again |
 | `position.py` | Where in the data a run goes on |
 """

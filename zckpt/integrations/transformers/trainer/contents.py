@@ -9,6 +9,7 @@
 """
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -16,27 +17,29 @@ import torch
 import transformers
 
 import zckpt
+from zckpt.engine.chunks.source import Source
 from zckpt.engine.results import warn
 from zckpt.format.names import name_of
+from zckpt.format.values import entries as entries_of
+from zckpt.integrations.local_steps import SavedStep
 from zckpt.integrations.transformers.trainer import folders
 from zckpt.integrations.transformers.trainer.position import Batching
+from zckpt.storage import locate
 from zckpt.torch.adapters import partial
 from zckpt.torch.state.deepspeed.internals import is_engine
 from zckpt.torch.tensors.describe import is_dtensor
 
+#: Text, since an array that grows would make each save plan anew, and each replica copy all of the state.
 STATE_COPY = "trainer_state"
 _RUNNING_STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
 
 
-def state_to_save(trainer: transformers.Trainer, folder: Path, *, with_embeddings: bool) -> dict[str, Any]:
-    """This rank's state, once Trainer has written trainer_state.json. `with_embeddings` matters only under PEFT."""
+def state_to_save(trainer: transformers.Trainer, *, only_model: bool, with_embeddings: bool) -> dict[str, Any]:
+    """This rank's state, to which rank 0 must add STATE_COPY. `with_embeddings` matters only under PEFT."""
     state = {_model_key(trainer): _model_to_save(trainer, with_embeddings)}
-    if not trainer.args.save_only_model:
+    if not only_model:
         state |= _training_objects(trainer)
         state["rng"] = zckpt.RngState()
-    if trainer.args.should_save:
-        # Not an array: one that grows would make each save plan anew, and each replica copy all of the state.
-        state[STATE_COPY] = (folder / folders.TRAINER_STATE).read_bytes().decode()
     return state
 
 
@@ -53,64 +56,66 @@ def metadata_to_save(state: dict[str, Any], batching: Batching | None) -> dict[s
     return metadata
 
 
-def saved_batching(folder: Path) -> Batching | None:
+def step_in(folder: Path) -> SavedStep:
+    """The checkpoint in a folder checkpoint-N."""
+    path = folders.checkpoint_in(folder)
+    return SavedStep(str(folder), Source.open(locate(path, None)).manifest, functools.partial(zckpt.load, path))
+
+
+def saved_batching(step: SavedStep) -> Batching | None:
     """How the run that saved a step cut its data."""
-    fields = zckpt.open(folders.checkpoint_in(folder)).metadata.get("batching")
+    fields = step.metadata.get("batching")
     if fields is None:
         return None
     return Batching(**fields)
 
 
-def load_training(trainer: transformers.Trainer, folder: Path) -> None:
+def load_training(trainer: transformers.Trainer, step: SavedStep) -> None:
     """Load the model, the optimizer, the scheduler and the scaler: all of them, or after an error none."""
-    checkpoint = zckpt.open(folders.checkpoint_in(folder))
-    entries = set(checkpoint.metadata["entries"])
+    entries = set(step.metadata["entries"])
     if entries.isdisjoint(["optim", "engine"]):
-        load_model(trainer, folder)
-        warn(f"{folder} was saved with save_only_model, so the optimizer and the learning rate schedule start anew.")
+        load_model(trainer, step)
+        warn(f"{step.name} was saved with save_only_model, so the optimizer and the learning rate schedule start anew.")
         return
     objects = _training_objects(trainer)
     unsaved = [name for name in objects if name not in entries | {"optim"}]
-    state = {_model_key(trainer): _model_to_load(trainer, checkpoint)}
+    state = {_model_key(trainer): _model_to_load(trainer, step)}
     state |= {name: value for name, value in objects.items() if name not in unsaved}
     others = [name for name in state if name != _model_key(trainer)]
     if "engine" in state:
-        others += [f"engine/{name}" for name in checkpoint.state.get("engine", ["optim"]) if name != "model"]
-    _load(checkpoint, state, *partial.part_to_load(checkpoint.metadata, name_of_model(state), others))
+        saved = entries_of((entries_of(step.manifest.state) or {}).get("engine")) or ["optim"]
+        others += [f"engine/{name}" for name in saved if name != "model"]
+    _load(step, state, *partial.part_to_load(step.metadata, name_of_model(state), others))
     for name in unsaved:
-        warn(f"{folder} has no {name} of this kind, so that starts anew.")
+        warn(f"{step.name} has no {name} of this kind, so that starts anew.")
 
 
-def load_model(trainer: transformers.Trainer, folder: Path) -> None:
+def load_model(trainer: transformers.Trainer, step: SavedStep) -> None:
     """Load the weights alone."""
-    checkpoint = zckpt.open(folders.checkpoint_in(folder))
-    state = {_model_key(trainer): _model_to_load(trainer, checkpoint)}
-    include, exclude = partial.part_to_load(checkpoint.metadata, name_of_model(state), others=[])
+    state = {_model_key(trainer): _model_to_load(trainer, step)}
+    include, exclude = partial.part_to_load(step.metadata, name_of_model(state), others=[])
     if include is None and "engine" in state:
         include = ["engine/model"]
-    _load(checkpoint, state, include, exclude)
+    _load(step, state, include, exclude)
 
 
-def load_rng(folder: Path) -> None:
+def load_rng(step: SavedStep) -> None:
     """Give each rank its random numbers back. On another number of ranks they stay as they were seeded."""
-    checkpoint = zckpt.open(folders.checkpoint_in(folder))
-    if "rng" in checkpoint.metadata["entries"]:
-        _load(checkpoint, {"rng": zckpt.RngState()})
+    if "rng" in step.metadata["entries"]:
+        _load(step, {"rng": zckpt.RngState()})
 
 
 def _load(
-    checkpoint: zckpt.Checkpoint,
+    step: SavedStep,
     state: dict[str, Any],
     include: list[str] | None = None,
     exclude: list[str] | None = None,
 ) -> None:
     rename = None
-    if "engine" in checkpoint.metadata["entries"]:  # the other way round, zckpt finds the engine by itself
+    if "engine" in step.metadata["entries"]:  # the other way round, zckpt finds the engine by itself
         rename = {f"engine/{name}": name for name in ("model", "optim") if name in state}
     try:
-        report = zckpt.load(
-            checkpoint.path, state, reshard=True, cast=True, include=include, exclude=exclude, rename=rename
-        )
+        report = step.load(state, reshard=True, cast=True, include=include, exclude=exclude, rename=rename)
     except zckpt.StateMismatchError as error:
         error.add_note(
             "Trainer has no such options: it needs the model, the trainable parameters and the optimizer that saved "
@@ -160,14 +165,14 @@ def _model_to_save(trainer: transformers.Trainer, with_embeddings: bool) -> Any:
     return entries
 
 
-def _model_to_load(trainer: transformers.Trainer, checkpoint: zckpt.Checkpoint) -> Any:
+def _model_to_load(trainer: transformers.Trainer, step: SavedStep) -> Any:
     model = trainer.model
     if not has_adapters(model):
         return trainer.model_wrapped
     return {
         name: tensor
         for name, tensor in _tensors(model).items()
-        if _is_tuned(model, name, tensor) or name_of(("model", name)) in checkpoint
+        if _is_tuned(model, name, tensor) or name_of(("model", name)) in step.manifest.tensors
     }
 
 

@@ -62,23 +62,24 @@ def read_trainer_state(folder: Path) -> bytes | None:
 def steps_in(run: Path) -> list[Path]:
     """The folders of a run's steps, finished or not, the lowest step first."""
     found = [path for path in run.glob("checkpoint-*") if _STEP.fullmatch(path.name) and path.is_dir()]
-    return sorted(found, key=_number)
+    return sorted(found, key=number)
 
 
 def finished_steps_after(folder: Path) -> list[Path]:
     """The finished steps of the same run with a higher number, the lowest first."""
-    return [step for step in steps_in(folder.parent) if _number(step) > _number(folder) and is_finished(step)]
+    return [step for step in steps_in(folder.parent) if number(step) > number(folder) and is_finished(step)]
 
 
 def base_for(folder: Path) -> str | None:
     """The last of our checkpoints up to this step, as a path from the run's folder. None if there is none."""
     for step in reversed(steps_in(folder.parent)):
-        if _number(step) <= _number(folder) and _is_committed(step):
+        if number(step) <= number(folder) and _is_committed(step):
             return str(checkpoint_in(Path(step.name)))
     return None
 
 
-def _number(folder: Path) -> int:
+def number(folder: Path) -> int:
+    """The step of a folder checkpoint-N."""
     return int(folder.name.removeprefix("checkpoint-"))
 
 
@@ -158,7 +159,7 @@ def _surplus(newest: Path, limit: int, best: str | None) -> list[Path]:
     steps = steps_in(newest.parent)
     finished = [folder for folder in steps if is_finished(folder)]
     finished.sort(key=lambda folder: folder.stat().st_mtime_ns)
-    abandoned = [folder for folder in steps if folder not in finished and _number(folder) < _number(newest)]
+    abandoned = [folder for folder in steps if folder not in finished and number(folder) < number(newest)]
     counted = abandoned + finished
     too_many = max(0, len(counted) - limit)
     return [folder for folder in counted if folder.name not in kept][:too_many]

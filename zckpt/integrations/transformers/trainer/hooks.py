@@ -23,6 +23,7 @@ _CALLED = {
     "_get_output_dir": 1,
     "_init_training_state": 5,
     "_load_optimizer_and_scheduler": 1,
+    "_maybe_log_save_evaluate": 8,
     "_prepare_for_training": 3,
     "_push_from_checkpoint": 1,
     "_save_checkpoint": 2,

@@ -17,7 +17,10 @@ from transformers.trainer_utils import TrainOutput, has_length
 
 from zckpt.engine.load.selection import Globs
 from zckpt.engine.results import warn
+from zckpt.errors import UsageError
+from zckpt.integrations.local_steps import LocalSteps, SavedStep
 from zckpt.integrations.transformers.trainer import contents, exporting, folders, hooks, position, resuming, setups
+from zckpt.integrations.transformers.trainer.local import LocalCheckpoints, folder_for
 from zckpt.integrations.transformers.trainer.position import Batching, Course, Extent
 from zckpt.integrations.transformers.trainer.saving import Saver, all_ranks
 from zckpt.torch.adapters import partial
@@ -36,6 +39,10 @@ class CheckpointMixin(transformers.Trainer):
         checkpoint_include: Save only the entries of the model that match these patterns, such as "lm_head".
         checkpoint_exclude: Leave out those that match these. Only frozen parameters may be left out, and a resume
             leaves them as they are.
+        local_checkpoints: A folder on each node's own disk, for frequent steps between those in `output_dir`. Give
+            each run its own.
+        local_every: The interval of those steps.
+        local_copies: How many nodes hold each of their files.
 
     Example:
         >>> class Trainer(CheckpointMixin, trl.SFTTrainer): ...
@@ -46,9 +53,12 @@ class CheckpointMixin(transformers.Trainer):
     incremental_checkpoints: bool = False
     checkpoint_include: Globs | None = None
     checkpoint_exclude: Globs | None = None
+    local_checkpoints: str | os.PathLike[str] | None = None
+    local_every: int = 10
+    local_copies: int = 2
 
     #: The zckpt step that `train` resumes from.
-    __resumed: Path | None = None
+    __resumed: resuming.Resumed | None = None
     #: Whether that step has been loaded into the model and the optimizer.
     __is_loaded = False
     __course: Course | None = None
@@ -66,19 +76,52 @@ class CheckpointMixin(transformers.Trainer):
         setup = setups.unsupported_setup(self)
         if setup is not None:
             self.__warn_of_fallback(setup)
+            self.__refuse_local_checkpoints(setup)
             resuming.refuse_our_step(resume_from_checkpoint, self.__run, setup)
             return super().train(resume_from_checkpoint, *args, **kwargs)
         hooks.warn_of_hidden_overrides(type(self), CheckpointMixin)
         self.__checked_part()  # now, and not hours later at the first save
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = str(resuming.newest_good_step(all_ranks(), self.__run))
-        if resume_from_checkpoint and resuming.open_step(all_ranks(), Path(resume_from_checkpoint)):
-            self.__resumed = Path(resume_from_checkpoint)
+        self._zckpt_saver.local = self.__open_local_checkpoints()
         try:
-            with self._zckpt_saver.training():
-                return super().train(resume_from_checkpoint, *args, **kwargs)
+            with contextlib.ExitStack() as cleanup:
+                folder = self.__choose_step(resume_from_checkpoint, cleanup)
+                with self._zckpt_saver.training():
+                    return super().train(folder, *args, **kwargs)
         finally:
-            self.__resumed = None
+            self.__resumed = self._zckpt_saver.local = None
+
+    def __choose_step(self, asked: str | bool | None, cleanup: contextlib.ExitStack) -> str | None:
+        """Returns the folder that Trainer is to resume from."""
+        if not asked:
+            return None
+        local = self._zckpt_saver.local
+        chosen: str | Path | SavedStep
+        if asked is True:
+            chosen = resuming.newest_good_step(all_ranks(), self.__run, local.steps if local else None)
+        else:
+            chosen = asked
+        if isinstance(chosen, SavedStep):
+            self.__resumed = resuming.Resumed(cleanup.enter_context(folder_for(chosen)), chosen)
+            return str(self.__resumed.folder)
+        if resuming.open_step(all_ranks(), Path(chosen)):
+            self.__resumed = resuming.Resumed(Path(chosen), contents.step_in(Path(chosen)))
+        return str(chosen)
+
+    def __open_local_checkpoints(self) -> LocalCheckpoints | None:
+        if self.local_checkpoints is None:
+            return None
+        steps = LocalSteps(
+            self.local_checkpoints,
+            self.local_every,
+            self.local_copies,
+            owner=os.path.abspath(self.__run),
+            incremental=self.incremental_checkpoints,
+        )
+        return LocalCheckpoints(steps)
+
+    def __refuse_local_checkpoints(self, setup: str | None) -> None:
+        if setup is not None and self.local_checkpoints is not None:
+            raise UsageError(f"zckpt does not save a Trainer with {setup}. Do without that, or local_checkpoints.")
 
     @property
     def __run(self) -> Path:
@@ -94,6 +137,14 @@ class CheckpointMixin(transformers.Trainer):
 
     # Saving
 
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        local = self._zckpt_saver.local
+        if local and local.steps.is_due(self.state.global_step):
+            self._zckpt_saver.wait()
+            self.store_flos()
+            local.save(self, self.__course.batching if self.__course else None, self.__checked_part())
+
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         setup = setups.unsupported_setup(self) or setups.unsupported_engine(self)
@@ -106,6 +157,8 @@ class CheckpointMixin(transformers.Trainer):
             return
         part = self.__checked_part()
         pushes = setups.pushes_checkpoints(self.args)
+        if self._zckpt_saver.local:
+            self._zckpt_saver.local.steps.note_own_save(self.state.global_step)
         self._zckpt_saver.prepare(folder)
         if pushes or self.export_checkpoints:
             self.save_model(str(folder), _internal_call=True)
@@ -191,10 +244,10 @@ class CheckpointMixin(transformers.Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
         folder = Path(resume_from_checkpoint)
-        if folder == self.__resumed:
+        if self.__resumed and folder == self.__resumed.folder:
             return  # the model is loaded together with the optimizer, which does not exist yet
         if self.__is_ours(folder):
-            contents.load_model(self, folder)
+            contents.load_model(self, contents.step_in(folder))
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
@@ -202,12 +255,19 @@ class CheckpointMixin(transformers.Trainer):
         if self.__resumed is None:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        self.__load_once(self.__resumed)
+        self.__load_once(self.__resumed.step)
         # A subclass may have files of its own. Trainer finds none, and minds that only under DeepSpeed.
         with _changed(self, is_deepspeed_enabled=False):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        prepared = self.__prepare_and_load(max_steps, train_dataloader, resume_from_checkpoint)
+        if self._zckpt_saver.local:
+            self.__refuse_local_checkpoints(setups.unsupported_engine(self))
+            self._zckpt_saver.local.steps.go_on_from(self.state.global_step)
+        return prepared
+
+    def __prepare_and_load(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         prepare: Callable[..., Any] = super()._prepare_for_training
         if self.__resumed is None:
             return prepare(max_steps, train_dataloader, resume_from_checkpoint)
@@ -217,24 +277,24 @@ class CheckpointMixin(transformers.Trainer):
             self._load_optimizer_and_scheduler(resume_from_checkpoint)
         else:
             prepared = prepare(max_steps, train_dataloader, resume_from_checkpoint)
-        self.__load_once(self.__resumed)  # a subclass's _load_optimizer_and_scheduler need not have called ours
+        self.__load_once(self.__resumed.step)  # a subclass's _load_optimizer_and_scheduler need not have called ours
         return prepared
 
-    def __load_once(self, folder: Path) -> None:
+    def __load_once(self, step: SavedStep) -> None:
         if not self.__is_loaded:
-            contents.load_training(self, folder)
+            contents.load_training(self, step)
             self.__is_loaded = True
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self.__resumed is None:
             super()._load_rng_state(checkpoint)
         else:
-            contents.load_rng(self.__resumed)
+            contents.load_rng(self.__resumed.step)
 
     def _load_best_model(self) -> None:
         folder = Path(self.state.best_model_checkpoint or "")
         if self.__is_ours(folder):
-            contents.load_model(self, folder)
+            contents.load_model(self, contents.step_in(folder))
         else:
             super()._load_best_model()
 
@@ -247,9 +307,9 @@ class CheckpointMixin(transformers.Trainer):
         """As Trainer's, but a run that resumes with another global batch keeps its epochs, or its max_steps."""
         extent = Extent._make(super().set_initial_training_values(args, dataloader))
         self.__course = Course(extent, self.__batching(extent, dataloader))
-        saved = self.__resumed and contents.saved_batching(self.__resumed)
+        saved = self.__resumed and contents.saved_batching(self.__resumed.step)
         if self.__resumed and saved and not args.ignore_data_skip:
-            state = transformers.TrainerState.load_from_json(os.path.join(self.__resumed, folders.TRAINER_STATE))
+            state = transformers.TrainerState.load_from_json(str(self.__resumed.folder / folders.TRAINER_STATE))
             self.__course = position.resumed(
                 self.__course, saved, step=state.global_step, epochs=state.epoch, counts_epochs=args.max_steps < 0
             )

@@ -6,6 +6,7 @@ otherwise later. So where there is a choice, a step is verified before Trainer h
 
 import functools
 from pathlib import Path
+from typing import NamedTuple
 
 import zckpt
 from zckpt.engine.chunks.fetch import fetch, whole_chunk
@@ -13,18 +14,41 @@ from zckpt.engine.chunks.source import Source
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import warn
 from zckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
+from zckpt.integrations.local_steps import NO_STEP, LocalSteps, SavedStep
 from zckpt.integrations.transformers.trainer import folders
 from zckpt.integrations.transformers.trainer.contents import STATE_COPY
 from zckpt.storage import locate
 
 
-def newest_good_step(team: Team, run: Path) -> Path:
-    """The highest step in `run` that is finished and intact. Warns of each higher one."""
+class Resumed(NamedTuple):
+    """A step of zckpt's that a run resumes from."""
+
+    #: What Trainer is given. It has trainer_state.json.
+    folder: Path
+    step: SavedStep
+
+
+def newest_good_step(team: Team, run: Path, local: LocalSteps | None) -> Path | SavedStep:
+    """The highest step that is finished and intact: a folder in `run`, or a local step. Warns of each higher one."""
     steps = team.lead("list the steps", lambda: _survey(run), decision=list[tuple[str, bool]])
     damaged: list[Path] = []
     problems: list[str] = []
+
+    def newer_local_step(than: int) -> SavedStep | None:
+        return local.resume(than, lambda step: step, verify_first=True) if local else None
+
+    def pass_over_the_rest(chosen: object) -> None:
+        # Only now: if nothing is intact, the next start must find the same steps and fail the same way.
+        team.lead("set aside", lambda: _set_aside(damaged))
+        for problem in problems:
+            warn(f"Resuming from {chosen}, which is not the last step. {problem}")
+
     for name, is_finished in reversed(steps):
         folder = run / name
+        step = newer_local_step(folders.number(folder))
+        if step is not None:
+            pass_over_the_rest(step.name)
+            return step
         if not is_finished:
             problems.append(f"The save of {folder} did not finish.")
             continue
@@ -34,11 +58,14 @@ def newest_good_step(team: Team, run: Path) -> Path:
             damaged.append(folder)
             problems.append(f"{folder} is damaged: {error}")
             continue
-        # Only now: if nothing is intact, the next start must find the same steps and fail the same way.
-        team.lead("set aside", lambda: _set_aside(damaged))
-        for problem in problems:
-            warn(f"Resuming from {folder}, which is not the last step. {problem}")
+        pass_over_the_rest(folder)
         return folder
+    step = newer_local_step(NO_STEP)
+    if step is not None:
+        pass_over_the_rest(step.name)
+        return step
+    if local and not damaged:
+        local.require_none_lost()
     listing = "".join(f"\n  {problem}" for problem in problems)
     if damaged:
         raise CorruptCheckpointError(

@@ -13,6 +13,7 @@ from zckpt.engine.results import SaveResult, warn
 from zckpt.engine.save import background
 from zckpt.engine.save.protocol import SaveRequest
 from zckpt.integrations.transformers.trainer import contents, folders
+from zckpt.integrations.transformers.trainer.local import LocalCheckpoints
 from zckpt.integrations.transformers.trainer.position import Batching
 from zckpt.runtime import current_runtime
 from zckpt.torch.adapters import partial
@@ -33,6 +34,8 @@ class Saver:
         self._pending: Future[SaveResult] | None = None
         self._is_first_save = True
         self._with_embeddings = False
+        #: While `train` runs with local checkpoints.
+        self.local: LocalCheckpoints | None = None
 
     def prepare(self, folder: Path) -> None:
         """Wait for the save before, and make the folder for the next."""
@@ -54,7 +57,10 @@ class Saver:
             self._with_embeddings = contents.may_have_new_tokens(trainer.model)
             if trainer.args.should_save:
                 _warn_of_later_steps(folder)
-        state = contents.state_to_save(trainer, folder, with_embeddings=self._with_embeddings)
+        only_model = trainer.args.save_only_model
+        state = contents.state_to_save(trainer, only_model=only_model, with_embeddings=self._with_embeddings)
+        if trainer.args.should_save:
+            state[contents.STATE_COPY] = (folder / folders.TRAINER_STATE).read_bytes().decode()
         limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
         is_withdrawn = trainer.args.should_save and folders.withdraw_trainer_state(folder)
 
@@ -90,6 +96,8 @@ class Saver:
         self._is_first_save = True
         try:
             self.wait()
+            if self.local:
+                self.local.steps.finish()
         finally:
             background.release_memory()
 
