@@ -15,7 +15,7 @@ from zckpt.storage.base import Storage
 from zckpt.storage.local.caches import refresh
 from zckpt.storage.local.storage import LocalStorage
 from zckpt.storage.readonly.storage import ReadOnlyStorage, read_only_error
-from zckpt.storage.readonly.unzipping import mentions_a_zip, unzipped
+from zckpt.storage.readonly.unzipping import mentions_a_zip, unzipped, unzipped_run
 
 Path: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -46,11 +46,16 @@ def locate_readable(path: Path, storage_options: StorageOptions = None) -> Stora
     if _is_on_the_web(path):
         return _find_on_the_web(_web(_text_of(path), storage_options))
     storage = _folder_or_prefix(path, storage_options)
-    if storage.remote:
-        may_be_zip = mentions_a_zip(storage) and not _holds_checkpoint(storage)
-    else:
-        may_be_zip = os.path.isfile(storage.url) or _lies_in_a_zip(storage.url)
-    return unzipped(storage) if may_be_zip else storage
+    return unzipped(storage) if _may_be_zip(storage) else storage
+
+
+def locate_readable_run(path: Path, storage_options: StorageOptions = None) -> Storage:
+    """As `locate_readable`, for the directory of a run. On a web server it lists no steps."""
+    if _is_on_the_web(path):
+        storage = _web(_text_of(path), storage_options)
+        return unzipped_run(storage) if mentions_a_zip(storage) else storage
+    storage = _folder_or_prefix(path, storage_options)
+    return unzipped_run(storage) if _may_be_zip(storage) else storage
 
 
 def without_secrets(path: str) -> str:
@@ -90,6 +95,13 @@ def _is_on_the_web(path: Path) -> bool:
 def _text_of(path: Path) -> str:
     """Empty for what is no path at all."""
     return os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+
+
+def _may_be_zip(storage: Storage) -> bool:
+    """For a path on a disk or in a bucket."""
+    if storage.remote:
+        return mentions_a_zip(storage) and not _holds_checkpoint(storage)
+    return os.path.isfile(storage.url) or _lies_in_a_zip(storage.url)
 
 
 def _lies_in_a_zip(path: str) -> bool:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Callable
 from urllib.parse import unquote
 
 from zckpt.errors import CheckpointError, CorruptCheckpointError, UsageError
@@ -25,8 +26,17 @@ def unzipped(storage: Storage) -> Storage:
 
     Other zips, such as npz and torch.save write, are left to the readers of those formats.
     """
+    return _looked_into(storage, _checkpoint_in)
+
+
+def unzipped_run(storage: Storage) -> Storage:
+    """As `unzipped`, for the directory of a run: the folder in the zip that has the steps."""
+    return _looked_into(storage, _run_in)
+
+
+def _looked_into(storage: Storage, find: Callable[[Storage], Storage | None]) -> Storage:
     try:
-        return _checkpoint_in(storage) or _place_inside(storage) or storage
+        return find(storage) or _place_inside(storage) or storage
     except PermissionError:  # S3 answers so for what does not exist; if it does, the next read says so
         return storage
     except OSError as error:
@@ -49,6 +59,17 @@ def _checkpoint_in(storage: Storage) -> Storage | None:
             f"{storage.url} holds {len(folders)} checkpoints. Name one of them, such as {storage.url}/{folders[-1]}."
         )
     return ReadOnlyStorage(tree, folders[0]) if folders else None
+
+
+def _run_in(storage: Storage) -> Storage | None:
+    tree = ZipTree(storage)
+    if not _is_zip(tree):
+        return None
+    steps = [folder for folder in _checkpoint_folders(tree) if posixpath.basename(folder).startswith("step_")]
+    runs = sorted({posixpath.dirname(step) for step in steps})
+    if len(runs) > 1:
+        raise UsageError(f"{storage.url} holds {len(runs)} runs. Name one of them, such as {storage.url}/{runs[-1]}.")
+    return ReadOnlyStorage(tree, runs[0] if runs else "")
 
 
 def _is_zip(tree: ZipTree) -> bool:

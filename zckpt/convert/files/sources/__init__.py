@@ -3,7 +3,7 @@
 import os
 
 from zckpt.convert.files.sources import hub, links
-from zckpt.storage import Path, StorageOptions, locate_readable
+from zckpt.storage import Path, StorageOptions, locate_readable, locate_readable_run
 from zckpt.storage.base import Storage
 from zckpt.storage.readonly.storage import ReadOnlyStorage
 
@@ -26,6 +26,13 @@ def locate_checkpoint(path: Path, storage_options: StorageOptions = None) -> Sto
     if _is_on_the_hub(path):
         return hub.locate_on_hub(os.fsdecode(path), "checkpoint")
     return locate_readable(path, storage_options)
+
+
+def locate_run(path: Path, storage_options: StorageOptions = None) -> Storage:
+    """The directory of a run that will only be read. On a web server and on the hub it lists no steps."""
+    if _is_on_the_hub(path):
+        return hub.locate_on_hub(os.fsdecode(path), "run")
+    return locate_readable_run(path, storage_options)
 
 
 def locate_companions(path: Path, storage_options: StorageOptions = None) -> Storage:

@@ -21,7 +21,7 @@ from zckpt.format.names import MANIFEST, part_key
 from zckpt.storage import locate
 from zckpt.storage.base import Storage
 from zckpt.storage.readonly.storage import ReadOnlyStorage
-from zckpt.storage.readonly.unzipping import mentions_a_zip, unzipped
+from zckpt.storage.readonly.unzipping import mentions_a_zip, unzipped, unzipped_run
 from zckpt.threads import run_all, thread_count
 
 log = logging.getLogger("zckpt")
@@ -34,8 +34,8 @@ _WHOLE_FOLDER = re.compile(rf"{MANIFEST}|\.metadata|.*_model_states\.pt")
 _LISTING_SECONDS = 30
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
-#: Weights in any format, only a zckpt checkpoint, or the configuration and the tokenizer in the place of the weights.
-Wanted: TypeAlias = Literal["weights", "checkpoint", "companions"]
+#: Weights in any format, only a zckpt checkpoint, a run's directory, or the configuration and the tokenizer.
+Wanted: TypeAlias = Literal["weights", "checkpoint", "run", "companions"]
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,12 @@ def _find(name: _Name) -> Storage:
             raise
         if not isinstance(error, errors.OfflineModeIsEnabled):
             log.warning("%s is read from the cache, since the hub cannot be asked: %s.", name.text, _summary(error))
-        return unzipped(_in_snapshot(name, snapshot))
+        cached = _in_snapshot(name, snapshot)
+        return unzipped_run(cached) if name.wanted == "run" else unzipped(cached)
     files = {file.rfilename for file in info.siblings or ()}
+    if name.wanted == "run":
+        place = _place_at(name, info.sha or name.revision or "main")
+        return unzipped_run(place) if mentions_a_zip(place) else place
     if name.wanted != "companions" and info.sha:
         checkpoint = _checkpoint_at(name, info.sha, files)
         if checkpoint is not None:
@@ -111,8 +115,8 @@ def _in_snapshot(name: _Name, snapshot: str) -> Storage:
     return place.child(name.path) if name.path else place
 
 
-def _checkpoint_at(name: _Name, commit: str, files: set[str]) -> Storage | None:
-    """The zckpt checkpoint or the zip of one that is named, if that is what it is. Its URL has the commit."""
+def _place_at(name: _Name, commit: str) -> Storage:
+    """What is named, to be read in ranges. Its URL has the commit."""
     from huggingface_hub import hf_hub_url
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -122,7 +126,12 @@ def _checkpoint_at(name: _Name, commit: str, files: set[str]) -> Storage | None:
     address = Address.parse(hf_hub_url(name.repo, "", revision=commit))
     remedy = f"If the model is gated, ask for access on its page, and {_LOG_IN}"
     site = Site(Client(address, build_hf_headers, remedy), f"hf://{name.repo}@{commit}")
-    place = ReadOnlyStorage(site, site.join("", name.path))
+    return ReadOnlyStorage(site, site.join("", name.path))
+
+
+def _checkpoint_at(name: _Name, commit: str, files: set[str]) -> Storage | None:
+    """The zckpt checkpoint or the zip of one that is named, if that is what it is."""
+    place = _place_at(name, commit)
     if posixpath.basename(name.path) == MANIFEST:
         return place.parent()
     if posixpath.join(name.path, part_key(0)) in files:
@@ -175,6 +184,9 @@ def _needed(name: _Name, files: set[str]) -> list[str]:
     named_file = _file_on_the_way(name, files)
     if named_file is not None:
         return _with_config(named_file, files)
+    steps = sorted(file for file in files if file.startswith(posixpath.join(name.path, "step_")))
+    if name.wanted == "run" and steps:
+        return steps
     chosen = model_files.choose(names, name.text)
     if chosen is not None:
         return _with_config(posixpath.join(name.path, chosen), files)
