@@ -122,6 +122,11 @@ def not_shared(data):
     return error_on_two_ranks(job)
 
 
+@case("The place is read-only")
+def read_only(data):
+    return error_of(zckpt.save, "https://127.0.0.1/ckpt", linear())
+
+
 @case("The path is a run's directory")
 def run_directory(data):
     assert zckpt.open(run_at_step_5(data), step="latest").step == 5
@@ -180,6 +185,43 @@ def damage(data):
 @case("The load stopped halfway")
 def partial(data):
     return error_of(zckpt.load, damaged(data), linear(), verify="fast")
+
+
+def half_of_a_local_run(data):
+    """One of two nodes' folders, of a run that kept no second copies."""
+
+    def job(rank):
+        with zckpt.CheckpointManager(None, local=data / f"node{rank}", local_copies=1) as run:
+            run.save(5, {"w": zckpt.Shard(torch.ones(2), shape=(4,), offset=(2 * rank,))})
+
+    on_ranks(2, job)
+    return data / "node0"
+
+
+@case("Too few nodes")
+def few_nodes(data):
+    with pytest.warns(RuntimeWarning) as given, zckpt.CheckpointManager(data / "run", local=data / "node0") as run:
+        run.save(5, linear())
+    return f"RuntimeWarning: {given[0].message}"
+
+
+@case("A step cannot be made whole")
+def not_whole(data):
+    with zckpt.CheckpointManager(None, local=half_of_a_local_run(data), local_copies=1) as run:
+        return error_of(run.restore, {"w": torch.zeros(4)}, reshard=True)
+
+
+@case("A node's step does not load")
+def one_nodes_step(data):
+    return error_of(zckpt.load, half_of_a_local_run(data) / "step_00000005", {"w": torch.zeros(4)}, reshard=True)
+
+
+@case("The nodes hold another run")
+def another_run(data):
+    with zckpt.CheckpointManager(None, local=data / "node0", local_copies=1) as run:
+        run.save(5, linear())
+    with zckpt.CheckpointManager(data / "run", local=data / "node0", local_copies=1) as run:
+        return error_of(run.restore, linear())
 
 
 def test_every_section_has_a_case():
