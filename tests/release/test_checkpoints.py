@@ -42,3 +42,29 @@ def test_the_one_file_reader_of_the_last_release_reads_todays_saves(old_tree, to
         for name, tensor in expected.items():
             found = read(today.cwd / "saved" / way, name)
             assert np.array_equal(found.astype("float64"), tensor.double().numpy()), (way, name)
+
+
+NEWER_WRITERS = """
+import numpy as np, zckpt
+for directory, options in {"incremental": {"incremental": True}, "tier": {"local": "node", "local_copies": 1}}.items():
+    with zckpt.CheckpointManager(directory, **options) as run:
+        for step in (1, 3):
+            run.save(step, {"frozen": np.arange(6.0), "w": np.full(4, float(step))})
+"""
+
+
+def test_the_last_release_reads_what_newer_features_write(old, today):
+    today.python("-c", NEWER_WRITERS)
+    today.python("-m", "zckpt", "gather", "node", "gathered")
+    today.python("-m", "zckpt", "average", "averaged", "tier/step_00000001", "tier/step_00000003")
+    expected = {"incremental/step_00000003": 3, "tier/step_00000003": 3, "gathered": 3, "averaged": 2}
+    check = f"""
+import zckpt
+for path, w in {expected}.items():
+    assert zckpt.verify(path).ok, path
+    state = {{}}
+    zckpt.load(path, state)
+    assert (state["frozen"].tolist(), state["w"].tolist()) == ([0, 1, 2, 3, 4, 5], [w] * 4), path
+assert zckpt.CheckpointManager("tier").restore({{}}) == 3
+"""
+    old.python("-c", check)
