@@ -235,6 +235,20 @@ def test_a_rank_that_is_killed_while_it_receives_copies_costs_only_that_save(tmp
     require_step(2, [tmp_path / "1"], tmp_path / "laid", saved_at=22)
 
 
+def test_a_rank_that_is_killed_while_a_restore_updates_the_ledgers_is_named_to_the_others(tmp_path):
+    def job(rank):
+        with zckpt.CheckpointManager(None, local=tmp_path / "ab"[rank]) as run:
+            run.save(1, state_of(1, rank, 2))
+        if rank == 0:
+            LocalStorage.put = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        run = zckpt.CheckpointManager(None, local=tmp_path / "ac"[rank])
+        return error_of(lambda: run.restore(state_of(0, rank, 2)))
+
+    death, error = outcomes(2, job)
+    assert death == Died(-signal.SIGKILL)
+    assert "rank 0" in error.lower()
+
+
 def test_a_manager_that_is_closed_after_its_group_warns_that_the_last_step_was_not_copied(tmp_path):
     def job(rank):
         import torch.distributed as dist

@@ -19,6 +19,7 @@ from zckpt.errors import CheckpointExistsError
 from zckpt.storage.base import Storage
 
 #: Gives a new team on the channel of this name. Call it on the caller's thread, while the process group exists.
+#: Once a later team has used the channel, an earlier one must not: it would not know of a lost connection.
 TeamOn: TypeAlias = Callable[[str], Team]
 
 

@@ -139,7 +139,7 @@ class TieredRun(Places):
         self._whole_step = self._unsecured = None
         self._has_checked_job = False  # the nodes may be others by now
         self._may_be_repairing = True
-        restored = self._recovery(runtime, request).run(step)
+        restored = self._recovery(team, runtime, request).run(step)
         if restored is None:
             return None
         report, entry = restored.report, _entry(self._tier.ledger, restored.loaded.step)
@@ -151,10 +151,11 @@ class TieredRun(Places):
 
     def inspect(self, runtime: Runtime, step: int, *, verify: bool) -> Manifest:
         """The manifest of a step. With `verify`, raises CorruptCheckpointError unless the step can be made whole."""
-        return self._recovery(runtime, LoadRequest(path=self.home, state={})).inspect(step, verify=verify)
+        request = LoadRequest(path=self.home, state={})
+        return self._recovery(self._team_on("main"), runtime, request).inspect(step, verify=verify)
 
-    def _recovery(self, runtime: Runtime, request: LoadRequest) -> Recovery:
-        return Recovery(self._team_on("main"), runtime, self._runs, request, self._tier, self._team_on("tier-reads"))
+    def _recovery(self, team: Team, runtime: Runtime, request: LoadRequest) -> Recovery:
+        return Recovery(team, runtime, self._runs, request, self._tier, self._team_on("tier-reads"))
 
     def interrupt(self) -> None:
         stop_repair()
