@@ -350,7 +350,7 @@ def subclass():
     return {"weight": {"__tensor__": header, "codes": ramp(2, 3, dtype="int8"), "scale": ramp(2, 1)}}
 
 
-def subclass_tensor():
+def scaled(codes, scale):
     import torch
 
     class Scaled(torch.Tensor):
@@ -365,9 +365,80 @@ def subclass_tensor():
         def __torch_dispatch__(cls, *arguments):
             raise NotImplementedError("a save computes nothing")
 
-    weight = torch.Tensor._make_wrapper_subclass(Scaled, (2, 3), dtype=torch.float32)
-    weight.codes, weight.scale = (torch.from_numpy(subclass()["weight"][name]) for name in ("codes", "scale"))
+    weight = torch.Tensor._make_wrapper_subclass(Scaled, codes.shape, dtype=torch.float32)
+    weight.codes, weight.scale = torch.from_numpy(codes), torch.from_numpy(scale)
+    return weight
+
+
+def subclass_tensor():
+    weight = subclass()["weight"]
+    return {"weight": scaled(weight["codes"], weight["scale"])}
+
+
+def as_rows_of(shape, local):
+    """A DTensor of which `local` has this rank's rows."""
+    import torch
+    from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    return DTensor(local, distribute_tensor(torch.empty(shape), mesh, [Shard(0)])._spec, requires_grad=False)
+
+
+def only_on(rank, array):
+    """A tensor that one of two ranks holds whole."""
+    return Split(array, [[...] if holder == rank else [] for holder in range(2)])
+
+
+def subclass_shards():
+    """Three rows on two ranks, with one scale for each shard."""
+
+    def shard(rank, height):
+        header = subclass()["weight"]["__tensor__"] | {"shape": [height, 2]}
+        codes, scale = ramp(height, 2, dtype="int8", start=10 * rank + 1), ramp(1, start=rank + 5)
+        return {"__tensor__": header, "codes": only_on(rank, codes), "scale": only_on(rank, scale)}
+
+    header = {"shape": [3, 2], "by_shard": True}
+    return {"weight": {"__tensor__": header, "0-2,0-2": shard(0, 2), "2-3,0-2": shard(1, 1)}}
+
+
+def sharded_subclass_tensor():
+    import torch
+
+    own = subclass_shards()["weight"][["0-2,0-2", "2-3,0-2"][torch.distributed.get_rank()]]
+    return {"weight": as_rows_of((3, 2), scaled(own["codes"].whole, own["scale"].whole))}
+
+
+def subclass_variants():
+    """An NF4 weight of 4 by 32 on two ranks. Each shard has its own mean of the scales: 1 and 2."""
+    header = {
+        "class": "NF4Tensor",
+        "shape": [4, 32],
+        "context": {"block_size": 16, "dtype": "torch.float32", "scaler_block_size": 2},
+        "variants": {"0-2,0-32": "x0000803f", "2-4,0-32": "x00000040"},
+    }
+    weight = {
+        "__tensor__": header,
+        "quantized_data": rows(ramp(4, 16, dtype="uint8"), 2, 4),
+        "scaler_mean": {"x0000803f": only_on(0, ramp()), "x00000040": only_on(1, ramp(start=2))},
+        "quantization_factor": rows(ramp(4, 1), 2, 4),
+        "quantized_scalers": rows(ramp(4, 2, dtype="int8"), 2, 4),
+        "nf4": ramp(16),
+    }
     return {"weight": weight}
+
+
+def sharded_nf4_tensor():
+    import torch
+    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
+
+    rank, described = torch.distributed.get_rank(), subclass_variants()["weight"]
+    inner = {"scaler_mean": ramp(start=rank + 1), "nf4": described["nf4"]}
+    for name in ("quantized_data", "quantization_factor", "quantized_scalers"):
+        inner[name] = described[name].whole[2 * rank : 2 * rank + 2].ravel()
+    shard = to_nf4(torch.ones(2, 32), 16, 2)
+    for name, array in inner.items():
+        setattr(shard, name, torch.from_numpy(array).view_as(getattr(shard, name)))
+    return {"weight": as_rows_of((4, 32), shard)}
 
 
 def seed_generators():
@@ -413,4 +484,8 @@ CASES = {
         libraries=("omegaconf", "pydantic", "transformers"),
     ),
     "subclass": Case(1, subclass, {"packed": True}, live=subclass_tensor, version="1.1"),
+    "subclass-shards": Case(2, subclass_shards, {"packed": True}, live=sharded_subclass_tensor, version="1.1"),
+    "subclass-variants": Case(
+        2, subclass_variants, {"packed": True}, live=sharded_nf4_tensor, version="1.1", libraries=("torchao",)
+    ),
 }

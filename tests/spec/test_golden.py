@@ -19,10 +19,12 @@ from spec.conformance.cases import (
     Point,
     labelled_objects,
     seed_generators,
+    sharded_subclass_tensor,
     training,
     training_objects,
 )
 from spec.conformance.neutral import tensor_form, value_form
+from tests.support.ranks import on_ranks
 from zckpt.format import registry
 
 EXPECTED = {name: run.read_json(run.GOLDEN / f"{name}.json") for name in CASES}
@@ -115,6 +117,20 @@ def test_the_objects_of_libraries_load_without_them():
     assert state["run"] == {"a": [1], "b": "${a}", "c": "???"}
 
 
+def load_own_shard(rank):
+    state = sharded_subclass_tensor()
+    shard = state["weight"]._local_tensor
+    shard.codes.zero_()
+    shard.scale.zero_()
+    zckpt.load(run.GOLDEN / "subclass-shards", state)
+    return shard.codes.tolist(), shard.scale.tolist()
+
+
+def test_each_rank_gets_its_shard_of_a_subclass():
+    pytest.importorskip("torch")
+    assert on_ranks(2, load_own_shard) == [([[1, 2], [3, 4]], [5.0]), ([[11, 12]], [6.0])]
+
+
 def test_new_arrays_get_the_saved_order_in_memory():
     zckpt.load(run.GOLDEN / "order", state := {})
     assert {name: array.strides for name, array in state.items()} == {
@@ -166,4 +182,4 @@ def test_the_goldens_of_format_1_0_keep_every_byte():
 
 
 def test_the_goldens_of_format_1_1_keep_every_byte():
-    assert digest_of_goldens("1.1") == "6557540896c9aa5efc5a4eef88f178a56efcfde770c2378f8889b0ac005d91d9"
+    assert digest_of_goldens("1.1") == "098664a3d9b287505b99985e43d4da71944550740a17912c72b23377b42deddc"
