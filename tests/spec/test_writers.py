@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import math
+import re
 
 import ml_dtypes
 import numpy as np
@@ -51,6 +52,18 @@ def test_the_command_prints_the_rule_as_the_page_shows_it(tmp_path, capsys):
     assert run_command(["verify", "--strict", "--json", path]) == 1
     assert json.loads(capsys.readouterr().out)["rules"] == ["padding"]
     assert run_command(["verify", "--strict", "--quick", path]) == 2
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (BROKEN["digest-in-capitals"]["edits"][0], "digests of 'model/w' are not in lower-case hex"),
+        ({"file": "manifest.json", "find": "0.001", "put": '{"$":"default_dict","value":[]}'}, "'factory' .* missing"),
+    ],
+)
+def test_a_writer_is_told_what_it_spelled_wrongly(edit, cause, tmp_path):
+    (problem,) = problems(run.derive({"base": "example", "edits": [edit], "reseal": True}, tmp_path / "c"))
+    assert re.search(cause, problem)
 
 
 def test_the_command_says_what_it_let_pass_in_a_later_version(capsys):

@@ -5,6 +5,7 @@ Readers refuse a manifest that breaks a rule, and writers put theirs through the
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Annotated, Literal
 
@@ -203,6 +204,12 @@ class NodeChecker(Decoder):
     def per_rank(self, name: str, world_size: int) -> None:
         if not (self._allows_per_rank and 1 <= world_size <= limits.MAX_RANKS):
             raise ValueError(f"the per-rank value {name!r} is nested in another, or has a world size out of range")
+
+
+def clashing_names(state: Node, tensors: Collection[str]) -> list[str]:
+    """The names of per-rank values that a tensor or another per-rank value has too. Readers let those pass."""
+    counts = Counter(node["name"] for node in references(state) if tag_of(node) == "per_rank")
+    return sorted(name for name, count in counts.items() if count > 1 or name in tensors)
 
 
 def size_problem(shape: tuple[int, ...], itemsize: int) -> str | None:

@@ -275,6 +275,8 @@ def empty_mapping(node: Node, depth: int = 0) -> dict[Any, Any]:
     """An empty mapping of the type that a mapping node names."""
     tag = node.get(TAG, "dict")
     if tag == "default_dict":
+        if node.get("factory", "") not in list(_FACTORIES):
+            raise ValueError("the field 'factory' of a default_dict is missing, or is not one that the format has")
         return defaultdict(_FACTORIES[node["factory"]])
     mapping = MAPPINGS[tag]()
     if tag == "ordered_dict" and "metadata" in node:

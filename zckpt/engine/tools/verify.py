@@ -203,6 +203,7 @@ class _Checks:
 
         def check_chunk(chunk: _Chunk) -> None:
             with self._recording_problems():
+                self._require_lower_case(chunk)
                 for read in whole_chunk(source, chunk.tensor, chunk.entry):
                     data = read_stored(source, read, ("sha256", "xxh3"))
                     if source.manifest.compression:
@@ -210,6 +211,13 @@ class _Checks:
                     meter.add(len(data))
 
         run_all(check_chunk, chunks, source.threads)
+
+    def _require_lower_case(self, chunk: _Chunk) -> None:
+        """A digest in capitals would not match, and a writer's fault would be reported as damage to the chunk."""
+        digests = "".join(chunk.entry.sha256 + chunk.entry.xxh3)
+        if digests != digests.lower():
+            with malformed(f"The index of {self._source.url_of(chunk.entry.file)}"):
+                raise ValueError(f"the digests of {chunk.tensor!r} are not in lower-case hex")
 
     def check_zarr_documents(self) -> None:
         """No digest covers them, so each is compared with what the manifest implies."""

@@ -9,20 +9,19 @@ from collections.abc import Iterator
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.tools.strict.rules import Rule, Violation
 from zckpt.format.layouts import BoxLayout, FlatLayout, Layout, owners_of
-from zckpt.format.manifest import Manifest
+from zckpt.format.manifest import Manifest, clashing_names
 from zckpt.format.names import part_key
 from zckpt.format.rank_copies import copy_names
 from zckpt.format.ranks import RankList
-from zckpt.format.values import references, tag_of
+from zckpt.format.values import references
 from zckpt.plan.boxes import box_at, cover_fault, intersect, volume
 
 
 def check(source: Source) -> Iterator[Violation]:
     """The rules `unique-names`, `per-rank-tensors`, `cover` and `rank-copies`."""
     manifest = source.manifest
-    per_rank = {node["name"] for node in references(manifest.state) if tag_of(node) == "per_rank"}
-    for name in sorted(per_rank & manifest.tensors.keys()):
-        yield Violation(Rule.UNIQUE_NAMES, f"{name!r} names both a tensor and a per-rank value. Rename one.")
+    for name in clashing_names(manifest.state, manifest.tensors):
+        yield Violation(Rule.UNIQUE_NAMES, f"{name!r} names a per-rank value, and a tensor or another one. Rename one.")
     yield from _check_per_rank_tensors(source)
     for position, layout in enumerate(manifest.layouts):
         if _has_overlap(layout):
