@@ -110,7 +110,7 @@ class SharedDirectory(Places):
             self._rotation.make_room(destination, need)
 
         def after_save() -> None:
-            if mirror:
+            if mirror and communicator:
                 mirror.start(step, communicator)
 
         return dataclasses.replace(
