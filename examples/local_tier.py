@@ -1,12 +1,12 @@
 """A job that saves every step on its nodes' own disks, loses a node, and goes on without it.
 
-On a cluster, give --local one folder, such as /nvme/run. On one machine, several folders stand for the nodes:
+On a cluster, give --disks one folder, such as /nvme/run. On one machine, several folders stand for the nodes:
 
     export GLOO_SOCKET_IFNAME=lo
     RUN="torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-    $RUN --nproc-per-node 4 examples/local_tier.py runs/shared --local runs/a runs/b runs/c runs/d --kill-after 13
+    $RUN --nproc-per-node 4 examples/local_tier.py runs/shared --disks runs/a runs/b runs/c runs/d --kill-after 13
     rm -r runs/b
-    $RUN --nproc-per-node 3 examples/local_tier.py runs/shared --local runs/a runs/c runs/d
+    $RUN --nproc-per-node 3 examples/local_tier.py runs/shared --disks runs/a runs/c runs/d
 
 Shared storage has only step 10 by then. The second job goes on from step 13, and reads nothing from there.
 """
@@ -36,14 +36,14 @@ def batch_for(step: int) -> tuple[torch.Tensor, torch.Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("directory", nargs="?", help="on shared storage, if there is any")
-    parser.add_argument("--local", nargs="+", required=True, help="the ranks take these folders in turn")
+    parser.add_argument("--disks", nargs="+", required=True, help="local folders, which the ranks take in turn")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--kill-after", type=int, help="the step after which a rank dies")
     options = parser.parse_args()
 
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
-    local = options.local[rank % len(options.local)]
+    local = options.disks[rank % len(options.disks)]
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(WIDTH, 64), nn.Tanh(), nn.Linear(64, WIDTH))
