@@ -19,13 +19,13 @@ _LINK_RATE = 50e6
 _LOADERS = {"zckpt": {}, "zckpt, share_reads=False": {"share_reads": False}, "DCP": None}
 
 
-def _dcp_save(url: str, state: State, server: Endpoint) -> None:
+def dcp_save(url: str, state: State, server: Endpoint) -> None:
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
     dcp.save(state.tensors, storage_writer=FsspecWriter(url, sync_files=False, **_s3fs_options(server)))
 
 
-def _dcp_load(url: str, state: State, server: Endpoint) -> None:
+def dcp_load(url: str, state: State, server: Endpoint) -> None:
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
     # With s3fs's default cache, each rank may download a file twice.
@@ -58,8 +58,8 @@ def _contest(rank: int, settings: Settings, server: Endpoint, url: str) -> str:
             "zckpt, packed/warm": lambda: zckpt.load(url, tensors, **ours),
         },
         {
-            "DCP/save": lambda: _dcp_save(url, state, server),
-            "DCP/warm": lambda: _dcp_load(url, state, server),
+            "DCP/save": lambda: dcp_save(url, state, server),
+            "DCP/warm": lambda: dcp_load(url, state, server),
         },
     ]
     for round_ in range(settings.rounds):
@@ -92,12 +92,12 @@ def _load_through_links(
     """Replicas are saved as replicas, and columns as rows. Only the loads go through the links."""
     saved = State(shapes, None if axis is None else 0)
     zckpt.save(f"{url}/zckpt", saved.tensors, storage_options=server.options)
-    _dcp_save(f"{url}/dcp", saved, server)
+    dcp_save(f"{url}/dcp", saved, server)
     state, samples = State(shapes, axis), Samples()
     for round_ in range(rounds):
         for name in in_turn(list(links), round_):
             if name == "DCP":
-                load = functools.partial(_dcp_load, f"{url}/dcp", state, links[name])
+                load = functools.partial(dcp_load, f"{url}/dcp", state, links[name])
             else:
                 options = _LOADERS[name] | {"storage_options": links[name].options}
                 load = functools.partial(zckpt.load, f"{url}/zckpt", state.tensors, **options)
@@ -117,7 +117,7 @@ def _shared_link_table(
         samples = run(size, _load_through_links, settings.rounds, shapes, axis, server, server.new_url(), ends)
     rows = []
     for name, link in links.items():
-        fetched = link.downloaded / settings.rounds / workloads.nbytes(shapes)
+        fetched = link.down.nbytes / settings.rounds / workloads.nbytes(shapes)
         rows.append([name, samples.spread(name), samples.ratio(name, "DCP"), f"{fetched:.2f}", samples.peak(name)])
     return table(["", "Load, s", "x DCP", "Fetched, x checkpoint", "Extra MiB"], rows)
 
