@@ -6,6 +6,7 @@
 | Mappings | The keys of all ranks, with their values merged in turn |
 | Lists or tuples of one length | Their items, merged in turn |
 | Dataclasses or configs of one class | Their contents, merged in turn |
+| A per-rank value | That value. Every rank that has the key must have one, whatever `lowest` is |
 | Anything else | The lowest rank's, which must equal the others unless `lowest` is set |
 """
 
@@ -19,12 +20,13 @@ from zckpt.engine.save.catalog import group_by_top_key
 from zckpt.engine.state.capture import Captured
 from zckpt.errors import ReplicaMismatchError
 from zckpt.format.names import Keys, name_of
-from zckpt.format.values import TAG, Node, canonical, elements, entries, has_fields, with_entries
+from zckpt.format.values import TAG, Node, canonical, elements, entries, has_fields, tag_of, with_entries
 
 REMEDY = (
     "Wrap a value that each rank has its own of in zckpt.PerRank, and a piece of a larger tensor in zckpt.Shard; "
     "or pass replicas='lowest' to keep the lowest rank's."
 )
+_PER_RANK_REMEDY = "Wrap it in zckpt.PerRank on every rank that has it, or on none."
 
 
 class Subtree(msgspec.Struct, array_like=True):
@@ -119,9 +121,16 @@ class _Merger:
         return merged
 
     def _require_equal(self, name: str, one: _Version, other: _Version) -> None:
+        # Taking the lowest rank's here would load another rank's value into a PerRank.
+        if (tag_of(one.node) == "per_rank") != (tag_of(other.node) == "per_rank"):
+            raise _mismatch(name, one, other, _PER_RANK_REMEDY)
         if not self._lowest and canonical(one.node) != canonical(other.node):
-            sides = [f"{msgspec.json.encode(node).decode():.200} on rank {rank}" for rank, node in (one, other)]
-            raise ReplicaMismatchError(f"{name!r} differs between ranks: it is {' and '.join(sides)}. {REMEDY}")
+            raise _mismatch(name, one, other, REMEDY)
+
+
+def _mismatch(name: str, one: _Version, other: _Version, remedy: str) -> ReplicaMismatchError:
+    sides = [f"{msgspec.json.encode(node).decode():.200} on rank {rank}" for rank, node in (one, other)]
+    return ReplicaMismatchError(f"{name!r} differs between ranks: it is {' and '.join(sides)}. {remedy}")
 
 
 def _common_head(versions: list[_Version], keys: Keys) -> Node:

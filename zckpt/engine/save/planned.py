@@ -11,6 +11,8 @@ from zckpt.engine.save.commit import Draft, check_rank_values, draft_manifest
 from zckpt.engine.save.planning import RankPlan, check_footprint
 from zckpt.engine.save.writing import Written
 from zckpt.engine.state.capture import Captured
+from zckpt.errors import UnsupportedValueError
+from zckpt.format.manifest import clashing_names
 from zckpt.format.rank_copies import RankCopies
 from zckpt.format.values import Node
 from zckpt.storage.base import Storage
@@ -37,6 +39,12 @@ class Planned:
     def draft(self, value_bytes: Sequence[int]) -> tuple[Draft, int]:
         """On rank 0, given each rank's `value_bytes`: the checked manifest, and about how many bytes all will take."""
         tables, size = self.plan.shared.tables, len(value_bytes)
+        clashes = clashing_names(self.tree, tables.tensors)
+        if clashes:
+            raise UnsupportedValueError(
+                f"The ranks use the name {clashes[0]!r} for two entries, of which one is a per-rank value. "
+                "A name is the keys as text, joined by '/'. Rename one."
+            )
         manifest = draft_manifest(
             tables, self.encoding, world_size=size, step=self.step, metadata=self.metadata, state=self.tree
         )
