@@ -17,9 +17,10 @@ import numpy as np
 from msgspec import Struct, msgpack
 
 from zckpt.engine.chunks.blocks import digests_of
-from zckpt.engine.chunks.reads import Digest
+from zckpt.engine.chunks.reads import Digest, block_steps
 from zckpt.engine.chunks.source import read_manifest
 from zckpt.engine.chunks.stored import StoredCheckpoint
+from zckpt.engine.state.buffers import WINDOW, scratch
 from zckpt.engine.tier.restoring.courier import Courier
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from zckpt.storage.base import Storage, WrongSizeError
@@ -177,12 +178,24 @@ def answer(folder: Storage, encoded: memoryview) -> memoryview:
         if question.digest is None:
             error = _read_what_is_there(folder, one.file, one.start, part)
         else:
-            data = np.empty(one.stop - one.start, np.uint8).data
-            error = _read_what_is_there(folder, one.file, one.start, data)
-            if error is None:
-                part[:] = "".join(digests_of(data, one.block, question.digest)).encode()
+            error = _hash(folder, one, question.digest, part)
         outcomes[number] = _outcome_of(error)
     return reply
+
+
+def _hash(folder: Storage, wanted: Range, digest: Digest, into: memoryview) -> OSError | None:
+    """Fill `into` with the digests of a range's blocks, or return why not."""
+    found: list[str] = []
+    try:
+        with scratch() as window, folder.open(wanted.file, [(wanted.start, wanted.stop)]) as read_into:
+            for start, stop in block_steps(wanted.start, wanted.stop, WINDOW, wanted.block):
+                data = window[: stop - start] if stop - start <= WINDOW else np.empty(stop - start, np.uint8).data
+                read_into(start, data)
+                found += digests_of(data, wanted.block, digest)
+    except OSError as error:
+        return error
+    into[:] = "".join(found).encode()
+    return None
 
 
 def _read_what_is_there(storage: Storage, key: str, start: int, into: memoryview) -> OSError | None:
@@ -211,7 +224,9 @@ def _outcome_of(error: OSError | None) -> int:
         return _TOO_SHORT
     if isinstance(error, FileNotFoundError):
         return errno.ENOENT
-    return error.errno if error.errno in range(1, _TOO_SHORT) else errno.EIO
+    if error.errno and 0 < error.errno < _TOO_SHORT:
+        return error.errno
+    return errno.EIO
 
 
 def _error_of(outcome: int) -> OSError | None:

@@ -268,7 +268,7 @@ class TierSource(Source):
 
 
 def batches(reads: Iterable[Read]) -> Iterator[list[Read]]:
-    """What one thread asks for at a time."""
+    """Cut reads into what one thread asks for, and holds, at a time."""
     batch: list[Read] = []
     nbytes = 0
     for read in reads:
