@@ -48,9 +48,10 @@ class ForeignState(SavedState):
         self.threads = thread_count(remote=storage.remote)
         self.unreadable = self._inventory.unreadable
         self.has_ranks = contents.world_size > 1
+        self.files_version = contents.files_version
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._storage, self._trust_pickle)
+        return _reopen, (self._storage, self._trust_pickle, self.files_version)
 
     def plan(self, wanted: Wanted) -> Reading:
         parts: dict[Stored, list[_Part]] = {}
@@ -74,8 +75,12 @@ class ForeignState(SavedState):
         return self._inventory.per_rank.get(rank, {})
 
 
-def _reopen(storage: Storage, trust_pickle: bool) -> SavedState:
-    return open_saved(storage, trust_pickle=trust_pickle)
+def _reopen(storage: Storage, trust_pickle: bool, files_version: str) -> SavedState:
+    """Unpickle a source. dask joins what its workers read, so all must have the files that were first opened."""
+    saved = open_saved(storage, trust_pickle=trust_pickle)
+    if saved.files_version != files_version:
+        raise CheckpointError(f"{storage.url} was changed or replaced after it was opened. Open it again.")
+    return saved
 
 
 def _manifest_of(inventory: Inventory) -> Manifest:

@@ -50,6 +50,8 @@ class File(ABC):
     url: str
     remote: bool
     size: int
+    #: Its ETag, time or checksum. With the size, it tells another process whether that has the same version.
+    tag: str | None = None
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:

@@ -70,6 +70,12 @@ def gives_another_range(web, request):
     return web.plain(request)
 
 
+def calls_a_range_the_whole(web, request):
+    answer = web.plain(request)
+    answer.status = {206: 200}.get(answer.status, answer.status)
+    return answer
+
+
 def redirects(web, request):
     if request.path.startswith("/moved/"):
         return web.plain(request, request.path.removeprefix("/moved"))
@@ -107,6 +113,7 @@ SERVERS = [
     keeps_files_compressed,
     caps_ranges,
     gives_another_range,
+    calls_a_range_the_whole,
     redirects,
     has_a_page_for_404,
     calls_everything_html,

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
+from typing import TypeAlias
 
 from zckpt.convert.files.windows import Window, unreadable
 from zckpt.errors import CheckpointError, CorruptCheckpointError
@@ -12,6 +13,9 @@ from zckpt.storage.base import Listing, Storage
 from zckpt.storage.local.storage import LocalStorage
 
 _HEAD_BYTES = 128
+
+#: The size and the `File.tag` of each file of one source that has been opened, by its path.
+Versions: TypeAlias = dict[str, tuple[int, str | None]]
 
 
 @contextlib.contextmanager
@@ -39,17 +43,18 @@ class InputFile:
     Once the file has been changed or replaced, reading it raises CheckpointError.
     """
 
-    def __init__(self, place: Storage | str) -> None:
+    def __init__(self, place: Storage | str, versions: Versions | None = None) -> None:
         storage = _storage_of(place)
         #: A path or a URL, for messages.
         self.path = storage.url
         self.name = os.path.basename(self.path)
-        self.folder = Folder(storage.parent())
+        self.folder = Folder(storage.parent(), versions)
         try:
             self._file = storage.as_file()
         except OSError as error:
             raise unreadable(self.path, error) from error
         self.size = self._file.size
+        self.folder.versions[self.path] = self.size, self._file.tag
         #: The first bytes, which tell the format.
         self.head = self.window(0, min(self.size, _HEAD_BYTES)).readall()
         remedy = lfs_remedy(self.head)
@@ -73,8 +78,10 @@ class Folder:
     Links are followed: Hugging Face's cache consists of them.
     """
 
-    def __init__(self, place: Storage | str) -> None:
+    def __init__(self, place: Storage | str, versions: Versions | None = None) -> None:
         self.storage = _storage_of(place)
+        #: Shared by all files and folders that are reached from this one.
+        self.versions = {} if versions is None else versions
         #: A path or a URL, for messages.
         self.path = self.storage.url
         self.name = os.path.basename(self.path)
@@ -99,15 +106,15 @@ class Folder:
 
     def child(self, name: str) -> "Folder":
         """The folder of this name inside."""
-        return Folder(self.storage.child(name))
+        return Folder(self.storage.child(name), self.versions)
 
     def parent(self) -> "Folder":
         """The folder that this lies in."""
-        return Folder(self.storage.parent())
+        return Folder(self.storage.parent(), self.versions)
 
     def open(self, name: str) -> InputFile:
         """One of `files`."""
-        file = InputFile(self.storage.child(name))
+        file = InputFile(self.storage.child(name), self.versions)
         if "/" not in name:
             file.folder = self  # which may have been listed already
         return file

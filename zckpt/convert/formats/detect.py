@@ -13,9 +13,10 @@ from zckpt.convert.files.sources import model_files
 from zckpt.convert.formats import hf_folder, signatures
 from zckpt.convert.formats.deepspeed_folder.names import is_deepspeed
 from zckpt.convert.request import TORCH_ENDINGS, ReadOptions, Request
-from zckpt.convert.state.contents import Contents, some
+from zckpt.convert.state.contents import Contents, log, some
 from zckpt.convert.state.inventory import Inventory
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, UsageError
+from zckpt.format.digests import sha256
 from zckpt.storage.base import Storage
 
 _MODULES = {
@@ -56,10 +57,25 @@ def _module_of(name: str) -> ModuleType:
 def read_foreign(source: Storage, options: ReadOptions) -> Contents | None:
     """The contents of a source in a foreign format. None leaves it to zckpt's own reader and its errors."""
     folder = Folder(source)
+    contents = _read_folder_or_file(folder, options)
+    if contents is None:
+        return None
+    if any(tag is None for _, tag in folder.versions.values()):
+        log.warning(
+            "%s comes with neither an ETag nor a Last-Modified, and has no digests. If it is replaced while it is "
+            "read, old and new values may be mixed. To be safe, download it first.",
+            source.url,
+        )
+    versions = [version for _, version in sorted(folder.versions.items())]
+    return dataclasses.replace(contents, files_version=sha256(repr(versions).encode()))
+
+
+def _read_folder_or_file(folder: Folder, options: ReadOptions) -> Contents | None:
+    source = folder.storage
     if _has_entries(folder):
         return _read_folder(folder, options)
     try:
-        file = InputFile(source)
+        file = InputFile(source, folder.versions)
     except CheckpointError as error:
         # Without the right to list a bucket, S3 answers "forbidden" for an object that does not exist.
         is_forbidden = source.remote and isinstance(error.__cause__, PermissionError)

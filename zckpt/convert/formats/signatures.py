@@ -46,6 +46,7 @@ def format_of(file: InputFile) -> str:
             return "npz"
         if any(name.rpartition("/")[2] == MANIFEST for name in names) and file.folder.remote:
             raise UsageError(f"{file.path} is a zip file. If it holds a checkpoint, give it a name that ends in .zip.")
+        _explain_zip_of_weights(file, names)
     if head.startswith(b"L%d" % _OLD_TORCH_MAGIC):
         return "torch"
     if _BINARY_PICKLE.match(head) and _OLD_TORCH_MAGIC.to_bytes(10, "little") in head:
@@ -55,6 +56,14 @@ def format_of(file: InputFile) -> str:
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") or (head and model_files.is_index(file.name)):
         return "hf"
     raise _unknown(file)
+
+
+def _explain_zip_of_weights(file: InputFile, names: list[str]) -> None:
+    """Raise for a zip of a model's files, with the path of the one to read."""
+    weights = [name for name in names if model_files.is_index(name)]
+    weights += [name for name in names if name.endswith(".safetensors")]
+    if weights:
+        raise UsageError(f"{file.path} is a zip of files. Name the one to read, such as {file.path}/{weights[0]}.")
 
 
 def _unknown(file: InputFile) -> CorruptCheckpointError:

@@ -116,6 +116,8 @@ class Contents:
     world_size: int = 1
     #: The name of the source's format, such as "safetensors".
     format: str = "foreign"
+    #: A digest of the sizes and the ETags or times of the files that were read for this.
+    files_version: str = ""
     #: For a zckpt target. In 1.0, that a tensor has no `order` or `placements` says nothing about it.
     format_version: str = FORMAT_VERSION
     #: Tensors that were one when zckpt wrote the source, each with the first of them. A conversion ties them again

@@ -32,13 +32,15 @@ class ForeignSources(ABC):
 def open_on_each_rank(team: Team, foreign: ForeignSources, storage: Storage) -> SavedState:
     """Another format has no manifest for rank 0 to send, so each rank reads the structure, and they compare it."""
     source = team.prepare("open the source", lambda: foreign.open(storage))
-    team.vote("open the source", lambda: _outline_of(source), _require_same, ballot=str)
+    team.vote("open the source", lambda: _outline_of(source, storage), _require_same, ballot=str)
     return source
 
 
-def _outline_of(source: SavedState) -> str:
+def _outline_of(source: SavedState, storage: Storage) -> str:
+    """Two steps of a run have one structure, and a cache may give ranks different ones. Disks may hold copies."""
     manifest = source.manifest
-    return sha256(msgspec.json.encode([manifest.state, manifest.tensors, manifest.parts]))
+    version = source.files_version if storage.remote else ""
+    return sha256(msgspec.json.encode([manifest.state, manifest.tensors, manifest.parts, version]))
 
 
 def _require_same(outlines: list[str]) -> None:

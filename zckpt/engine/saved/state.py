@@ -55,6 +55,8 @@ class SavedState(ABC):
     has_digests: bool
     #: Whether it belongs to `manifest.world_size` ranks. A file of whole tensors belongs to none.
     has_ranks: bool
+    #: For another format, what tells its files from those that may replace them. A copy on a disk has its own.
+    files_version: str = ""
     #: Why, by name, for the entries of another format that could not be read. The tree has `unreadable_node`s there.
     unreadable: Mapping[str, str] = MappingProxyType({})
 

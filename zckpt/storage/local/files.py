@@ -44,6 +44,7 @@ class LocalFile(DiskFile):
         status = status_of(path)
         self.url = path
         self.size = status.st_size
+        self.tag = str(status.st_mtime_ns)
         self._version = _version(status)
         self._mapping: mmap.mmap | None = None
 

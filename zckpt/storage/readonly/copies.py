@@ -10,7 +10,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -84,18 +84,17 @@ class RecentCopies(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._reset()
+        self.reset()
+        _all_recent.add(self)
 
-    def _reset(self) -> None:
-        self._pid = os.getpid()
+    def reset(self) -> None:
+        """Forget all copies. No other thread may be using this."""
         self._lock = threading.Lock()
         self._room: int | None = None
         self._by_path: collections.OrderedDict[str, T] = collections.OrderedDict()
 
     def find(self, path: str) -> T | None:
         """What is kept for a path, if anything."""
-        if self._pid != os.getpid():
-            self._reset()
         with self._lock:
             if path in self._by_path:
                 self._by_path.move_to_end(path)
@@ -119,3 +118,16 @@ class RecentCopies(Generic[T]):
             with contextlib.suppress(OSError):
                 self._room = spool_capacity() // 2  # a load has its spool on the same disk
         return len(self._by_path) > _MOST_COPIES or sum(one.nbytes for one in self._by_path.values()) > self._room
+
+
+_all_recent: weakref.WeakSet[RecentCopies[Any]] = weakref.WeakSet()
+
+
+def _forget_inherited() -> None:
+    """In a forked child, which has closed the copies' descriptors, before it can start a thread."""
+    for recent in _all_recent:
+        recent.reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_inherited)

@@ -110,7 +110,7 @@ class Site(Tree):
     def file(self, path: str) -> File:
         version = self._version_of(path)
         download = functools.partial(self.read_range, path, known=version)
-        return RemoteFile(f"{self.url}/{path}", version.size, download)
+        return RemoteFile(f"{self.url}/{path}", version.size, version.tag, download)
 
     def read(self, path: str, limit: int) -> bytes:
         return self._client.get(self._on_server(path), None, functools.partial(_take_all, limit=limit))
@@ -137,7 +137,7 @@ class Site(Tree):
 
         def take(response: BaseHTTPResponse) -> _Version | None:
             size = response.length_remaining
-            if response.status == 200 and size is not None and not _compression_of(response):
+            if _is_whole(response) and size is not None and not _compression_of(response):
                 _refuse_web_page(response, response.read(_HEAD_BYTES))
                 return _Version(size, _tag_of(response))
             part = self._take_part(path, 0, _HEAD_BYTES, response)
@@ -163,7 +163,7 @@ class Site(Tree):
 
     def _take_part(self, path: str, start: int, stop: int, response: BaseHTTPResponse) -> _Part | None:
         """None if only the whole file will do. So it is after 416 too, which may speak of the compressed length."""
-        if response.status == 200:
+        if _is_whole(response):
             return self._keep(path, response).part(start, stop)
         stated = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
         if response.status == 416 or stated is None or _compression_of(response):
@@ -230,6 +230,11 @@ def _refuse_web_page(response: BaseHTTPResponse, head: bytes) -> None:
     """The type alone is not enough: some servers give it to any file whose name has no known ending."""
     if "html" in response.headers.get("content-type", "").lower() and _WEB_PAGE.match(head):
         raise FileNotFoundError(errno.ENOENT, "The server answered with a web page, and not with the file")
+
+
+def _is_whole(response: BaseHTTPResponse) -> bool:
+    """Some servers send a range with the status 200."""
+    return response.status == 200 and "content-range" not in response.headers
 
 
 def _compression_of(response: BaseHTTPResponse) -> set[str]:

@@ -3,6 +3,9 @@
 A zip is its members end to end, each behind a local header, and then a directory that lists them. `zipfile` reads the
 directory, and inflates. A stored member is read in ranges. A deflated one is inflated from its start as far as it is
 needed, into a temporary copy.
+
+A checkpoint's blocks have digests. A file in another format has only its member's CRC-32, so `file` reads all of it
+before it gives any byte.
 """
 
 import errno
@@ -49,6 +52,7 @@ class ZipTree(Tree):
         self.remote = place.remote
         self._place = place
         self._data_starts: dict[str, int] = {}
+        self._tested: set[str] = set()
         self._inflating: RecentCopies[_Inflating] = RecentCopies()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,14 +94,17 @@ class ZipTree(Tree):
         return Listing(sorted(folders), sorted(one for one in below if "/" not in one))
 
     def file(self, path: str) -> File:
-        size = self._member(path).file_size
-        return RemoteFile(f"{self.url}/{path}", size, functools.partial(self.read_range, path))
+        member = self._member(path)
+        download = functools.partial(self._read_tested, path)
+        return RemoteFile(f"{self.url}/{path}", member.file_size, str(member.CRC), download)
 
     def read(self, path: str, limit: int) -> bytes:
         size = self._member(path).file_size
         if size > limit:
             raise WrongSizeError(f"it has {size} bytes, and may have {limit} at most")
-        return bytes(self.read_range(path, 0, size))
+        data = bytes(self.read_range(path, 0, size))
+        self._require_crc(path, zlib.crc32(data))
+        return data
 
     def read_range(self, path: str, start: int, stop: int) -> memoryview:
         member = self._member(path)
@@ -115,6 +122,20 @@ class ZipTree(Tree):
             return inflating.read(start, stop)
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise self._damage(path, f"does not inflate ({error})") from error
+
+    def _read_tested(self, path: str, start: int, stop: int) -> memoryview:
+        if path not in self._tested:
+            size = self._member(path).file_size
+            crc = 0
+            for offset in range(0, size, _PIECE_BYTES):
+                crc = zlib.crc32(self.read_range(path, offset, min(size, offset + _PIECE_BYTES)), crc)
+            self._require_crc(path, crc)
+            self._tested.add(path)
+        return self.read_range(path, start, stop)
+
+    def _require_crc(self, path: str, crc: int) -> None:
+        if crc != self._member(path).CRC:
+            raise self._damage(path, "does not match its CRC-32")
 
     def _member(self, path: str) -> zipfile.ZipInfo:
         if path not in self._members:

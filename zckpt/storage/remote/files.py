@@ -55,9 +55,10 @@ class RemoteFile(File):
 
     remote = True
 
-    def __init__(self, url: str, size: int, download: Download) -> None:
+    def __init__(self, url: str, size: int, tag: str | None, download: Download) -> None:
         self.url = url
         self.size = size
+        self.tag = tag
         self._download = download
 
     def read_into(self, offset: int, buffer: memoryview) -> None:

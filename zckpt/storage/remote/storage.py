@@ -82,7 +82,7 @@ class RemoteStorage(Storage):
             raise FileNotFoundError(errno.ENOENT, "A bucket is no object", self.url)
         known = self._bucket.head(self._prefix.path)
         download = functools.partial(self._bucket.get_range_of, self._prefix.path, known=known)
-        return RemoteFile(self.url, known["size"], download)
+        return RemoteFile(self.url, known["size"], known["e_tag"], download)
 
     def children(self) -> list[str]:
         return self.listing().folders

@@ -13,7 +13,7 @@ from zckpt.engine.load.protocol import LoadRequest
 from zckpt.engine.load.renaming import Rename
 from zckpt.engine.load.selection import Globs
 from zckpt.errors import UsageError
-from zckpt.storage import Path, StorageOptions, locate
+from zckpt.storage import Path, StorageOptions, locate_readable
 from zckpt.torch.adapters import dcp_calls, dcp_frames, dcp_matching, dcp_metadata, dcp_planners
 
 
@@ -101,7 +101,7 @@ class StorageReader(dcp.StorageReader):
             return dcp.Metadata({})
         if self.path is None:
             raise UsageError("There is no path. Give one to the reader.")
-        return dcp_metadata.describe(Source.open(locate(self.path, self._options.storage_options)))
+        return dcp_metadata.describe(Source.open(locate_readable(self.path, self._options.storage_options)))
 
     def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """Refuse a call that zckpt cannot serve. DCP tells all of its ranks."""
