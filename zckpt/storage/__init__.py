@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, TypeAlias
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, UsageError
 from zckpt.format.names import MANIFEST
@@ -30,7 +30,7 @@ def locate(path: Path, storage_options: StorageOptions = None) -> Storage:
 
     Nothing is read or created. Raises UsageError for what cannot name a checkpoint, and for a place that is read-only.
     """
-    if _is_on_the_web(path):
+    if is_on_the_web(path):
         raise read_only_error(_web(_text_of(path), storage_options).url)
     storage = _folder_or_prefix(path, storage_options)
     if not storage.remote and _lies_in_a_zip(storage.url):
@@ -43,7 +43,7 @@ def locate_readable(path: Path, storage_options: StorageOptions = None) -> Stora
 
     Finding out whether it is a zip takes some reads. In a bucket, only a name that ends in .zip is tried as one.
     """
-    if _is_on_the_web(path):
+    if is_on_the_web(path):
         return _find_on_the_web(_web(_text_of(path), storage_options))
     storage = _folder_or_prefix(path, storage_options)
     return unzipped(storage) if _may_be_zip(storage) else storage
@@ -51,16 +51,35 @@ def locate_readable(path: Path, storage_options: StorageOptions = None) -> Stora
 
 def locate_readable_run(path: Path, storage_options: StorageOptions = None) -> Storage:
     """As `locate_readable`, for the directory of a run. On a web server it lists no steps."""
-    if _is_on_the_web(path):
-        storage = _web(_text_of(path), storage_options)
-        return unzipped_run(storage) if mentions_a_zip(storage) else storage
-    storage = _folder_or_prefix(path, storage_options)
+    storage = _any_place(path, storage_options)
     return unzipped_run(storage) if _may_be_zip(storage) else storage
+
+
+def locate_readable_folder(path: Path, storage_options: StorageOptions = None) -> Storage:
+    """As `locate_readable`, for a folder whose files are read by name. It need not hold a checkpoint."""
+    storage = _any_place(path, storage_options)
+    return unzipped(storage) if _may_be_zip(storage) else storage
+
+
+def path_below(path: str, name: str) -> str:
+    """The path of a name inside a folder, as a person would give it. An HTTP URL keeps its query at its end."""
+    if not name:
+        return path
+    if not is_on_the_web(path):
+        return f"{path.rstrip('/')}/{name}"
+    folder, mark, query = path.partition("#")[0].partition("?")
+    return f"{folder.rstrip('/')}/{quote(name)}{mark}{query}"
 
 
 def without_secrets(path: str) -> str:
     """A path as it was given, fit for a message: an HTTP URL loses its user, its password and its query."""
-    return _web(path, None).url if _is_on_the_web(path) else path
+    return _web(path, None).url if is_on_the_web(path) else path
+
+
+def _any_place(path: Path, storage_options: StorageOptions) -> Storage:
+    if is_on_the_web(path):
+        return _web(_text_of(path), storage_options)
+    return _folder_or_prefix(path, storage_options)
 
 
 def _folder_or_prefix(path: Path, storage_options: StorageOptions) -> Storage:
@@ -87,7 +106,7 @@ def _folder_or_prefix(path: Path, storage_options: StorageOptions) -> Storage:
     )
 
 
-def _is_on_the_web(path: Path) -> bool:
+def is_on_the_web(path: Path) -> bool:
     """Whether a path is meant as an HTTP URL, even if pathlib has taken a slash from it."""
     return _text_of(path).lstrip().lower().startswith(tuple(f"{scheme}:/" for scheme in _WEB_SCHEMES))
 
@@ -98,7 +117,8 @@ def _text_of(path: Path) -> str:
 
 
 def _may_be_zip(storage: Storage) -> bool:
-    """For a path on a disk or in a bucket."""
+    if isinstance(storage, ReadOnlyStorage):
+        return mentions_a_zip(storage)
     if storage.remote:
         return mentions_a_zip(storage) and not _holds_checkpoint(storage)
     return os.path.isfile(storage.url) or _lies_in_a_zip(storage.url)

@@ -1,5 +1,6 @@
 """Zips of checkpoints, as several tools make them."""
 
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -201,3 +202,16 @@ def test_a_zip_can_be_converted_resharded_and_pickled(web, tmp_path):
     zckpt.reshard(archive, tmp_path / "two", world_size=2)
     np.testing.assert_equal(loaded(tmp_path / "two", reshard=True), STATE)
     np.testing.assert_equal(pickle.loads(pickle.dumps(zckpt.open(archive)["big"]))[9], STATE["big"][9])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_forked_child_inflates_for_itself(web, tmp_path, is_local):
+    archive = write_zip(tmp_path / "c.zip", tmp_path / "packed", method=zipfile.ZIP_DEFLATED)
+    big = zckpt.open(archive if is_local else f"{web.url}/c.zip")["big"]
+    big[100]
+    child = multiprocessing.get_context("fork").Process(target=lambda: np.testing.assert_equal(big[:], STATE["big"]))
+    child.start()
+    np.testing.assert_equal(big[400], STATE["big"][400])
+    child.join()
+    assert child.exitcode == 0

@@ -5,6 +5,7 @@ import sys
 import typing
 from typing import Any
 
+from zckpt.convert.files.sources import locate_checkpoint
 from zckpt.engine.load.match.classes.supply import Schema, Supply
 from zckpt.engine.load.match.finish import Finish
 from zckpt.engine.load.match.matching import Matching, Place
@@ -12,7 +13,7 @@ from zckpt.errors import UsageError
 from zckpt.format.classes import omega
 from zckpt.format.values import Node, entries, with_entries
 from zckpt.integrations.lightning import framework
-from zckpt.storage import Path, StorageOptions, locate
+from zckpt.storage import Path, StorageOptions
 from zckpt.torch.adapters import lightning_io
 from zckpt.torch.adapters.lightning_values import Entry
 
@@ -32,6 +33,7 @@ def load_from_checkpoint(
     Args:
         cls: A subclass of `LightningModule`, or of `LightningDataModule`.
         path: A checkpoint that zckpt's `ModelParallelStrategy` or `CheckpointIO` wrote, on any number of ranks.
+            It may lie on a web server, on the hub or in a zip.
         map_location: The device for the module; by default the CPU.
         strict: Refuse weights that do not match the module. By default its `strict_loading` decides.
         storage_options: As for `zckpt.load`.
@@ -47,7 +49,7 @@ def load_from_checkpoint(
     key = getattr(cls, "CHECKPOINT_HYPER_PARAMS_KEY", None)
     if key is None:
         raise UsageError(f"cls is {cls!r:.80}. Pass a subclass of LightningModule, and then the path.")
-    storage = locate(path, storage_options)
+    storage = locate_checkpoint(path, storage_options)
     saved = lightning_io.entries_of(storage)
     others = ("optimizer_states", lightning_io.PER_RANK, key)
     checkpoint: dict[str, Any] = dict.fromkeys(name for name in saved if name not in others)

@@ -26,8 +26,9 @@ from zckpt.format.manifest import TensorInfo
 from zckpt.format.names import name_of
 from zckpt.format.registry import add_type
 from zckpt.format.values import Node, entries
-from zckpt.storage import Path, StorageOptions, locate
+from zckpt.storage import Path, StorageOptions, locate, locate_readable
 from zckpt.storage.base import Storage
+from zckpt.storage.readonly.storage import ReadOnlyStorage
 from zckpt.torch import internals
 from zckpt.torch.adapters import lightning_values, partial
 from zckpt.torch.runtime import TorchRuntime
@@ -158,14 +159,15 @@ class CheckpointIO(plugins.CheckpointIO):
         """
         if not isinstance(map_location, str | torch.device | None):
             raise UsageError(f"map_location is {map_location!r:.80}. Pass a device, or None for the CPU.")
-        storage = locate(path, self._storage_options)
+        storage = locate_readable(path, self._storage_options)
         saved = entries_of(storage)
         checkpoint = dict.fromkeys(key for key in saved if key != PER_RANK)
         for key in lightning_values.keys_with_classes(saved):
             if key in checkpoint and key not in lightning_values.HYPERPARAMETERS:
                 checkpoint[key] = lightning_values.Entry(Supply())  # a plug-in sees no class, so this only warns
         made = read_alone(storage, saved, checkpoint, self._verify)
-        self._saving.last_path = path
+        if not isinstance(storage, ReadOnlyStorage):  # nothing can be shared with what lies there
+            self._saving.last_path = path
         if map_location is None or torch.device(map_location).type == "cpu":
             return checkpoint
         # The copy takes each tensor from the memo, and keeps the rest: ties, types, and a state dict's `_metadata`.
@@ -215,7 +217,7 @@ def entries_of(storage: Storage) -> dict[Any, Node]:
     """The top-level entries of a checkpoint, as the manifest has them."""
     register_with_lightning()
     background.wait_until_idle()
-    if not storage.remote and os.path.isfile(storage.url):
+    if not isinstance(storage, ReadOnlyStorage) and os.path.isfile(storage.url):
         raise UsageError(
             f"{storage.url} is a file, and a zckpt checkpoint is a folder. If Lightning wrote it without zckpt, run "
             "`zckpt convert SRC DST` on it first."

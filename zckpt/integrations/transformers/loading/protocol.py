@@ -108,7 +108,7 @@ def load_pretrained(
 
         values = team.each("initialize", initialize)
         report = zckpt.load(
-            source.path,
+            source.location,
             {ENTRY: model},
             reshard=True,
             exclude=left_out,

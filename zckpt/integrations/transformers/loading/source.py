@@ -1,5 +1,6 @@
 """Where a pretrained model lies, and what its files say before any tensor is read."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,10 +10,12 @@ from typing import Any, NamedTuple
 from transformers import GenerationConfig
 from transformers.utils.hub import cached_file
 
+from zckpt.convert.files.sources import model_files
+from zckpt.convert.files.windows import unreadable
 from zckpt.convert.sources import open_source
 from zckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedValueError, UsageError
 from zckpt.integrations.transformers.loading.recipes import Recipe
-from zckpt.storage import Path, StorageOptions, locate
+from zckpt.storage import Path, StorageOptions, is_on_the_web, locate_readable_folder, path_below, without_secrets
 from zckpt.torch.tensors.describe import DTYPES
 
 #: The entry of the state that the model is loaded as.
@@ -28,6 +31,8 @@ class Pretrained(NamedTuple):
     """A source, opened."""
 
     #: What `zckpt.load` takes.
+    location: str
+    #: The same without credentials, for messages.
     path: str
     #: By their keys in the file.
     tensors: dict[str, Recipe]
@@ -49,11 +54,11 @@ def open_pretrained(
     """As for `from_pretrained`, a path that exists comes before a name on the hub."""
     place = _find(name_or_folder, revision, subfolder.strip("/"), storage_options)
     config = place.read_json("config.json") or {}
-    require_unquantized(config.get("quantization_config"), place.path)
-    path = place.path
-    if config.get("transformers_weights"):
-        path += f"/{config['transformers_weights']}"
-    saved = open_source(path, storage_options, trust_pickle=False).manifest.state_tensors()
+    shown = without_secrets(place.path)
+    require_unquantized(config.get("quantization_config"), shown)
+    weights = config.get("transformers_weights") or place.unlisted_weights()
+    location = path_below(place.path, weights or "")
+    saved = open_source(location, storage_options, trust_pickle=False).manifest.state_tensors()
     prefix = next((one for one in _STATE_PREFIXES if any(name.startswith(one) for name in saved)), "")
     tensors = {
         name.removeprefix(prefix): Recipe.of_saved(name, info.shape, DTYPES[info.dtype])
@@ -63,10 +68,10 @@ def open_pretrained(
     doubts = []
     if place.read_json("adapter_config.json") is not None:
         doubts.append(
-            f"{place.path} also has a PEFT adapter, which from_pretrained would apply. Only the base weights are "
+            f"{shown} also has a PEFT adapter, which from_pretrained would apply. Only the base weights are "
             "loaded: add the adapter with PeftModel.from_pretrained."
         )
-    return Pretrained(path, tensors, prefix, _generation_config(place, config), doubts)
+    return Pretrained(location, without_secrets(location), tensors, prefix, _generation_config(place, config), doubts)
 
 
 def require_unquantized(quantization: Any, what: str) -> None:
@@ -91,13 +96,21 @@ def _generation_config(place: "_Folder | _Repository", config: dict[str, Any]) -
 def _find(path: Path, revision: str | None, subfolder: str, options: StorageOptions) -> "_Folder | _Repository":
     text = os.fsdecode(path)
     hub = _HUB_NAME.fullmatch(text)
-    if hub and isinstance(path, str) and not os.path.exists(text):
+    if hub and isinstance(path, str) and not _is_on_this_disk(text):
         return _Repository(hub["name"], revision or hub["revision"], subfolder)
     if revision is not None:
-        raise UsageError(f"revision is {revision!r}, but {text} is not a name on the hub. Leave it out.")
+        raise UsageError(
+            f"revision is {revision!r}, but {without_secrets(text)} is not a name on the hub. Leave it out."
+        )
     if text.startswith("hf://"):
         raise UsageError(f"{text} is more than a model's name. Pass 'org/name', with revision= and subfolder=.")
-    return _Folder(f"{text.rstrip('/')}/{subfolder}" if subfolder else text, options)
+    return _Folder(path_below(text, subfolder), options)
+
+
+def _is_on_this_disk(text: str) -> bool:
+    """`model.zip/final` has the form of a name on the hub too."""
+    first = text.partition("/")[0]
+    return os.path.exists(text) or (first.lower().endswith(".zip") and os.path.isfile(first))
 
 
 class _Folder:
@@ -105,8 +118,9 @@ class _Folder:
 
     def __init__(self, path: str, options: StorageOptions) -> None:
         self.path = path
-        self._storage = locate(path, options)
-        if path.endswith((".safetensors", ".bin", ".index.json")):
+        self._storage = locate_readable_folder(path, options)
+        self._is_file = without_secrets(path).endswith((".safetensors", ".bin", ".index.json"))
+        if self._is_file:
             self._storage = self._storage.parent()
 
     def read_json(self, name: str) -> dict[str, Any] | None:
@@ -114,7 +128,27 @@ class _Folder:
             data = self._storage.read(name, _MAX_JSON_BYTES)
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            if self._storage.remote and isinstance(error, PermissionError):  # S3 answers so for what does not exist
+                return None
+            raise unreadable(f"{self._storage.url}/{name}", error) from error
         return _parse(data, f"{self._storage.url}/{name}")
+
+    def unlisted_weights(self) -> str | None:
+        """A web server lists no folder, so it is asked for the usual names."""
+        if self._is_file or not is_on_the_web(self.path) or self._storage.listing().files:
+            return None
+        try:
+            with contextlib.suppress(PermissionError):
+                if self._storage.holds_checkpoint():  # weights that were put beside it must not stand in
+                    return None
+            for name in model_files.PREFERRED:
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    self._storage.size(name)
+                    return name
+        except OSError as error:
+            raise unreadable(self._storage.url, error) from error
+        return None
 
 
 class _Repository:
@@ -127,6 +161,9 @@ class _Repository:
             self.path += f"@{urllib.parse.quote(revision or 'main', safe='')}"
         if subfolder:
             self.path += f"/{subfolder}"
+
+    def unlisted_weights(self) -> None:
+        """The hub lists its files, and a load chooses among them."""
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         try:
