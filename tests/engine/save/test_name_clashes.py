@@ -40,3 +40,8 @@ def test_other_keys_that_make_the_same_name_are_refused(states, tmp_path):
     with pytest.raises(UnsupportedValueError, match="The ranks use the name 'a/0' for two entries"):
         save_on_threads(tmp_path / "c", states)
     assert not list(tmp_path.iterdir())
+
+
+def test_lowest_drops_a_later_ranks_placeholder_for_a_per_rank_value(tmp_path):
+    save_on_threads(tmp_path / "c", [{"x": PerRank(7)}, {"x": None}], replicas="lowest")
+    assert zckpt.open(tmp_path / "c").state["x"][0] == 7

@@ -6,7 +6,7 @@
 | Mappings | The keys of all ranks, with their values merged in turn |
 | Lists or tuples of one length | Their items, merged in turn |
 | Dataclasses or configs of one class | Their contents, merged in turn |
-| A per-rank value | That value. Every rank that has the key must have one, whatever `lowest` is |
+| A per-rank value | That value. Every rank that has the key must have one, or with `lowest` a later rank a scalar |
 | Anything else | The lowest rank's, which must equal the others unless `lowest` is set |
 """
 
@@ -121,6 +121,8 @@ class _Merger:
         return merged
 
     def _require_equal(self, name: str, one: _Version, other: _Version) -> None:
+        if self._lowest and not isinstance(other.node, dict | list):
+            return  # it is dropped, and leaves no tensor or per-rank value behind
         # Taking the lowest rank's here would load another rank's value into a PerRank.
         if (tag_of(one.node) == "per_rank") != (tag_of(other.node) == "per_rank"):
             raise _mismatch(name, one, other, _PER_RANK_REMEDY)
