@@ -112,7 +112,7 @@ def test_sigterm_to_one_rank_brings_the_step_to_the_directory_whether_or_not_it_
 def test_a_fault_on_one_node_fails_the_save_on_all_and_harms_nothing(tmp_path):
     def job(rank):
         files._MESSAGE_BYTES = 800  # so that a rank fails while it still has some to send
-        run = zckpt.CheckpointManager(None, keep=2, local=tmp_path / str(rank), background=False)
+        run = zckpt.CheckpointManager(None, keep=3, local=tmp_path / str(rank), background=False)
         run.save(1, state_of(1, rank, 3))
         run.save(2, state_of(2, rank, 3))
         errors = {}
@@ -148,7 +148,7 @@ def test_a_fault_on_one_node_fails_the_save_on_all_and_harms_nothing(tmp_path):
         assert f"{tmp_path}/2 (rank 2) is full" in errors[name]
     assert "from rank 2 is not what that rank wrote" in errors["transit"]
     nodes = [tmp_path / str(rank) for rank in range(3)]
-    assert [(listed(node), folders_in(node)) for node in nodes] == [([2, 3], names(2, 3))] * 3
+    assert [(listed(node), folders_in(node)) for node in nodes] == [([1, 2, 3], names(1, 2, 3))] * 3
     require_step(3, nodes, tmp_path / "laid", saved_at=33)
 
 
@@ -239,14 +239,14 @@ def test_a_rank_that_is_killed_while_a_restore_updates_the_ledgers_is_named_to_t
     def job(rank):
         with zckpt.CheckpointManager(None, local=tmp_path / "ab"[rank]) as run:
             run.save(1, state_of(1, rank, 2))
-        if rank == 0:
+        if rank == 1:
             LocalStorage.put = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         run = zckpt.CheckpointManager(None, local=tmp_path / "ac"[rank])
         return error_of(lambda: run.restore(state_of(0, rank, 2)))
 
-    death, error = outcomes(2, job)
+    error, death = outcomes(2, job)
     assert death == Died(-signal.SIGKILL)
-    assert "rank 0" in error.lower()
+    assert "rank 1" in error.lower()
 
 
 def test_a_manager_that_is_closed_after_its_group_warns_that_the_last_step_was_not_copied(tmp_path):

@@ -275,15 +275,16 @@ class Manager:
     def rollback(self, step: int) -> None:
         """Make `step` the newest. Later checkpoints are renamed out of the way, not deleted. Nothing is loaded.
 
-        On the nodes' own disks they count no more, and the next save deletes them.
+        On the nodes' own disks they count no more, and the next save deletes them. So there `step` is first verified.
 
         Raises:
             CheckpointNotFoundError: There is no such step.
+            CorruptCheckpointError: With `local`: that step cannot be made whole. Nothing was changed.
             CheckpointError: As from `wait`; or a step that stays is a symbolic link to a later one.
         """
         self._places.interrupt()
         self.wait()
-        self._places.roll_back(step)
+        self._places.roll_back(type(self)._runtime(), step)
         self._forget_all_but(step)
 
     def _forget_all_but(self, step: int) -> None:

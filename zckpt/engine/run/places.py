@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from zckpt.engine.load.protocol import LoadRequest
 from zckpt.engine.ranks.team import Team
+from zckpt.engine.results import log
 from zckpt.engine.run.directory import Run, step_name
 from zckpt.engine.run.mirror import Mirror
 from zckpt.engine.run.restoring import Restore, Restored, all_steps, roll_back
@@ -15,6 +16,7 @@ from zckpt.engine.run.retention import Retention
 from zckpt.engine.run.rotation import Rotation
 from zckpt.engine.save.request import SaveRequest
 from zckpt.engine.state.adapter import Runtime
+from zckpt.engine.tier import bypass
 from zckpt.errors import CheckpointExistsError
 from zckpt.storage.base import Storage
 
@@ -46,7 +48,7 @@ class Places(ABC):
         """Load `step`, or else the newest that loads. None if the run is new."""
 
     @abstractmethod
-    def roll_back(self, step: int) -> None:
+    def roll_back(self, runtime: Runtime, step: int) -> None:
         """Make `step` the newest."""
 
     def meet(self) -> None:  # noqa: B027
@@ -68,7 +70,7 @@ class SharedDirectory(Places):
     | While the caller waits | Rank 0 | Refuse a step that is not the newest |
     | Before files are taken from a base | Rank 0 | Choose the newest step for that, if the run is incremental |
     | Before the first byte is written | Rank 0 | Rotate, to make room |
-    | After the commit | Rank 0 | Rotate again |
+    | After the commit | Rank 0 | Rotate again. The first time, give up any later steps of a local tier |
     | After the save | Every rank | Start the copy to the mirror |
     """
 
@@ -80,6 +82,7 @@ class SharedDirectory(Places):
         self._mirror = Mirror(runs[0], runs[1], retention) if runs[1:] else None
         self._rotation = Rotation(self._run, retention, self._mirror.wait_for if self._mirror else None)
         self.home = self._run.directory
+        self._has_saved = False
 
     def steps(self) -> list[int]:
         return all_steps(self._runs)
@@ -109,6 +112,11 @@ class SharedDirectory(Places):
             require_newest(run, step)
             self._rotation.make_room(destination, need)
 
+        def after_commit() -> None:
+            if not self._has_saved:
+                self._give_up_local_steps(step)
+            self._rotation.after_commit(step)
+
         def after_save() -> None:
             if mirror and communicator:
                 mirror.start(step, communicator)
@@ -121,22 +129,37 @@ class SharedDirectory(Places):
             precondition=precondition,
             check_destination=check_destination,
             make_room=make_room,
-            after_commit=lambda: self._rotation.after_commit(step),
+            after_commit=after_commit,
             after_save=after_save,
         )
+
+    def _give_up_local_steps(self, step: int) -> None:
+        """Those that the run has not come by, as far as its directory tells. The next save tries again."""
+        previous = self._run.base_for(step)
+        try:
+            bypass.give_up_after(self.home, -1 if previous is None else previous)
+        except OSError as error:
+            log.warning("Could not look after a local tier's ledger in %s: %s", self.home.url, error)
+        else:
+            self._has_saved = True
 
     def wait(self) -> None:
         if self._mirror:
             self._team_on("main").lead("wait for the mirror", self._mirror.finish)
 
     def restore(self, runtime: Runtime, request: LoadRequest, step: int | None) -> Restored | None:
-        restored = Restore(self._team_on("main"), runtime, self._runs, request).run(step)
+        team = self._team_on("main")
+        restored = Restore(team, runtime, self._runs, request).run(step)
+        if step is None and team.rank == 0:
+            bypass.warn_of_later_steps(self.home, restored.loaded.step if restored else None)
         if restored and self._mirror and restored.loaded.place == 0:
             self._mirror.catch_up(restored.loaded.step, self._team_on(self._mirror.channel).communicator)
         return restored
 
-    def roll_back(self, step: int) -> None:
-        roll_back(self._team_on("main"), self._runs, step)
+    def roll_back(self, runtime: Runtime, step: int) -> None:
+        team = self._team_on("main")
+        roll_back(team, self._runs, step)
+        team.lead("roll back", lambda: bypass.give_up_after(self.home, int(step)))
 
 
 def require_newest(run: Run, step: int) -> None:

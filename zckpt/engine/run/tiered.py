@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -76,7 +77,8 @@ class TieredRun(Places):
     def agreed_steps(self) -> list[int]:
         """As `steps`, but on all ranks together, so that a node that is new or was away has the same answer."""
         team = self._team_on("main")
-        listed = _steps_of(self._tier.look(team).ledger)
+        self._tier.look(team)
+        listed = _steps_of(self._tier.ledger)
         return team.lead("list the steps", lambda: sorted({*listed, *all_steps(self._runs)}), decision=list[int])
 
     def prepare(self, request: SaveRequest, step: int, previous_step: int | None, *, is_last: bool) -> SaveRequest:
@@ -136,10 +138,12 @@ class TieredRun(Places):
     def restore(self, runtime: Runtime, request: LoadRequest, step: int | None) -> Restored | None:
         team = self._team_on("main")
         self._require_same_options(team)
-        self._whole_step = self._unsecured = None
+        self._whole_step = None
         self._has_checked_job = False  # the nodes may be others by now
         self._may_be_repairing = True
         restored = self._recovery(team, runtime, request).run(step)
+        if self._unsecured and _entry(self._tier.ledger, self._unsecured.step) != self._unsecured:
+            self._unsecured = None
         if restored is None:
             return None
         report, entry = restored.report, _entry(self._tier.ledger, restored.loaded.step)
@@ -160,7 +164,7 @@ class TieredRun(Places):
     def interrupt(self) -> None:
         stop_repair()
 
-    def roll_back(self, step: int) -> None:
+    def roll_back(self, runtime: Runtime, step: int) -> None:
         team = self._team_on("main")
 
         def require_step(steps: list[int]) -> None:
@@ -170,6 +174,8 @@ class TieredRun(Places):
 
         known = self.agreed_steps()
         team.vote("roll back", lambda: check_step(step), require_step, ballot=int)
+        if any(later > step for later in _steps_of(self._tier.ledger)):  # which cannot be brought back
+            self.inspect(runtime, int(step), verify=True)
         self._drop_after(team, int(step))
 
     def drop_after(self, step: int) -> None:
@@ -261,7 +267,7 @@ class TieredRun(Places):
         if not ledger.steps or (incoming and ledger.steps[-1].step != self._whole_step):
             return []  # the older steps may be the only ones that load
         scores = self._scores(ledger)
-        ordinary = self._retention.surplus(scores, incoming)
+        ordinary = set(self._retention.surplus(scores, incoming))
         with_milestones = dataclasses.replace(self._retention, keep_every=None).surplus(scores, incoming)
         return [step for step in with_milestones if step in ordinary or self._directory_has(step)]
 
@@ -321,10 +327,19 @@ class TieredRun(Places):
 def _require_separate(local: Storage, runs: Sequence[Run]) -> None:
     if not isinstance(local, LocalStorage):
         raise UsageError(f"local is {local.url}. It must be a folder on each node's own disk; a URL is the directory.")
-    if local.url in [run.directory.url for run in runs]:
+    if any(_is_same_folder(local, run.directory) for run in runs):
         raise UsageError(
             f"local is the directory or the mirror itself, {local.url}. Choose a folder on the node's disk."
         )
+
+
+def _is_same_folder(local: Storage, other: Storage) -> bool:
+    """Also by way of a symbolic link or a second mount. The nodes' rotation would delete the directory's steps."""
+    if not isinstance(other, LocalStorage):
+        return False
+    with contextlib.suppress(OSError):
+        return os.path.samefile(local.url, other.url)
+    return os.path.realpath(local.url) == os.path.realpath(other.url)
 
 
 def _steps_of(ledger: Ledger | None) -> list[int]:

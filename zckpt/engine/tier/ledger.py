@@ -20,6 +20,7 @@ from zckpt.storage.base import Storage, WrongSizeError
 LEDGER = "zckpt-ledger.json"
 _MAX_BYTES = 64 << 20
 _VERSION = 1
+_MAX_FOREBEARS = 256
 
 
 class Entry(Struct, frozen=True):
@@ -49,6 +50,8 @@ class Ledger(Struct, frozen=True):
     saves: int = 0
     #: Whether it has ever been rolled back to before its first step.
     was_cleared: bool = False
+    #: For each of the jobs that led to this one, the age of its last ledger that the next job knew of.
+    forebears: tuple[tuple[int, int], ...] = ()
 
     @staticmethod
     def of_new_run(directory: str | None) -> "Ledger":
@@ -64,16 +67,32 @@ class Ledger(Struct, frozen=True):
         """The id of an acknowledged step; None for any other."""
         return next((entry.id for entry in self.steps if entry.step == step), None)
 
-    def for_new_job(self, directory: str | None, after: int = 0) -> "Ledger":
-        """With a new epoch. That follows the clock where it can, which orders jobs that had no node in common."""
-        epoch = max(self.epoch + 1, after + 1, time.time_ns() // 1000)
-        return structs.replace(self, directory=directory, epoch=epoch, sequence=0)
+    def has_missed(self, older: "Ledger") -> bool:
+        """Whether an older ledger of the run has a step that this one never knew of, as when a cluster was split."""
+        if older.run != self.run or not older.steps or older.steps[-1] in self.steps:
+            return False
+        known_sequences = dict([*self.forebears, self.age])
+        return older.sequence > known_sequences.get(older.epoch, 0)
+
+    def for_new_job(self, directory: str | None, latest: tuple[int, int] | None = None) -> "Ledger":
+        """With a new epoch. That follows the clock where it can, which orders jobs that had no node in common.
+
+        `latest` is the age of the last ledger that the job has seen on a disk or sent out, if that is not this one.
+        """
+        latest = latest or self.age
+        epoch = max(self.epoch + 1, latest[0] + 1, time.time_ns() // 1000)
+        forebears = (*self.forebears, latest)[-_MAX_FOREBEARS:]
+        return structs.replace(self, directory=directory, epoch=epoch, sequence=0, forebears=forebears)
 
     def without(self, steps: Iterable[int]) -> "Ledger":
         """The next version, which lacks these steps."""
         gone = set(steps)
         staying = tuple(entry for entry in self.steps if entry.step not in gone)
         return structs.replace(self, sequence=self.sequence + 1, steps=staying)
+
+    def up_to(self, step: int) -> "Ledger":
+        """The next version, which lacks the steps after this one."""
+        return self.without(entry.step for entry in self.steps if entry.step > step)
 
     def adding(self, entry: Entry) -> "Ledger":
         """The next version, which has a new step as its newest."""

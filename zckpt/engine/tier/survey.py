@@ -20,11 +20,9 @@ class Survey:
     nodes: Nodes
     #: None if no trace of the run was found.
     ledger: Ledger | None
-    #: Whether every node, and the directory, has just that ledger.
-    is_unanimous: bool
     #: A sentence for each ledger that should be readable and is not. With these, no `ledger` does not mean a new run.
     unreadable: list[str]
-    #: A sentence for each other run that some nodes hold.
+    #: Sentences on what some nodes hold of another run, or of another branch of this one.
     foreign: list[str]
 
 
@@ -35,7 +33,6 @@ class _Reading(Struct, frozen=True):
 
 class _Verdict(Struct, frozen=True):
     ledger: Ledger | None
-    is_unanimous: bool
     unreadable: list[str]
     foreign: list[str]
 
@@ -54,7 +51,7 @@ def survey(team: Team, local: Storage, directory: Storage | None) -> Survey:
         return _judge(by_name, None if directory is None else _read(directory), url)
 
     verdict = team.pool("read the ledgers", read, decide, message=_Reading, decision=_Verdict)
-    return Survey(nodes, verdict.ledger, verdict.is_unanimous, verdict.unreadable, verdict.foreign)
+    return Survey(nodes, verdict.ledger, verdict.unreadable, verdict.foreign)
 
 
 def _read(folder: Storage) -> _Reading:
@@ -76,13 +73,34 @@ def _judge(on_nodes: dict[str, _Reading], in_directory: _Reading | None, url: st
             f"The nodes hold a run of {url}, which has no {LEDGER} itself. If that directory was emptied for a new "
             "run, empty the local folders too."
         )
+    foreign = _of_other_runs(ledgers, ruling)
+    if ruling is not None:
+        foreign += _of_other_branches(ledgers, ruling)
+        if ruling.directory != url and in_directory and in_directory.ledger not in (None, ruling):
+            foreign.append(
+                f"The nodes' steps were saved with directory={ruling.directory!r}, and {url} has an earlier state of "
+                "that run. If it is a copy that is to go its own way, give it a `local` of its own."
+            )
+    return _Verdict(ruling, unreadable, foreign)
+
+
+def _of_other_runs(ledgers: dict[str, Ledger], ruling: Ledger | None) -> list[str]:
     others: dict[str, list[str]] = {}
     for name, one in ledgers.items():
         if one.steps and (ruling is None or one.run != ruling.run):
             others.setdefault(one.run, []).append(name)
-    foreign = [
+    return [
         f"The steps of another run in {', '.join(names[:4])} are not used. That run is on {len(names)} of the nodes."
         for names in others.values()
     ]
-    is_unanimous = all(one == _Reading(ruling) for one in readings.values())
-    return _Verdict(ruling, is_unanimous, unreadable, foreign)
+
+
+def _of_other_branches(ledgers: dict[str, Ledger], ruling: Ledger) -> list[str]:
+    holders: dict[int, list[str]] = {}
+    for name, one in ledgers.items():
+        if ruling.has_missed(one):
+            holders.setdefault(one.steps[-1].step, []).append(name)
+    return [
+        f"Step {step} in {', '.join(names[:4])} is not used: a later job of this run went on without knowing of it."
+        for step, names in holders.items()
+    ]

@@ -3,6 +3,7 @@
 | Step | Does |
 |---|---|
 | `look` | Finds the nodes and the ruling ledger |
+| `drop` | After a restore: gives that same ledger to nodes that lack it. So a job that only reads shuts out no other |
 | `settle` | Before any change: gives that ledger to all nodes in a new epoch, unless they have it from this job |
 | `publish` | Gives the next version to all nodes. That is the moment at which a step comes or goes |
 
@@ -53,6 +54,8 @@ class LocalTier:
         #: Whether all nodes have had a ledger from this job since the last `look`; and whether that is still `ledger`.
         self._has_claimed = False
         self._is_settled = False
+        #: The ids of the steps that the last restore could not make whole.
+        self._given_up: set[str | None] = set()
 
     @property
     def has_looked(self) -> bool:
@@ -86,16 +89,30 @@ class LocalTier:
     def look(self, team: Team) -> Survey:
         """Find the nodes and the ruling ledger anew. Nothing is changed."""
         found = survey(team, self.local, self.directory)
-        self._survey, self.ledger = found, found.ledger
+        self._survey, self.ledger = found, self._less_given_up(found.ledger)
         self._latest = found.ledger.age if found.ledger else (0, 0)
         self._has_claimed = self._is_settled = False
         return found
 
     def drop(self, team: Team, steps: Collection[int]) -> None:
-        """After `look`: make steps count no more, and bring all ledgers up to date. The files go at the next save."""
+        """After `look`: make steps count no more for this job, and give the ledger to the nodes that lack it.
+
+        The ledgers go on listing those steps until the job changes the run. It may be an evaluator on other nodes, or
+        be restarted on the right ones.
+        """
         assert self._survey is not None
-        if self.ledger is not None and (steps or not self._survey.is_unanimous):
-            self._replace(team, self.ledger.without(steps))
+        ruling = self._survey.ledger
+        if ruling is None:
+            return
+        self._given_up = set(map(ruling.id_of, steps))
+        self.ledger = self._less_given_up(ruling)
+        team.each("share the ledger", lambda: self.on_leader(lambda: folder.catch_up(self.local, ruling)))
+
+    def _less_given_up(self, ledger: Ledger | None) -> Ledger | None:
+        if ledger is None:
+            return None
+        steps = [entry.step for entry in ledger.steps if entry.id in self._given_up]
+        return ledger.without(steps) if steps else ledger
 
     def roll_back(self, team: Team, step: int, *, has_other_steps: bool) -> None:
         """After `look`: drop the steps after this one. If none is left, here or elsewhere, the run starts afresh.
@@ -104,24 +121,23 @@ class LocalTier:
         """
         if self.ledger is None:
             return
-        ledger = self.ledger.without(entry.step for entry in self.ledger.steps if entry.step > step)
+        ledger = self.ledger.up_to(step)
         if not (ledger.steps or has_other_steps):
             ledger = structs.replace(ledger, saves=0, was_cleared=True)
-        self._replace(team, ledger)
-        if self._directory_ledger is not None:
-            team.lead("write the ledger", self._directory_ledger.require)
-
-    def _replace(self, team: Team, ledger: Ledger) -> None:
-        """If this fails, the next `settle` completes it."""
-        self.ledger = ledger
+        self.ledger = ledger  # if the rest fails, the next `settle` completes it
         self._is_settled = False
         self.settle(team)
+        if self._directory_ledger is not None:
+            team.lead("write the ledger", self._directory_ledger.require)
 
     def settle(self, team: Team) -> Ledger:
         """Make sure that all nodes have the run's ledger from this job, and return it."""
 
         def report() -> _Stamp | None:
-            found = folder.ledger_in(self.local) if self.nodes.is_leader else None
+            if not self.nodes.is_leader:
+                return None
+            folder.release_reserve_if_full(self.local)
+            found = folder.ledger_in(self.local)
             return _Stamp(found.run, found.age) if found else None
 
         def decide(reports: list[_Stamp | None]) -> tuple[Ledger, bool]:
@@ -130,7 +146,7 @@ class LocalTier:
             self._require_no_other_job(ledger, stamps)
             if self._is_settled and set(stamps.values()) == {_Stamp(ledger.run, ledger.age)}:
                 return ledger, True
-            return ledger.for_new_job(self._url(), after=self._latest[0]), False
+            return ledger.for_new_job(self._url(), self._latest), False
 
         stamp: Any = _Stamp | None
         ledger, is_settled = team.vote(
@@ -138,12 +154,12 @@ class LocalTier:
         )
         self.ledger = ledger
         if not is_settled:
-            self._distribute(team, ledger, folder.adopt)
+            self._distribute(team, ledger, folder.adopt, to_directory=True)
         return ledger
 
-    def publish(self, team: Team, ledger: Ledger) -> None:
+    def publish(self, team: Team, ledger: Ledger, *, to_directory: bool) -> None:
         """After `settle`: make the next version of the ledger durable on all nodes."""
-        self._distribute(team, ledger, write_ledger)
+        self._distribute(team, ledger, write_ledger, to_directory=to_directory)
 
     def on_leader(self, work: Callable[[], object]) -> None:
         """Do `work` if this rank leads its node."""
@@ -167,10 +183,12 @@ class LocalTier:
                 f"The local disk of {name} failed: {error}. Fix it, or restart the job without that node."
             ) from error
 
-    def _distribute(self, team: Team, ledger: Ledger, write: Callable[[Storage, Ledger], None]) -> None:
+    def _distribute(
+        self, team: Team, ledger: Ledger, write: Callable[[Storage, Ledger], None], *, to_directory: bool
+    ) -> None:
         self._is_settled = False
         self._latest = ledger.age
-        in_directory = self._directory_ledger if team.rank == 0 else None
+        in_directory = self._directory_ledger if to_directory and team.rank == 0 else None
 
         def write_own() -> None:
             if in_directory is not None:

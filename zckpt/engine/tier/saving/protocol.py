@@ -2,10 +2,10 @@
 
 1. **Settle** the ledger, so that all nodes have the run's, and no other job has been at them.
 2. **Begin** an attempt on each node. Every rank joins its own node's, and takes what it can from the base there.
-3. **Make room** (`room`).
+3. **Make room** (`room`). Old steps go now, but never the newest.
 4. **Write.** Each rank writes its files, sends them to its partners while the disk takes them, and syncs all at once.
 5. **Commit** the manifest on each node. The step does not count yet.
-6. **Publish** a ledger that lists the step, and lacks those that it displaces. Now the step is acknowledged.
+6. **Publish** a ledger that lists the step, and lacks any more that it displaces. Now the step is acknowledged.
 7. **Remove** those.
 
 So a step is durable in all of its copies before any ledger lists it, and stays so until no node's ledger does.
@@ -84,8 +84,9 @@ def save_locally(save: LocalSave, team: Team, planned: Planned) -> Stored:
         write = functools.partial(attempt.write, team, share, base)
         outcome = team.vote("write", write, conclude, ballot=Written, decision=_Outcome, keep_waiting=always)
         team.each("commit", lambda: tier.on_leader(lambda: attempt.commit(outcome.manifest)))
-    tier.publish(team, outcome.ledger)
+    tier.publish(team, outcome.ledger, to_directory=True)
     remove_steps(team, tier, outcome.ledger, save.keeping, outcome.surplus)
+    tier.on_leader(lambda: folder.hold_reserve(tier.local))
     return Stored(outcome.totals, base)
 
 

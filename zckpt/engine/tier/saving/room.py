@@ -1,7 +1,7 @@
-"""Whether a step fits on every node, and which old steps go first if it does not.
+"""Whether a step fits on every node, and the removal of old steps.
 
-Old steps normally go after the commit, so a run has all of `keep` while it saves. Only if some node is short of space
-do they go before, as many as `keep` allows beside the new one. If that would not help, nothing is removed.
+As in a directory, they go before the new step is written, as many as `keep` allows beside it. So a node needs no more
+than `keep` steps' room, which matters most on a RAM disk. If the step would not fit even then, nothing is removed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -62,21 +62,20 @@ def make_room(
 
     def compare(spaces: list[_Space]) -> _Shortage:
         needs = _short_nodes(nodes, partners, spaces)
-        return _Shortage(needs, keeping.surplus(ledger, 1) if needs else [])
+        return _Shortage(needs, keeping.surplus(ledger, 1))
 
     shortage = team.vote("make room", measure, compare, ballot=_Space, decision=_Shortage, keep_waiting=always)
-    if not shortage.needs:
-        return ledger
 
     def require_space() -> None:
         if is_exact and team.rank in shortage.needs:
             _require_space(tier, nodes.own, shortage.needs[team.rank], shortage.steps)
 
-    team.each("make room", require_space)
+    if shortage.needs:
+        team.each("make room", require_space)
     if not shortage.steps:
         return ledger
     ledger = ledger.without(shortage.steps)
-    tier.publish(team, ledger)
+    tier.publish(team, ledger, to_directory=False)  # which gets the next one
     remove_steps(team, tier, ledger, keeping, shortage.steps)
     return ledger
 
