@@ -8,6 +8,8 @@ import pytest
 import zckpt
 from tests.engine.tier.jobs import folders_in, listed, require_checkpoint, state_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:Step 2 cannot be made whole")
+
 
 @pytest.fixture
 def manager(tmp_path):
@@ -76,7 +78,7 @@ def test_an_evaluator_on_another_node_costs_the_trainer_no_step(manager):
     assert restored(manager("a")) == (3, 3)
 
 
-def test_a_step_that_a_restore_gave_up_goes_only_with_the_next_save(manager, tmp_path):
+def test_a_step_that_a_restore_gave_up_is_listed_until_the_next_save_and_never_deleted(manager, tmp_path):
     save(manager("a", durable_every=2), 1, 2, 3)
     run = manager("b")
     with pytest.warns(RuntimeWarning, match="Step 3 cannot be made whole"):
@@ -85,6 +87,9 @@ def test_a_step_that_a_restore_gave_up_goes_only_with_the_next_save(manager, tmp
     save(run, 3, plus=100)
     with warnings.catch_warnings(action="ignore"):
         assert restored(manager("a")) == (3, 103)
+    (kept,) = (tmp_path / "a").glob("passed-over-*/step_00000003")
+    require_checkpoint(kept, 3)
+    assert listed(kept.parent) == [3]
 
 
 def test_the_steps_of_the_half_of_a_split_cluster_that_does_not_rule_are_named_and_kept(manager, tmp_path):

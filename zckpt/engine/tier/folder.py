@@ -2,12 +2,15 @@
 
 Only what is known to be the run's own is ever deleted. So before a folder first gets a run's ledger, the steps in it
 that are not that run's are moved to `other-run-ID/`. So are those of a job that the ruling ledger never knew of. From
-then on, a step that the ledger does not list is a leftover.
+then on, a step that the ledger does not list is a leftover, unless a restore has passed it over: a node may have been
+left out of that job by mistake, so it is moved to `passed-over-ID/`.
 """
 
 import contextlib
 import os
 import secrets
+
+from msgspec import structs
 
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.results import log
@@ -19,9 +22,7 @@ from zckpt.storage.base import Storage
 from zckpt.storage.local import folders
 
 OTHER_RUN = "other-run-"
-#: A file that only holds space. Old steps go after a new ledger, which a disk without a free byte could not take.
-_RESERVE = ".zckpt-reserve"
-_RESERVE_BYTES = 64 << 10
+PASSED_OVER = "passed-over-"
 
 
 def ledger_in(local: Storage) -> Ledger | None:
@@ -63,6 +64,8 @@ def _take_over(local: Storage, before: Ledger | None, ledger: Ledger) -> None:
         _set_aside(local, unlisted + replaced, before)
     else:
         for name in replaced:
+            if _keep_if_passed_over(local, name, ledger):
+                continue
             warn_without_raising(f"Removing {local.child(name).url}: that step was rolled back, and saved again.")
             _remove(local.child(name))
     write_ledger(local, ledger)
@@ -72,39 +75,34 @@ def tidy(local: Storage, ledger: Ledger) -> None:
     """Delete the steps that the ledger does not list. Call this only once all nodes have that ledger."""
     listed = {entry.step for entry in ledger.steps}
     for name in local.children():
-        if step_of(name) is not None and step_of(name) not in listed:
+        is_leftover = step_of(name) is not None and step_of(name) not in listed
+        if is_leftover and not _keep_if_passed_over(local, name, ledger):
             _remove(local.child(name))
+
+
+def _keep_if_passed_over(local: Storage, name: str, ledger: Ledger) -> bool:
+    """Whether the step was moved to a folder that has the same name on all nodes, and from which it can be gathered."""
+    entries = [entry for entry in ledger.passed_over if entry.step == step_of(name)]
+    if entries:
+        found = _id_in(local.child(name))
+        entries = [entry for entry in entries if found in (entry.id, None)]
+    if not entries:
+        return False
+    place = local.child(PASSED_OVER + entries[-1].id[:8])
+    if os.path.lexists(place.child(name).url):
+        return False  # so this is a later step of that number, which has lost its manifest
+    _move(local, [name], place, structs.replace(ledger, steps=(entries[-1],), passed_over=()))
+    warn_without_raising(
+        f"A restore could not make {name} whole, so this node's part of it was moved to {place.url}. It takes space "
+        "there until you delete it. With the parts of nodes that were missing, `zckpt gather` may still make it whole."
+    )
+    return True
 
 
 def remove_attempts(local: Storage) -> None:
     """Delete what unfinished saves have left. The job that holds the ledger is the only one that may still commit."""
     for name in local.unfinished():
         _remove(local.child(name))
-
-
-def hold_reserve(local: Storage) -> None:
-    """Keep room for a ledger and the start of an attempt, if the disk has it to spare."""
-    with contextlib.suppress(OSError):
-        wanted = _reserve_bytes(local)
-        has_enough = os.path.exists(local.child(_RESERVE).url) and local.size(_RESERVE) >= wanted - _RESERVE_BYTES // 2
-        if not has_enough and not _has_less_than(local, 2 * wanted):
-            local.put(_RESERVE, secrets.token_bytes(wanted))  # zeros take no room where a file system compresses
-
-
-def release_reserve_if_full(local: Storage) -> None:
-    """Before a ledger is written."""
-    with contextlib.suppress(OSError):
-        if _has_less_than(local, _reserve_bytes(local)):
-            os.unlink(local.child(_RESERVE).url)
-
-
-def _reserve_bytes(local: Storage) -> int:
-    return _RESERVE_BYTES + local.size(LEDGER)
-
-
-def _has_less_than(local: Storage, nbytes: int) -> bool:
-    free = local.free_bytes()
-    return free is not None and free < nbytes
 
 
 def _remove(folder: Storage) -> None:
@@ -133,15 +131,19 @@ def _set_aside(local: Storage, names: list[str], their_ledger: Ledger | None) ->
     place = local.child(OTHER_RUN + (their_ledger.run[:8] if their_ledger else secrets.token_hex(4)))
     if any(os.path.lexists(place.child(name).url) for name in names):
         place = local.child(OTHER_RUN + secrets.token_hex(4))
-    folders.make_folders(place.url)
-    if their_ledger is not None:
-        write_ledger(place, their_ledger)
-    for name in names:
-        folders.rename(local.child(name).url, place.child(name).url)
-    folders.make_durable(place.url)
-    folders.make_durable(local.url)
+    _move(local, names, place, their_ledger)
     whose = "are of another run, or of another branch of this one" if their_ledger else f"no readable {LEDGER} lists"
     warn_without_raising(
         f"{local.url} held steps that {whose}: {', '.join(names[-3:])}. They were moved to {place.url}, and take "
         "space there until you delete them."
     )
+
+
+def _move(local: Storage, names: list[str], place: Storage, ledger: Ledger | None) -> None:
+    folders.make_folders(place.url)
+    if ledger is not None:
+        write_ledger(place, ledger)
+    for name in names:
+        folders.rename(local.child(name).url, place.child(name).url)
+    folders.make_durable(place.url)
+    folders.make_durable(local.url)

@@ -7,7 +7,7 @@ lists the id of its manifest. The ledger says nothing against a step in the dire
 
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 import msgspec
@@ -20,7 +20,8 @@ from zckpt.storage.base import Storage, WrongSizeError
 LEDGER = "zckpt-ledger.json"
 _MAX_BYTES = 64 << 20
 _VERSION = 1
-_MAX_FOREBEARS = 256
+# Of earlier jobs, and of steps that were passed over.
+_MOST_REMEMBERED = 256
 
 
 class Entry(Struct, frozen=True):
@@ -52,6 +53,8 @@ class Ledger(Struct, frozen=True):
     was_cleared: bool = False
     #: For each of the jobs that led to this one, the age of its last ledger that the next job knew of.
     forebears: tuple[tuple[int, int], ...] = ()
+    #: Acknowledged steps that a restore could not make whole. They count no more, but are never deleted.
+    passed_over: tuple[Entry, ...] = ()
 
     @staticmethod
     def of_new_run(directory: str | None) -> "Ledger":
@@ -81,7 +84,7 @@ class Ledger(Struct, frozen=True):
         """
         latest = latest or self.age
         epoch = max(self.epoch + 1, latest[0] + 1, time.time_ns() // 1000)
-        forebears = (*self.forebears, latest)[-_MAX_FOREBEARS:]
+        forebears = (*self.forebears, latest)[-_MOST_REMEMBERED:]
         return structs.replace(self, directory=directory, epoch=epoch, sequence=0, forebears=forebears)
 
     def without(self, steps: Iterable[int]) -> "Ledger":
@@ -89,6 +92,14 @@ class Ledger(Struct, frozen=True):
         gone = set(steps)
         staying = tuple(entry for entry in self.steps if entry.step not in gone)
         return structs.replace(self, sequence=self.sequence + 1, steps=staying)
+
+    def passing_over(self, ids: Collection[str | None]) -> "Ledger":
+        """The next version, in which the steps with these ids are passed over. This one, if it lists none of them."""
+        entries = [entry for entry in self.steps if entry.id in ids]
+        if not entries:
+            return self
+        passed_over = (*self.passed_over, *entries)[-_MOST_REMEMBERED:]
+        return structs.replace(self.without(entry.step for entry in entries), passed_over=passed_over)
 
     def up_to(self, step: int) -> "Ledger":
         """The next version, which lacks the steps after this one."""

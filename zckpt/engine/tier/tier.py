@@ -26,6 +26,7 @@ from zckpt.engine.tier import folder
 from zckpt.engine.tier.directory_ledger import DirectoryLedger
 from zckpt.engine.tier.ledger import Ledger, choose, write_ledger
 from zckpt.engine.tier.nodes import Node, Nodes
+from zckpt.engine.tier.reserve import release_reserve_if_full
 from zckpt.engine.tier.survey import Survey, survey
 from zckpt.errors import CheckpointError, CheckpointExistsError
 from zckpt.storage.base import Storage
@@ -84,12 +85,13 @@ class LocalTier:
         if known is None and self.directory is not None:
             known = folder.ledger_in(self.directory)
         ruling = choose({self.local.url: on_node} if on_node else {}, known, self._url())
-        return [entry.step for entry in ruling.steps] if ruling else []
+        return [entry.step for entry in ruling.steps if entry.id not in self._given_up] if ruling else []
 
     def look(self, team: Team) -> Survey:
         """Find the nodes and the ruling ledger anew. Nothing is changed."""
         found = survey(team, self.local, self.directory)
-        self._survey, self.ledger = found, self._less_given_up(found.ledger)
+        self._survey = found
+        self.ledger = found.ledger.passing_over(self._given_up) if found.ledger else None
         self._latest = found.ledger.age if found.ledger else (0, 0)
         self._has_claimed = self._is_settled = False
         return found
@@ -105,14 +107,8 @@ class LocalTier:
         if ruling is None:
             return
         self._given_up = set(map(ruling.id_of, steps))
-        self.ledger = self._less_given_up(ruling)
+        self.ledger = ruling.passing_over(self._given_up)
         team.each("share the ledger", lambda: self.on_leader(lambda: folder.catch_up(self.local, ruling)))
-
-    def _less_given_up(self, ledger: Ledger | None) -> Ledger | None:
-        if ledger is None:
-            return None
-        steps = [entry.step for entry in ledger.steps if entry.id in self._given_up]
-        return ledger.without(steps) if steps else ledger
 
     def roll_back(self, team: Team, step: int, *, has_other_steps: bool) -> None:
         """After `look`: drop the steps after this one. If none is left, here or elsewhere, the run starts afresh.
@@ -136,7 +132,7 @@ class LocalTier:
         def report() -> _Stamp | None:
             if not self.nodes.is_leader:
                 return None
-            folder.release_reserve_if_full(self.local)
+            release_reserve_if_full(self.local)
             found = folder.ledger_in(self.local)
             return _Stamp(found.run, found.age) if found else None
 

@@ -27,6 +27,7 @@ from zckpt.engine.tier import folder
 from zckpt.engine.tier.files import FileInfo, move_files
 from zckpt.engine.tier.ledger import Entry, Ledger
 from zckpt.engine.tier.nodes import Node
+from zckpt.engine.tier.reserve import hold_reserve
 from zckpt.engine.tier.saving.recording import RecordingSink
 from zckpt.engine.tier.saving.room import Keeping, make_room, remove_steps
 from zckpt.engine.tier.tier import LocalTier
@@ -86,7 +87,7 @@ def save_locally(save: LocalSave, team: Team, planned: Planned) -> Stored:
         team.each("commit", lambda: tier.on_leader(lambda: attempt.commit(outcome.manifest)))
     tier.publish(team, outcome.ledger, to_directory=True)
     remove_steps(team, tier, outcome.ledger, save.keeping, outcome.surplus)
-    tier.on_leader(lambda: folder.hold_reserve(tier.local))
+    tier.on_leader(lambda: hold_reserve(tier.local))
     return Stored(outcome.totals, base)
 
 
