@@ -116,3 +116,19 @@ assert_reads_right("hf://org/model/c.zip", "second")
 """
     hub.run(script, HF_HUB_OFFLINE="1")
     assert hub.server.requests == []
+
+
+def test_a_runs_directory_is_found_in_a_folder_and_in_a_zip(hub):
+    zckpt.save(hub.folder / MAIN / "kept/step_00000007", STATE, packed=True)
+    shutil.make_archive(hub.folder / MAIN / "kept", "zip", hub.folder / MAIN, "kept")
+    script = """
+from zckpt.convert.files.sources import locate_run
+for name in ("kept", "kept.zip", "kept.zip/kept"):
+    assert locate_run(f"hf://org/model/{name}").child("step_00000007").holds_checkpoint()
+"""
+    hub.run(script)
+    hub.run(
+        "import huggingface_hub\nfor file in ['kept.zip', 'kept/step_00000007/manifest.json']:\n"
+        "    huggingface_hub.hf_hub_download('org/model', file)"
+    )
+    hub.run(script, HF_HUB_OFFLINE="1")
