@@ -22,8 +22,11 @@ def compress(data: Bytes, codec: str, itemsize: int) -> bytes:
     return bytes(blosc.compress(data, codec.encode(), LEVELS[codec], blosc.SHUFFLE, BLOSC_BLOCK_BYTES, itemsize))
 
 
-def decompress(frame: Bytes, size: int) -> bytes:
-    """Inflate one frame to exactly `size` bytes, or raise ValueError without allocating what it claims."""
+def decompress(frame: Bytes, size: int, out: memoryview | None = None) -> Bytes:
+    """Inflate one frame to exactly `size` bytes, or raise ValueError without allocating what it claims.
+
+    The result is `out` if that is given, which must have that size.
+    """
     from numcodecs import blosc
 
     if len(frame) < HEADER.size:
@@ -32,7 +35,10 @@ def decompress(frame: Bytes, size: int) -> bytes:
     if (inflated, stored) != (size, len(frame)):
         raise ValueError(f"its {len(frame)} bytes should inflate to {size}, but claim {stored} and {inflated}")
     try:
-        return bytes(blosc.decompress(frame))
+        if out is None:
+            return bytes(blosc.decompress(frame))
+        blosc.decompress(frame, out)
+        return out
     except RuntimeError as error:
         raise ValueError(str(error)) from error
 

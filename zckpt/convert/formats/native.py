@@ -18,6 +18,7 @@ from zckpt.convert.state.contents import (
     warn_of_other_files,
 )
 from zckpt.convert.state.inventory import Inventory
+from zckpt.engine.chunks.inflating import buffer_for_threads
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.chunks.writer import Encoding
 from zckpt.engine.save.commit import draft_manifest, write_arrays
@@ -35,10 +36,13 @@ from zckpt.storage.local.commit import OWN_FILES
 from zckpt.storage.local.storage import LocalStorage
 
 
-def read(source: SavedState) -> Contents:
-    """The contents of a checkpoint, or of any other saved state. No tensor is read now."""
+def read(source: SavedState, *, for_threads: bool = False) -> Contents:
+    """The contents of a checkpoint, or of any other saved state. No tensor is read now.
+
+    Pass `for_threads` if several threads will read tensors at once, as those of `write` do.
+    """
     manifest = source.manifest
-    by_path = {info.path: _stored(source, name, info) for name, info in manifest.arrays().items()}
+    by_path = {info.path: _stored(source, name, info, for_threads) for name, info in manifest.arrays().items()}
     by_name = {name: by_path[info.path] for name, info in manifest.tensors.items()}
     with_copies = {
         name: VariesByRank(entry.world_size, [(by_name[held.tensor], held.ranks) for held in entry.held])
@@ -65,11 +69,11 @@ def warn_of_strays(source: Source) -> None:
         log.warning("Nothing in the state refers to these tensors, which are not converted: %s.", some(strays))
 
 
-def _stored(source: SavedState, name: str, info: TensorInfo) -> Stored:
+def _stored(source: SavedState, name: str, info: TensorInfo, for_threads: bool) -> Stored:
     return Stored(
         info.dtype,
         info.shape,
-        SavedBuffer(source, name),
+        buffer_for_threads(source, name) if for_threads else SavedBuffer(source, name),
         info.library,
         order=info.order,
         placements=info.placements,

@@ -138,9 +138,9 @@ def scatter(read: Read, start: int, data: memoryview, write: _Write = _write_now
                 write(buffer, within(common, overlap.box), values[slices(within(common, slab))])
 
 
-def inflate(source: StoredCheckpoint, read: Read, frame: memoryview) -> bytes:
-    """The bytes of a compressed chunk, from its checked frame."""
+def inflate(source: StoredCheckpoint, read: Read, frame: memoryview, out: memoryview | None = None) -> digests.Bytes:
+    """The bytes of a compressed chunk, from its checked frame. They go into `out` if that is given."""
     try:
-        return compression.decompress(frame, read.info.chunk_bytes)
+        return compression.decompress(frame, read.info.chunk_bytes, out)
     except ValueError as error:
         raise source.damage(read.entry.file, f"holds a chunk that cannot be inflated: {error}", read.name) from error
