@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from zckpt.convert.files.sources import locate_checkpoint
+from zckpt.convert.files.sources import locate_checkpoint, locate_run
 from zckpt.convert.sources import AnySource, open_source
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.derive.tree import Derive
@@ -250,7 +250,7 @@ def open(
     """
     current_runtime()  # registers torch's value types, where torch is in use
     if step is not None:
-        return Checkpoint(open_step(locate_checkpoint(path, storage_options), step))
+        return Checkpoint(open_step(locate_run(path, storage_options), step))
     return Checkpoint(open_source(path, storage_options, trust_pickle=trust_pickle))
 
 

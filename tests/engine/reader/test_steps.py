@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import zckpt
+from tests.support.web import Answer, WebServer
 from zckpt.engine.run.directory import Run
 
 
@@ -32,6 +33,30 @@ def test_a_step_opens_in_an_object_store(s3):
     url = s3.new_url()
     save_steps(url, [1, 2], storage_options=s3.options)
     assert [zckpt.open(url, step=step, storage_options=s3.options)["w"][0] for step in (1, "latest")] == [1, 2]
+
+
+@pytest.mark.parametrize("steps", [[9], [9, 10]])
+@pytest.mark.parametrize("with_its_folder", [False, True])
+def test_a_step_opens_in_a_zip_of_the_run(tmp_path, steps, with_its_folder):
+    save_steps(tmp_path / "run", steps)
+    inside = (tmp_path, "run") if with_its_folder else (tmp_path / "run", ".")
+    archive = shutil.make_archive(tmp_path / "all", "zip", *inside)
+    with WebServer(tmp_path) as server:
+        for path in (archive, f"{server.url}/all.zip"):
+            assert [zckpt.open(path, step=step)["w"][0] for step in (9, "latest")] == [9, steps[-1]]
+    with pytest.raises(zckpt.CheckpointNotFoundError, match=r"no step 5. Pass one of \[9"):
+        zckpt.open(archive, step=5)
+
+
+@pytest.mark.parametrize("index", [Answer(404), Answer(403), Answer(200, {"Content-Type": "text/html"}, b"<html>")])
+def test_on_a_web_server_a_step_opens_by_its_number_alone(run, index):
+    with WebServer(run.parent) as server:
+        server.rule = lambda request: index if request.path.strip("/") == "run" else server.plain(request)
+        assert zckpt.open(f"{server.url}/run/?key=1", step=9)["w"][0] == 9
+        assert {request.query for request in server.requests} == {"key=1"}
+        for step in (5, "latest"):
+            with pytest.raises(zckpt.CheckpointNotFoundError, match="cannot be listed, so pass the number"):
+                zckpt.open(f"{server.url}/run", step=step)
 
 
 def test_a_step_that_is_not_there_is_an_error_that_names_the_others(run):

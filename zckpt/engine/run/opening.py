@@ -12,6 +12,7 @@ from zckpt.storage.base import Storage
 
 # An error lists at most this many steps.
 _MOST_LISTED = 10
+_UNLISTED_SCHEMES = ("http://", "https://", "hf://")
 
 
 def open_step(directory: Storage, step: int | Literal["latest"]) -> Source:
@@ -52,6 +53,11 @@ def _open_latest(run: Run) -> Source:
 
 
 def _no_such_step(run: Run, wanted: str, steps: list[int]) -> CheckpointNotFoundError:
+    if not steps and run.directory.url.startswith(_UNLISTED_SCHEMES):
+        return CheckpointNotFoundError(
+            f"Found no {wanted} at {run.directory.url}. Such a URL cannot be listed, so pass the number of a step "
+            "whose folder is there, such as 1000 for step_00001000."
+        )
     if not steps:
         advice = "Pass a manager's directory, with folders like step_00001000, or a checkpoint's path without `step`."
     elif len(steps) > _MOST_LISTED:
