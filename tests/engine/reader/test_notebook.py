@@ -2,12 +2,17 @@ import shutil
 from xml.etree import ElementTree
 
 import numpy as np
+from IPython.core.formatters import DisplayFormatter
 
 import zckpt
 
 
 def rows_of(value):
-    page = ElementTree.fromstring(value._repr_html_().encode())
+    """As a notebook gets them."""
+    shown, _ = DisplayFormatter().format(value)
+    assert shown.keys() == {"text/plain", "text/html"}
+    assert shown["text/plain"] == repr(value)
+    page = ElementTree.fromstring(shown["text/html"].encode())
     assert {element.tag for element in page.iter()} <= {
         "div",
         "p",

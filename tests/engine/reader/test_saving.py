@@ -51,8 +51,18 @@ def test_a_checkpoint_can_be_replaced_by_an_edit_of_itself(tmp_path):
     assert state["new"].flags.f_contiguous
 
 
-def test_damage_in_the_old_checkpoint_fails_the_save(tmp_path):
-    zckpt.save(tmp_path / "old", {"x": np.zeros(4)})
+def test_per_rank_values_are_refused_with_a_remedy_that_works(tmp_path):
+    zckpt.save(tmp_path / "old", {"own": zckpt.PerRank(np.arange(2))})
+    state = zckpt.open(tmp_path / "old").state
+    with pytest.raises(zckpt.CheckpointError, match=r"'own' .* zckpt.PerRank\(values\[0\]\)"):
+        zckpt.save(tmp_path / "new", state)
+    zckpt.save(tmp_path / "new", {"own": zckpt.PerRank(state["own"][0])})
+    assert list(zckpt.open(tmp_path / "new").state["own"][0]) == [0, 1]
+
+
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_damage_in_the_old_checkpoint_fails_the_save(tmp_path, compression):
+    zckpt.save(tmp_path / "old", {"x": np.zeros(4)}, compression=compression)
     flip(tmp_path / "old/arrays/x/c.0")
     with pytest.raises(zckpt.CorruptCheckpointError, match="needed for 'x'"):
         zckpt.save(tmp_path / "new", zckpt.open(tmp_path / "old").state)

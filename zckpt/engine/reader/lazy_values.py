@@ -1,10 +1,12 @@
 """Saved values for those who only read: tensors and per-rank values are fetched when they are asked for."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from zckpt.engine.reader.lazy import LazyArray
 from zckpt.engine.saved.state import SavedState
+from zckpt.engine.state.tensors import SaveOnly
+from zckpt.errors import UnsupportedValueError
 from zckpt.format.registry import BY_NAME, Opaque, rebuild
 from zckpt.format.values import Decoder, Node, references, tag_of
 
@@ -45,7 +47,7 @@ class ReadingDecoder(Decoder):
         return super().decode(node, depth)
 
 
-class _RankValues(Sequence[Any]):
+class _RankValues(Sequence[Any], SaveOnly):
     """Each saving rank's value, read when it is asked for. None for a rank that had none.
 
     It equals any sequence of equal items. Like a lazy array, it hashes by identity.
@@ -73,6 +75,13 @@ class _RankValues(Sequence[Any]):
         return len(self) == len(other) and list(self) == list(other)
 
     __hash__ = object.__hash__
+
+    def __zckpt_tensor__(self) -> NoReturn:
+        """A save asks for this if it is given the whole `Checkpoint.state`."""
+        raise UnsupportedValueError(
+            f"Cannot save {self._name!r} of {self._source.url}: it has a value for each rank that saved it. Leave it "
+            "out of the state, or keep one rank's, as in zckpt.PerRank(values[0])."
+        )
 
     def __repr__(self) -> str:
         return f"<per-rank values {self._name!r} of {len(self)} ranks>"
