@@ -183,3 +183,23 @@ def test_the_average_of_a_run_loads_into_the_model_and_is_torchs_own_in_float64(
     for model in (resumed["model"], exported):
         torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
     torch.testing.assert_close(resumed["optim"].state_dict()["state"], state["optim"].state_dict()["state"])
+
+
+def test_from_last_takes_neither_half_of_a_tie_nor_codes_without_their_scales(cli):
+    def state(number):
+        tied = np.full(2, number * 1.0)
+        quantized = {"fc.weight": np.full((2, 2), number, np.int8), "fc.weight_scale": np.full(2, 1 / number)}
+        return {"embed": tied, "head": tied, "fc.bias": np.full(2, number * 1.0), **quantized}
+
+    command = ["average", "mean", *save_all(state(1), state(2)), "--from-last"]
+    assert "'fc.weight_scale', which seems to be its scale" in cli(*command, "fc.weight", status=2).err
+    assert "'embed', which is tied" in cli(*command, "fc.weight*", "--from-last", "head", status=2).err
+    cli(*command, "fc.weight*")
+    assert [lazy[...].flat[0] for lazy in zckpt.open("mean").values()] == [1.5, 1.5, 1.5, 2, 0.5]
+
+
+def test_a_step_that_was_set_aside_is_warned_of(cli):
+    names = ["step_00000001", "step_00000002.rolled-back-0123abcd"]
+    for name in names:
+        zckpt.save(name, {"w": np.ones(1)})
+    assert f"found corrupt: '{names[1]}'." in cli("average", "mean", *names).err

@@ -23,6 +23,7 @@ from zckpt.engine.derive.tree import derived
 from zckpt.engine.load.selection import Patterns
 from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.ranks.failures import as_checkpoint_error
+from zckpt.engine.run.directory import reason_set_aside
 from zckpt.engine.saved.state import check_whole
 from zckpt.engine.state.buffers import Buffer
 from zckpt.engine.tools import rewrite
@@ -36,7 +37,7 @@ from zckpt.threads import thread_count
 
 # The other formats store a tied tensor once for each of its names.
 _STORE_TIES_ONCE = ("zckpt", "dcp", "torch")
-# Each thread that writes an average holds a sum, and may hold a compressed chunk of a source and one of the result.
+# Each thread that writes an average holds a sum and a term, and may hold a compressed chunk of the result.
 _MOST_AVERAGING_THREADS = 3
 
 
@@ -101,10 +102,11 @@ def _convert(request: Request, progress: Progress | None) -> None:
     else:
         native.warn_of_strays(source)
         saved = source if request.derive is None else derived(source, request.derive)
-        _write(native.read(saved), request, encoding, progress)
+        _write(native.read(saved, for_threads=request.to == "zckpt"), request, encoding, progress)
 
 
 def _average(request: Request, earlier: Sequence[Storage], from_last: Patterns, progress: Progress | None) -> Average:
+    _warn_of_steps_set_aside([*earlier, request.source])
     terms = []
     for storage in (*earlier, request.source):
         contents, encoding = _read_term(storage, request)
@@ -121,6 +123,18 @@ def _average(request: Request, earlier: Sequence[Storage], from_last: Patterns, 
     return average
 
 
+def _warn_of_steps_set_aside(sources: Sequence[Storage]) -> None:
+    """A shell's `step_*` matches these too."""
+    names = [os.path.basename(source.url) for source in sources]
+    set_aside = [name for name in names if reason_set_aside(name)]
+    if set_aside:
+        log.warning(
+            "The average includes steps that the run rolled back or found corrupt: %s. To leave them out, name the "
+            "steps as step_????????.",
+            some(set_aside),
+        )
+
+
 def _read_term(storage: Storage, request: Request) -> tuple[Contents, Encoding]:
     options = ReadOptions(
         trust_pickle=request.trust_pickle, spool_near=request.spool_near, converting=storage is request.source
@@ -131,9 +145,8 @@ def _read_term(storage: Storage, request: Request) -> tuple[Contents, Encoding]:
     source = Source.open(storage)
     if storage is request.source:
         native.warn_of_strays(source)
-    if source.manifest.compression:
-        source.threads = 1  # else each of the writer's threads would start more, which each inflate a whole chunk
-    return _chosen(native.read(source), request), Encoding(source.manifest.compression, source.manifest.packed)
+    contents = native.read(source, for_threads=True)
+    return _chosen(contents, request), Encoding(source.manifest.compression, source.manifest.packed)
 
 
 def _encoding(request: Request, default: Encoding) -> Encoding:

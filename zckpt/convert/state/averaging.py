@@ -15,6 +15,7 @@ Codes mean something only together with their scales, so neither their mean nor 
 
 import dataclasses
 import enum
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -30,6 +31,9 @@ from zckpt.format.values import Node, elements, entries, references, tag_of
 from zckpt.plan.boxes import whole
 
 _MOST_MISMATCHES = 10
+# The last part of a name, and what formats without tensor subclasses call the tensors that give codes their meaning.
+_LEAF = re.compile(r"[^./]*$")
+_SCALE = re.compile(r"scale|absmax|zero|SCB")
 
 
 class Term(NamedTuple):
@@ -72,6 +76,7 @@ def plan_average(terms: Sequence[Term], from_last: Patterns) -> Average:
     """Check that the sources fit together, and describe the means. Only what must be identical is compared now."""
     rules = _common_rules(terms, from_last)
     last = terms[-1].inventory
+    _require_whole_weights(last, rules, from_last)
     average = Average()
     means_by_terms: dict[tuple[Stored, ...], Stored] = {}  # names that are tied in all sources stay tied
     for name, rule in rules.items():
@@ -129,6 +134,38 @@ def _common_rules(terms: Sequence[Term], from_last: Patterns) -> dict[str, _Rule
     if _Rule.MEAN not in rules.values():
         raise UsageError(f"{last.url} has no floating-point weights to average. Check --subtree and --from-last.")
     return rules
+
+
+def _require_whole_weights(last: Inventory, rules: dict[str, _Rule], from_last: Patterns) -> None:
+    """Refuse to take one name of a tied weight from the last source, or codes without their scales."""
+    averaged = [name for name, rule in rules.items() if rule is _Rule.MEAN]
+    averaged_by_tensor = {last.tensors[name]: name for name in averaged}
+    scale_by_module = {_module_of(name): name for name in averaged if _is_scale(name)}
+    for name, tensor in last.tensors.items():
+        if name not in from_last:
+            continue
+        if tensor in averaged_by_tensor:
+            other, relation = averaged_by_tensor[tensor], "is tied to it"
+        elif _module_of(name) in scale_by_module and _may_be_codes(tensor):
+            other, relation = scale_by_module[_module_of(name)], "seems to be its scale"
+        else:
+            continue
+        raise UsageError(
+            f"--from-last takes {name!r}, but {other!r}, which {relation}, would be averaged. Take both, or neither."
+        )
+
+
+def _module_of(name: str) -> str:
+    """With its separator: `model/fc.` of `model/fc.weight`."""
+    return _LEAF.sub("", name)
+
+
+def _is_scale(name: str) -> bool:
+    return _SCALE.search(name.removeprefix(_module_of(name))) is not None
+
+
+def _may_be_codes(tensor: Stored) -> bool:
+    return tensor.dtype not in (*SUM_TYPES, "bool", "int64")
 
 
 def _type_of(term: Term, name: str) -> str:
@@ -198,11 +235,23 @@ def _require_identical(name: str, tensors: Sequence[Stored], terms: Sequence[Ter
     for tensor, term in zip(tensors[:-1], terms, strict=False):
         _check(tensor)
         if not tensor.equals(tensors[-1]):
+            weight = _weight_of(name, term.inventory)
             raise StateMismatchError(
                 f"{name!r} ({_type_of(term, name)}) differs between {term.url} and {terms[-1].url}, and has no "
                 "meaningful mean: it may be part of a quantized weight, or a mask. Average checkpoints that are not "
-                f"quantized, or pass --from-last {name!r} if the last source's is right for the averaged weights."
+                f"quantized, or pass --from-last {weight!r} if the last source's is right for the averaged weights."
             )
+
+
+def _weight_of(name: str, inventory: Inventory) -> str:
+    """The name of the tensor subclass that holds a tensor; its own if there is none."""
+    node = inventory.tree
+    keys = inventory.keys[name]
+    for depth, key in enumerate(keys):
+        if header_of(node) is not None:
+            return "/".join(keys[:depth])
+        node = (entries(node) or {}).get(key)
+    return name
 
 
 def _mean_of(name: str, tensors: Sequence[Stored], with_nan: set[str]) -> Stored:
