@@ -11,6 +11,7 @@ import zckpt
 from tests.support import places
 from tests.support.places import each_encoding
 from zckpt.engine.tier.ledger import LEDGER, Entry, Ledger, write_ledger
+from zckpt.engine.tools.transfer import Transfer
 from zckpt.storage import locate
 
 place = places.place
@@ -133,6 +134,29 @@ def test_nothing_is_replaced_by_a_slip(cli):
     assert files("out") == files("whole1")
     cli("gather", *NODES, "out", "--overwrite")
     assert files("out") == files("whole2")
+
+
+def test_an_interrupted_gather_is_taken_up_from_other_folders_and_trusts_nothing_that_it_left(cli, monkeypatch):
+    acknowledge(spread(1, 1))
+    real, written = Transfer.write_verified, []
+
+    def write(self, file, *args):
+        if len(written) == limit:
+            raise OSError("interrupted")
+        real(self, file, *args)
+        written.append(file)
+
+    monkeypatch.setenv("ZCKPT_THREADS", "1")
+    monkeypatch.setattr(Transfer, "write_verified", write)
+    limit = 2
+    cli("gather", *NODES[:2], "out", status=1)
+    assert not Path("out").exists()
+    (left,) = Path().glob(f".*out*/**/{written[0]}")
+    flip(left, BLOCK)
+    limit = None
+    cli("gather", *NODES[1:], "out")
+    assert written[2:] == [written[0], "arrays/w/c.2.0"]
+    assert files("out") == files("whole1")
 
 
 def test_the_destination_may_be_an_object_store(cli, place, monkeypatch):

@@ -168,7 +168,7 @@ def test_ties_odd_shapes_and_per_rank_values_survive_a_reshard_and_back(folder, 
 
 
 def test_a_reshard_links_every_file_and_reads_no_chunk(source, folder, monkeypatch):
-    monkeypatch.setattr("zckpt.engine.tools.transfer.read_stored", None)
+    monkeypatch.setattr(Source, "fetch_stored", None)
     zckpt.reshard(source.url, (target := folder / "new").url, world_size=3)
     assert target.names() == source.names()
     own = [name for name in source.names() if not os.path.samefile((source / name).url, (target / name).url)]

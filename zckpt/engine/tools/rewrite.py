@@ -23,7 +23,6 @@ from zckpt.engine.save.commit import Draft, check_rank_values, draft_manifest, w
 from zckpt.engine.saved.state import SavedBuffer
 from zckpt.engine.tools.transfer import (
     Contents,
-    Reader,
     Transfer,
     chunks_by_writer,
     documents_of,
@@ -69,11 +68,10 @@ def copy(
     overwrite: bool = False,
     progress: Progress | None = None,
     base: Storage | None = None,
-    read: Reader | None = None,
 ) -> None:
     """Copy and verify. An interrupted copy leaves its files out of sight, and the same call takes them up again.
 
-    Files that `base` has too, under whatever name, are taken from there. `read` is as for `Transfer`.
+    Files that `base` has too, under whatever name, are taken from there.
     """
     manifest = source.manifest
     resume_id = attempt_id_for_copy(source, destination, overwrite=overwrite, progress=progress)
@@ -81,7 +79,7 @@ def copy(
         return
 
     def fill(sink: Sink) -> tuple[PartInfo, ...]:
-        transfer = Transfer(source, destination, sink, progress, read)
+        transfer = Transfer(source, destination, sink, progress)
         share = transfer.sharing_with(base) if base else None
 
         def shortcut(file: str, contents: Contents) -> bool:

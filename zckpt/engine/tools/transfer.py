@@ -7,7 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from zckpt.engine.chunks.fetch import Read, read_stored, whole_chunk
+import numpy as np
+
+from zckpt.engine.chunks.fetch import Read, take_in, whole_chunk
 from zckpt.engine.chunks.reuse.base import open_base, read_base
 from zckpt.engine.chunks.reuse.files import file_matches
 from zckpt.engine.chunks.source import Source
@@ -31,8 +33,6 @@ class StoredChunk(NamedTuple):
 
 #: The chunks of one file, in the order in which they lie there.
 Contents: TypeAlias = list[StoredChunk]
-#: Gives the stored bytes of a read, checked against both digests.
-Reader: TypeAlias = Callable[[Read], memoryview]
 
 
 def size_of(contents: Contents) -> int:
@@ -92,14 +92,10 @@ def threads_between(source: Source, destination: Storage) -> int:
 class Transfer:
     """Writes a source's files to the sink of an attempt at `destination`."""
 
-    def __init__(
-        self, source: Source, destination: Storage, sink: Sink, progress: Progress | None, read: Reader | None = None
-    ) -> None:
-        """`read` is for chunks that do not all lie in the source's own storage."""
+    def __init__(self, source: Source, destination: Storage, sink: Sink, progress: Progress | None) -> None:
         self.source, self.destination, self.sink = source, destination, sink
         self.threads = threads_between(source, destination)
         self._progress = progress
-        self._read = read or functools.partial(read_stored, source, checks=("sha256", "xxh3"))
 
     def write_documents(self, manifest: Manifest) -> None:
         """Write the Zarr documents that follow from the new manifest."""
@@ -141,6 +137,13 @@ class Transfer:
                     meter.add(read.stop - read.start)
 
         self.sink.write(file, Repeatable(pieces))
+
+    def _read(self, read: Read) -> memoryview:
+        """The stored bytes, checked against both digests. The source may take them from more places than one."""
+        data = np.empty(read.stop - read.start, np.uint8).data
+        self.source.fetch_stored([(read, data)], "sha256")
+        take_in(self.source, read, data, "xxh3", copy=False)
+        return data
 
     def adopt(self, file: str, contents: Contents) -> bool:
         """A shortcut: keep what an interrupted run wrote, once its digests have shown it to be right."""

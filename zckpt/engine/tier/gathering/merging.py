@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from zckpt.engine.chunks.fetch import Read, read_stored
+from zckpt.engine.chunks.fetch import Digest, Read, read_stored
 from zckpt.engine.chunks.reads import block_steps
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.progress import Progress
@@ -20,7 +20,7 @@ T = TypeVar("T")
 def gather(chosen: Chosen, destination: Storage, *, overwrite: bool, progress: Progress | None = None) -> list[str]:
     """Write the step as an ordinary checkpoint, like `rewrite.copy`. Returns the damaged files that it read around."""
     overlay = _Overlay(chosen)
-    rewrite.copy(overlay, destination, overwrite=overwrite, progress=progress, read=overlay.read)
+    rewrite.copy(overlay, destination, overwrite=overwrite, progress=progress)
     return sorted(overlay.damaged)
 
 
@@ -37,7 +37,12 @@ class _Overlay(Source):
     def part_bytes(self, rank: int, needed_for: str) -> bytes:
         return self._from_any(rank, part_key(rank), needed_for, lambda source: source.part_bytes(rank, needed_for))
 
-    def read(self, read: Read) -> memoryview:
+    def fetch_stored(self, wanted: Sequence[tuple[Read, memoryview]], digest: Digest) -> None:
+        """Always by SHA-256."""
+        for read, memory in wanted:
+            memory[:] = self._read(read)
+
+    def _read(self, read: Read) -> memoryview:
         """The checked bytes of one read. If no folder has all its blocks intact, they are sought one by one."""
         try:
             return self._read_whole(read)
@@ -51,9 +56,7 @@ class _Overlay(Source):
 
     def _read_whole(self, read: Read) -> memoryview:
         writer = self.writer(read.info, read.entry.chunk)
-        return self._from_any(
-            writer, read.entry.file, read.name, lambda source: read_stored(source, read, ("sha256", "xxh3"))
-        )
+        return self._from_any(writer, read.entry.file, read.name, lambda source: read_stored(source, read))
 
     def _from_any(self, writer: int, file: str, needed_for: str, take: Callable[[Source], T]) -> T:
         sources = self._likely.get(writer, self._chosen.sources)
