@@ -126,6 +126,7 @@ def test_nothing_is_replaced_by_a_slip(cli):
     acknowledge(spread(1, 1), spread(2, 2))
     before = files("node2")
     cli("gather", *NODES, "--overwrite", status=1)  # DST is forgotten
+    cli("gather", *NODES, "node2/step_00000001", "--overwrite", status=2)
     assert files("node2") == before
     assert "is one step" in said(cli("gather", "node0/step_00000001", "out", status=2).err)
     assert "no directory" in cli("gather", *NODES, "typo", "out", status=1).err

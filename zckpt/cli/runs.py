@@ -16,6 +16,7 @@ from zckpt.engine.reader.lazy_values import metadata_of
 from zckpt.engine.run.directory import MAX_LOOKS, Run, reason_set_aside, step_name
 from zckpt.engine.run.planner import RemovalPlan, plan_removal
 from zckpt.engine.run.retention import Retention
+from zckpt.engine.save.request import step_of
 from zckpt.engine.saved.node_folder import is_node_folder
 from zckpt.engine.tier.gathering.choosing import choose_step
 from zckpt.engine.tier.gathering.holdings import Holding, NodeFolder
@@ -317,6 +318,11 @@ def gather_step(folders: list[str], dst: str, *, step: int | None, overwrite: bo
     """`zckpt gather`: one ordinary checkpoint from the folders of a run's nodes."""
     places = {place.url: place for place in map(_node_folder, folders)}
     destination = locate(dst)
+    if step_of(os.path.basename(destination.url)) is not None and is_node_folder(destination.parent()):
+        raise UsageError(
+            f"{destination.url} is the place of a step in a node's folder, which the manager's next save may delete. "
+            "Choose another destination."
+        )
     chosen = choose_step(list(places.values()), step)
     left = f"Nothing half-written is left at {destination.url}. Run the same command again to resume."
     with signals.leaving(left), progress("Gathering") as report:

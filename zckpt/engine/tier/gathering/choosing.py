@@ -47,7 +47,7 @@ def choose_step(folders: Sequence[Storage], step: int | None) -> Chosen:
     if wanted not in steps:
         raise CheckpointNotFoundError(
             f"The run's ledger does not list step {wanted}: it was never acknowledged, or was rolled back or rotated "
-            f"away. The newest steps are {steps[-10:]}."
+            f"away. The newest steps are {steps[-10:]}. A step in the run's directory is whole, and needs no gathering."
         )
     return _find(folders, wanted, ledger.id_of(wanted), steps[: steps.index(wanted)], notes)
 
