@@ -8,6 +8,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -97,6 +98,25 @@ def run_all(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]
     if queue.errors:
         raise queue.errors[0]
     return [queue.results[position] for position in range(len(items))]
+
+
+def run_within(work: Callable[[], R], seconds: float) -> R:
+    """Return `work()`, or raise TimeoutError and leave it running. For a look at storage that may hang."""
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="zckpt-look", daemon=True).start()
+    except RuntimeError:  # see `run_all`
+        run()
+    if not wait([outcome], seconds).done:
+        raise TimeoutError(f"no answer within {seconds:g} s")
+    return outcome.result()
 
 
 def is_cancelled() -> bool:

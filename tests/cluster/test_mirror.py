@@ -266,9 +266,34 @@ def test_two_managers_mirror_at_once(tmp_path):
                 runs[step % 2].save(step, state(step))
         return len(sent)
 
-    assert on_ranks(2, job) == [16, 16]
+    assert sum(on_ranks(2, job)) == 32
     assert_holds(Place(str(tmp_path / "a-mirror")), 6, 8)
     assert_holds(Place(str(tmp_path / "b-mirror")), 5, 7)
+
+
+@pytest.mark.parametrize("members", [None, [1, 2]], ids=["one group", "two groups"])
+def test_a_mirror_that_hangs_holds_up_no_other_manager(tmp_path, members):
+    def job(rank):
+        group = members and dist.new_group(members)
+        first_group = members and dist.new_group([0, 1])
+        answers = threading.Event()
+        with sending(lambda file: "stuck" not in file or answers.wait(100)):
+            if rank < 2 or not members:
+                stuck = zckpt.CheckpointManager(tmp_path / "a", mirror=tmp_path / "a-mirror", group=first_group)
+                stuck.save(1, {"stuck": whole(1)})
+            if rank > 0 or not members:
+                with zckpt.CheckpointManager(tmp_path / "b", 1, mirror=tmp_path / "b-mirror", group=group) as run:
+                    for step in (1, 2):
+                        run.save(step, {"w": whole(step), "frozen": whole(99)})
+                assert not (tmp_path / "a-mirror/step_00000001").exists()
+            dist.barrier()
+            answers.set()
+            if rank < 2 or not members:
+                stuck.close()
+
+    on_ranks(3, job)
+    assert_holds(Place(str(tmp_path / "b-mirror")), 2)
+    np.testing.assert_array_equal(zckpt.open(tmp_path / "a-mirror/step_00000001")["stuck"][...], whole(1))
 
 
 def test_a_program_that_ends_its_group_and_exits_without_closing_is_still_mirrored(tmp_path):

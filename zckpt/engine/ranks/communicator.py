@@ -23,6 +23,8 @@ class Communicator(Protocol):
     size: int
     #: How many seconds this rank waits for another.
     timeout: float
+    #: The same object for all communicators that share their connections, and so must take turns.
+    channel: object = None
 
     def gather(self, data: bytes, phase: str) -> list[bytes]:
         """Every rank's bytes on rank 0; nothing on the others."""

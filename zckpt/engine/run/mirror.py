@@ -4,9 +4,12 @@ Every rank queues the same copies, and sends its own files (`tools/joint_copy`) 
 rank 0 keeps the errors, and only it needs to wait: its part in a copy ends after that of all others.
 """
 
+import contextlib
+import dataclasses
 import threading
+import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.ranks.communicator import Communicator, Solo
@@ -17,29 +20,51 @@ from zckpt.engine.run.directory import Run, step_name
 from zckpt.engine.run.retention import Retention
 from zckpt.engine.run.rotation import Rotation
 from zckpt.engine.save.unseen import UnseenErrors, new_thread, try_to_start
+from zckpt.engine.tier.nodes import Nodes
+from zckpt.engine.tier.restoring.holdings import find_holdings
+from zckpt.engine.tier.restoring.opening import Copies
 from zckpt.engine.tools.joint_copy.protocol import JointCopy, Origin, Terms
 from zckpt.engine.tools.joint_copy.reach import Reach
 from zckpt.engine.tools.rewrite import is_same_checkpoint
 from zckpt.errors import CheckpointError, CheckpointExistsError, CorruptCheckpointError
 from zckpt.storage.base import Storage
 
-#: The thread of the last copy that was queued on each channel. A process's managers share the channels.
-_last_on_channel: dict[str, threading.Thread] = {}
 _CONNECT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class OnNodes:
+    """Says that a step is spread over the nodes' folders, of which each rank sees one."""
+
+    checkpoint_id: str
+    nodes: Nodes
+    #: A new team on a second channel, for reading other nodes' files. It connects only if a file is damaged.
+    side_team: Team
 
 
 @dataclass(frozen=True)
 class _Job:
     step: int
-    origin: Origin
+    on_nodes: OnNodes | None
     only_if_behind: bool
+    #: On rank 0: it copies the step apart from the others, and takes this turn only to tell them so.
+    is_void: bool = False
+
+
+class _Queued(NamedTuple):
+    thread: threading.Thread
+    #: By `time.monotonic`.
+    since: float
+
+
+#: The thread of the last copy that was queued on each channel, by its `id`. A group's managers share the channels.
+_last_on_channel: dict[int, threading.Thread] = {}
 
 
 class Mirror:
     """Copies steps from `origin` to `run` in order, each on a thread that first waits for the earlier ones.
 
-    `start` and `catch_up` take a new communicator on `channel`. A `checkpoint_id` says that `origin` is this node's
-    folder, which has only some of that checkpoint's files.
+    `start` and `catch_up` take a new communicator on `channel`.
     """
 
     def __init__(
@@ -49,43 +74,58 @@ class Mirror:
         self.channel = channel
         #: On rank 0: the copies that failed.
         self.errors = UnseenErrors()
+        #: On rank 0: the ids of the checkpoints on the nodes that were copied, or were found to need no copy.
+        self.settled: set[str] = set()
+        #: How long the last copy that has ended took, from when it was queued.
+        self.last_seconds = 0.0
         self._origin = origin
         self._rotation = Rotation(run, retention)
         self._reach = Reach()
-        self._threads: dict[int, threading.Thread] = {}
+        self._queued: dict[int, _Queued] = {}
         self._has_met = threading.Event()
         #: Set once the ranks have lost one another. Rank 0 then copies alone whatever it can read alone.
         self._has_lost_ranks = False
 
-    def start(self, step: int, communicator: Communicator, checkpoint_id: str | None = None) -> None:
+    def start(self, step: int, communicator: Communicator, on_nodes: OnNodes | None = None) -> None:
         """On every rank: copy a step that has just been committed."""
-        job = _Job(step, Origin(self._origin.at(step), checkpoint_id), only_if_behind=False)
-        self._enqueue(job, Team(communicator))
+        self._enqueue(_Job(step, on_nodes, only_if_behind=False), Team(communicator))
 
-    def catch_up(self, step: int, communicator: Communicator, checkpoint_id: str | None = None) -> None:
-        """On every rank: copy a restored step if `run` is behind it, as after a job died between commit and copy."""
-        job = _Job(step, Origin(self._origin.at(step), checkpoint_id), only_if_behind=True)
-        self._enqueue(job, Team(communicator))
+    def catch_up(self, step: int, communicator: Communicator, on_nodes: OnNodes | None = None) -> None:
+        """On every rank: copy an earlier step if `run` is behind it, as after a job died between commit and copy."""
+        self._enqueue(_Job(step, on_nodes, only_if_behind=True), Team(communicator))
 
-    def wait_for(self, step: int) -> None:
-        """Wait until the copy of one step has succeeded or failed."""
-        thread = self._threads.get(step)
-        if thread is not None:
-            thread.join()
+    def unfinished(self) -> dict[int, float]:
+        """The steps whose copies are queued or running, each with the `time.monotonic` at which it was queued."""
+        return {step: one.since for step, one in list(self._queued.items()) if one.thread.is_alive()}
+
+    def wait_for(self, step: int, seconds: float | None = None) -> None:
+        """Wait until the copy of one step has succeeded or failed, or for at most so many seconds."""
+        queued = self._queued.get(step)
+        if queued is not None:
+            queued.thread.join(seconds)
 
     def finish(self) -> None:
         """Wait for all copies, and raise the error of the first that failed."""
-        for step in list(self._threads):
+        for step in list(self._queued):
             self.wait_for(step)
         self.errors.raise_first()
 
     def _enqueue(self, job: _Job, team: Team) -> None:
-        self._threads = {step: thread for step, thread in self._threads.items() if thread.is_alive()}
-        earlier = list(self._threads.values())
-        before = _last_on_channel.get(self.channel)
-        if team.size > 1 and before and before.is_alive():
-            earlier.append(before)
+        self._queued = {step: one for step, one in self._queued.items() if one.thread.is_alive()}
+        own = [one.thread for one in self._queued.values()]
+        before = _last_on_channel.get(id(team.communicator.channel))
+        on_channel = [before] if before and before.is_alive() else []
+        is_own_turn = before in own or not (own or on_channel)
+        if team.rank == 0 and team.size > 1 and job.on_nodes is None and not is_own_turn:
+            # Another manager has the channel, and its mirror may be slow or down. Or that was so for the last step.
+            self._launch(job, Team(Solo()), own)
+            self._launch(dataclasses.replace(job, is_void=True), team, on_channel)
+        else:
+            self._launch(job, team, own + on_channel)
+
+    def _launch(self, job: _Job, team: Team, earlier: list[threading.Thread]) -> None:
         is_next = not earlier
+        since = time.monotonic()
 
         def take_turn() -> None:
             while earlier:
@@ -95,14 +135,16 @@ class Mirror:
             except Exception as error:
                 if team.rank == 0:
                     self._record_failure(job.step, error)
+            self.last_seconds = time.monotonic() - since
 
         thread = new_thread(take_turn)
         if not try_to_start(thread):
             take_turn()
             return
-        self._threads[job.step] = thread
+        if not job.is_void:
+            self._queued[job.step] = _Queued(thread, since)
         if team.size > 1:
-            _last_on_channel[self.channel] = thread
+            _last_on_channel[id(team.communicator.channel)] = thread
             if is_next:
                 # Once the ranks are connected, one that exits is missed at once, and not only at the timeout.
                 self._has_met.wait(_CONNECT_SECONDS)
@@ -119,40 +161,68 @@ class Mirror:
             log.error("Copying step %d to %s failed: %s", step, url, cause)
 
     def _copy(self, job: _Job, team: Team) -> None:
-        """With all ranks if that can be done. Where rank 0 sees all files, the others only make it faster."""
-        if not (job.origin.is_shared and self._has_lost_ranks):
-            copy = JointCopy(team, job.origin, self.run.at(job.step), self._reach)
-            try:
-                self._meet(job.step, team)
-                self._carry_out(copy, job, team)
-            except _OutOfStepError:
-                if not job.origin.is_shared:
-                    raise
-            except CheckpointError as error:
-                self._has_lost_ranks = not _is_connected(team)
-                if not (job.origin.is_shared and (self._has_lost_ranks or copy.was_withdrawn)):
-                    raise
-                if team.rank == 0:
-                    log.warning("Rank 0 mirrors step %d alone: %s", job.step, error)
-            else:
-                return
-        if team.rank == 0:
+        if job.on_nodes is not None:
+            self._copy_from_nodes(job, job.on_nodes, team)
+            return
+        origin = Origin(self._origin.at(job.step))
+        is_done = team.size > 1 and not self._has_lost_ranks and self._try_together(job, origin, team)
+        if team.rank == 0 and not (is_done or job.is_void):
             alone = Team(Solo())
-            self._carry_out(JointCopy(alone, job.origin, self.run.at(job.step), self._reach), job, alone)
+            self._carry_out(self._joint_copy(job, origin, alone), job, alone)
 
-    def _meet(self, step: int, team: Team) -> None:
-        """After a lost connection, some ranks may have queued a step that others have not. They drop it here."""
+    def _try_together(self, job: _Job, origin: Origin, team: Team) -> bool:
+        """False if rank 0 is to copy alone. It sees all files, so the others only make it faster."""
+        copy = self._joint_copy(job, origin, team)
+        try:
+            if self._meet(job, team):
+                self._carry_out(copy, job, team)
+        except _OutOfStepError:
+            return False
+        except CheckpointError as error:
+            self._has_lost_ranks = not _is_connected(team)
+            if not (self._has_lost_ranks or copy.was_withdrawn):
+                raise
+            if team.rank == 0:
+                log.warning("Rank 0 mirrors step %d alone: %s", job.step, error)
+            return False
+        return True
 
-        def extremes(steps: list[int]) -> tuple[int, int]:
-            return min(steps), max(steps)
+    def _copy_from_nodes(self, job: _Job, on_nodes: OnNodes, team: Team) -> None:
+        """If some file is intact on no node, the ranks read as a restore does, block by block from any of them."""
+        folder = self._origin.at(job.step)
+        self._meet(job, team)
+        try:
+            self._carry_out(self._joint_copy(job, Origin(folder, on_nodes.checkpoint_id), team), job, team)
+        except CorruptCheckpointError as error:
+            holdings = find_holdings(team, on_nodes.nodes, folder, on_nodes.checkpoint_id)
+            with contextlib.ExitStack() as cleanup:
+                source, _ = Copies(on_nodes.nodes, holdings, folder, {}).open(team, on_nodes.side_team, cleanup)
+                self._carry_out(self._joint_copy(job, Origin(folder, whole=source), team), job, team)
+            if team.rank == 0:
+                log.warning("The copy of step %d was pieced together from several nodes: %s", job.step, error)
+        self.settled.add(on_nodes.checkpoint_id)
+
+    def _joint_copy(self, job: _Job, origin: Origin, team: Team) -> JointCopy:
+        return JointCopy(team, origin, self.run.at(job.step), self._reach)
+
+    def _meet(self, job: _Job, team: Team) -> bool:
+        """Returns whether rank 0 wants the others' help.
+
+        After a lost connection, some ranks may have queued a step that others have not. They drop it here.
+        """
+
+        def decide(steps: list[int]) -> tuple[int, int, bool]:
+            return min(steps), max(steps), job.is_void
 
         while True:
-            oldest, newest = team.vote("agree to copy", lambda: step, extremes, ballot=int, decision=tuple[int, int])
+            oldest, newest, is_void = team.vote(
+                "agree to copy", lambda: job.step, decide, ballot=int, decision=tuple[int, int, bool]
+            )
             self._has_met.set()
-            if step < newest:
+            if job.step < newest:
                 raise _OutOfStepError(f"Other ranks have gone on to step {newest}.")
-            if step == oldest:
-                return
+            if job.step == oldest:
+                return not is_void
 
     def _carry_out(self, copy: JointCopy, job: _Job, team: Team) -> None:
         def tidy_up() -> None:

@@ -6,6 +6,8 @@
 | A multiple of `keep_every` | Yes | Also until the directory has it |
 | The best by `keep_best` | Yes | Also while it is the best |
 | Any other | No | While it is among the newest `keep` |
+
+`durable` starts the copies, and says what changes if shared storage does not keep up.
 """
 
 import contextlib
@@ -13,9 +15,7 @@ import dataclasses
 import functools
 import math
 import os
-import time
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from zckpt.engine.load.protocol import LoadRequest
 from zckpt.engine.ranks.failures import require_same, sendable
@@ -23,11 +23,11 @@ from zckpt.engine.ranks.patience import work_patiently
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log
 from zckpt.engine.run.directory import Run
-from zckpt.engine.run.mirror import Mirror
+from zckpt.engine.run.durable import PATIENCE_SECONDS, DurableCopies, scores_of
 from zckpt.engine.run.places import Places, TeamOn, require_newest
 from zckpt.engine.run.recovery import ON_NODES, Recovery
 from zckpt.engine.run.restoring import Restored, all_steps, roll_back
-from zckpt.engine.run.retention import Retention, Scores, best_step
+from zckpt.engine.run.retention import Retention
 from zckpt.engine.save import background
 from zckpt.engine.save.planned import Planned, Stored
 from zckpt.engine.save.request import SaveRequest, check_step
@@ -42,9 +42,7 @@ from zckpt.errors import CheckpointError, CheckpointNotFoundError, UsageError
 from zckpt.format.manifest import Manifest
 from zckpt.storage.base import Storage
 from zckpt.storage.local.storage import LocalStorage
-
-_CHANNELS: list[Literal["directory", "mirror"]] = ["directory", "mirror"]
-_NOTICEABLE_SECONDS = 5.0
+from zckpt.threads import run_within
 
 
 class TieredRun(Places):
@@ -62,14 +60,13 @@ class TieredRun(Places):
         self._team_on = team_on
         self._is_incremental = local.is_incremental
         self._durable_every = durable_every
-        self._mirrors = [Mirror(local, run, retention, name) for run, name in zip(runs, _CHANNELS, strict=False)]
+        self._copies = DurableCopies(self._tier, local, runs, retention, team_on, durable_every)
         #: The last step that this job has saved or restored, and so knows to be whole.
         self._whole_step: int | None = None
         #: The run's newest step, until `secure_newest` has seen to it.
         self._unsecured: Entry | None = None
         self._has_checked_job = False
         self._may_be_repairing = True
-        self._has_told_of_waiting = False
 
     def steps(self) -> list[int]:
         return sorted({*self._tier.steps(), *all_steps(self._runs)})
@@ -83,57 +80,39 @@ class TieredRun(Places):
 
     def prepare(self, request: SaveRequest, step: int, previous_step: int | None, *, is_last: bool) -> SaveRequest:
         tier = self._tier
-        teams = [self._team_on(mirror.channel) for mirror in self._mirrors]
+        start_copies = self._copies.prepare(is_last=is_last)
 
         def check_destination() -> None:
-            self._warn_of_failed_copies()
+            self._copies.warn_of_failures()
             require_unlisted(tier, tier.ledger, step)
             if previous_step is None:
                 for run in self._runs:
                     with contextlib.suppress(OSError):  # a directory that is down does not stop a save
-                        require_newest(run, step)
+                        run_within(functools.partial(require_newest, run, step), PATIENCE_SECONDS)
 
         def store(team: Team, planned: Planned) -> Stored:
             self._finish_repair(team)
-            keeping = Keeping(self._surplus, self._wait_to_remove)
+            keeping = Keeping(self._surplus, self._copies.wait_for_room)
             save = LocalSave(
                 tier=tier, step=step, metrics=metrics, keeping=keeping, is_incremental=self._is_incremental
             )
-            return save_locally(save, team, planned)
-
-        def after_save() -> None:
+            stored = save_locally(save, team, planned)
             assert tier.ledger is not None
             self._whole_step, self._unsecured = step, tier.ledger.steps[-1]
-            if is_last or self._is_durable(tier.ledger):
-                for mirror, team in zip(self._mirrors, teams, strict=True):
-                    mirror.start(step, team.communicator, self._unsecured.id)
+            start_copies(team)
+            return stored
 
         metrics = self._metrics(request)
-        return dataclasses.replace(
-            request, path=tier.at(step), check_destination=check_destination, store=store, after_save=after_save
-        )
+        return dataclasses.replace(request, path=tier.at(step), check_destination=check_destination, store=store)
 
     def wait(self) -> None:
         wait_for_repair()
-        if self._mirrors:
-            self._team_on("main").lead("wait for the copies", self._finish_copies)
+        self._copies.wait()
 
     def secure_newest(self) -> None:
-        """A copy of it that has failed is tried once more."""
         newest, self._unsecured = self._unsecured, None
-        if newest is None or not self._mirrors:
-            return
-        team = self._team_on("main")
-        if team.size != len(self._tier.nodes.number_of):
-            self._warn_of_lost_group(newest.step)
-            return
-
-        def wait_for_copy() -> None:
-            self._wait_for_readers(newest.step)
-            self._warn_of_failed_copies()
-
-        team.lead("wait for the copies", wait_for_copy)
-        self._catch_up(team, newest)
+        if newest is not None:
+            self._copies.secure(newest)
 
     def restore(self, runtime: Runtime, request: LoadRequest, step: int | None) -> Restored | None:
         team = self._team_on("main")
@@ -150,7 +129,7 @@ class TieredRun(Places):
         if entry is not None and restored.loaded.place == ON_NODES:
             if not (report.skipped or report.unexpected or report.mismatched or report.padded):  # all was verified
                 self._whole_step = entry.step
-            self._catch_up(team, entry)
+            self._copies.catch_up(team, entry)
         return restored
 
     def inspect(self, runtime: Runtime, step: int, *, verify: bool) -> Manifest:
@@ -236,15 +215,6 @@ class TieredRun(Places):
         elif copies > 1 and rank == 0 and len({node.machine for node in nodes}) == 1:
             log.warning("All local folders are on %s, so their copies do not outlast that machine.", nodes[0].host)
 
-    def _warn_of_lost_group(self, step: int) -> None:
-        if self._tier.nodes.rank == 0:
-            self._wait_for_readers(step)
-            if not self._directory_has(step):
-                warn_without_raising(
-                    f"Step {step} is on the nodes only, since the process group has ended. Close the manager before "
-                    f"that, so that the last step is copied to {self._runs[0].directory.url}."
-                )
-
     def _metrics(self, request: SaveRequest) -> dict[str, float]:
         """The ledger's JSON holds no infinity, and the largest float does as well. The save refuses a bad metric."""
         name = self._retention.keep_best
@@ -254,74 +224,23 @@ class TieredRun(Places):
                 return {name: max(-largest, min(largest, float(request.metadata[name])))}
         return {}
 
-    def _scores(self, ledger: Ledger) -> Scores:
-        return {entry.step: self._retention.score(entry.metrics) for entry in ledger.steps}
-
-    def _is_durable(self, ledger: Ledger) -> bool:
-        """Whether the ledger's newest step goes to the directory."""
-        step, every = ledger.steps[-1].step, self._retention.keep_every
-        is_milestone = every is not None and step % every == 0
-        return ledger.saves % self._durable_every == 0 or is_milestone or step == best_step(self._scores(ledger))
-
-    def _surplus(self, ledger: Ledger, incoming: int) -> list[int]:
+    def _surplus(self, ledger: Ledger, incoming: int, is_short: bool) -> list[int]:
+        """A step that is still being copied stays, unless a disk `is_short` of space and no other step can go."""
         if not ledger.steps or (incoming and ledger.steps[-1].step != self._whole_step):
             return []  # the older steps may be the only ones that load
-        scores = self._scores(ledger)
+        scores = scores_of(ledger, self._retention)
         ordinary = set(self._retention.surplus(scores, incoming))
         with_milestones = dataclasses.replace(self._retention, keep_every=None).surplus(scores, incoming)
-        return [step for step in with_milestones if step in ordinary or self._directory_has(step)]
-
-    def _directory_has(self, step: int) -> bool:
-        with contextlib.suppress(OSError):
-            return self._tier.is_directory_up and self._runs[0].at(step).holds_checkpoint()
-        return False
-
-    def _catch_up(self, team: Team, entry: Entry) -> None:
-        """Copy a step to the places that have nothing as new."""
-
-        def is_behind(run: Run) -> bool:
-            with contextlib.suppress(OSError):  # the copy will meet that, and report it
-                return not run.steps(start=entry.step)
-            return True
-
-        behind = team.lead("catch up", lambda: list(map(is_behind, self._runs)), decision=list[bool])
-        for mirror, must_copy in zip(self._mirrors, behind, strict=True):
-            if must_copy:
-                mirror.catch_up(entry.step, self._team_on(mirror.channel).communicator, entry.id)
+        surplus = [step for step in with_milestones if step in ordinary or self._copies.is_safe(step)]
+        still_read = self._copies.still_read(surplus)
+        unread = [step for step in surplus if step not in still_read]
+        return surplus if is_short and not unread else unread
 
     def _finish_repair(self, team: Team) -> None:
         """A save clears away attempts and old steps, in which the repair after a restore may still be at work."""
         if self._may_be_repairing:
             work_patiently(team, "finish the repair", wait_for_repair)
             self._may_be_repairing = False
-
-    def _wait_to_remove(self, step: int) -> None:
-        started = time.monotonic()
-        self._wait_for_readers(step)
-        waited = time.monotonic() - started
-        if waited > _NOTICEABLE_SECONDS and not self._has_told_of_waiting:
-            self._has_told_of_waiting = True
-            log.warning(
-                "A save waited %.0f s for the copy of step %d, before it could remove that step from the nodes. To "
-                "save faster than %s takes the copies, raise durable_every.",
-                *(waited, step, self._runs[0].directory.url),
-            )
-
-    def _wait_for_readers(self, step: int) -> None:
-        for mirror in self._mirrors:
-            mirror.wait_for(step)
-
-    def _finish_copies(self) -> None:
-        with contextlib.ExitStack() as all_of_them:  # also after one has raised
-            for mirror in self._mirrors:
-                all_of_them.callback(mirror.finish)
-
-    def _warn_of_failed_copies(self) -> None:
-        for mirror in self._mirrors:
-            try:
-                mirror.errors.raise_first()
-            except CheckpointError as error:
-                warn_without_raising(str(error))
 
 
 def _require_separate(local: Storage, runs: Sequence[Run]) -> None:

@@ -51,7 +51,7 @@ class GlooCommunicator:
 
     def __init__(self, channel: Channel, timeout: float) -> None:
         self.rank, self.size, self.timeout = channel.rank, channel.size, timeout
-        self._channel = channel
+        self.channel = channel
         self._parent = (self.rank - 1) // 2
         self._children = [child for child in (2 * self.rank + 1, 2 * self.rank + 2) if child < self.size]
         self._edges: Edges | None = None
@@ -95,9 +95,9 @@ class GlooCommunicator:
         verdict = f"The call was interrupted on rank {self.rank}. Make it again on every rank."
         self._failure = self._failure or CheckpointError(verdict)
         with contextlib.suppress(RuntimeError):
-            self._channel.roster.end(Verdict(verdict))
-            self._channel.roster.give_up([])
-        self._channel.disconnect()
+            self.channel.roster.end(Verdict(verdict))
+            self.channel.roster.give_up([])
+        self.channel.disconnect()
 
     def _send_to(self, edges: Edges, peers: Sequence[int], data: bytes, *, needs_all_ranks: bool) -> None:
         message = bytearray(_LENGTH.pack(len(data))) + data
@@ -156,7 +156,7 @@ class GlooCommunicator:
         """
         if task is None:
             return
-        roster = self._channel.roster
+        roster = self.channel.roster
         pause = min(_PROBE_SECONDS + edges.probes / _PROBES_PER_SECOND_OF_PAUSE, _MAX_PROBE_SECONDS)
         fault, next_probe = None, time.monotonic() + pause
         while not task.has_ended(max(0, min(roster.last_delay, deadline - time.monotonic()))):
@@ -173,7 +173,7 @@ class GlooCommunicator:
 
     def _connect(self) -> Edges:
         """Take over the channel's connections, or make new ones if it has none or their session has ended."""
-        channel = self._channel
+        channel = self.channel
         verdict = channel.roster.verdict()
         if channel.edges and not verdict:
             return channel.edges
@@ -195,7 +195,7 @@ class GlooCommunicator:
         """All ranks have just met, so a connection that fails now is the network's fault."""
         neighbours = self._awaited = [self._parent, *self._children] if self.rank else self._children
         deadline = time.monotonic() + self.timeout
-        hosts = {peer: self._channel.host_of(peer, deadline) for peer in neighbours}
+        hosts = {peer: self.channel.host_of(peer, deadline) for peer in neighbours}
 
         def probe() -> Exception | None:
             stuck = [peer for peer in neighbours if edges.connect(peer, self.timeout)]
@@ -232,9 +232,9 @@ class GlooCommunicator:
         try:
             if isinstance(incident.error, RuntimeError):
                 raise incident.error
-            return blame.find_verdict(self._channel, incident, self._death).text
+            return blame.find_verdict(self.channel, incident, self._death).text
         except RuntimeError as error:
-            self._channel.disconnect()
+            self.channel.disconnect()
             verdict = blame.network_verdict(self.rank, incident)
             if verdict:
                 return verdict.text

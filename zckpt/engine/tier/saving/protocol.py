@@ -79,7 +79,7 @@ def save_locally(save: LocalSave, team: Team, planned: Planned) -> Stored:
             assert draft is not None
             manifest = draft.encode("", tuple(one.part for one in shares if one.part))
             longer = ledger.adding(Entry(save.step, checkpoint_id, save.metrics))
-            surplus = save.keeping.surplus(longer, 0)
+            surplus = save.keeping.surplus(longer, 0, False)
             return _Outcome(manifest, Totals.of(shares), longer.without(surplus), surplus)
 
         write = functools.partial(attempt.write, team, share, base)

@@ -21,9 +21,9 @@ from zckpt.errors import CheckpointError
 class Keeping:
     """What the manager decides about old steps. Both run on rank 0, and may take any time."""
 
-    #: The steps of a ledger that may go, given how many more are about to come.
-    surplus: Callable[[Ledger, int], list[int]]
-    #: Returns once no rank reads a step any more, as for its copy to the directory.
+    #: The steps of a ledger that may go, given how many more are about to come, and whether a disk is short of space.
+    surplus: Callable[[Ledger, int, bool], list[int]]
+    #: Returns once a step may be removed, though its copy to the directory was still reading it.
     wait_for_readers: Callable[[int], None]
 
 
@@ -62,7 +62,7 @@ def make_room(
 
     def compare(spaces: list[_Space]) -> _Shortage:
         needs = _short_nodes(nodes, partners, spaces)
-        return _Shortage(needs, keeping.surplus(ledger, 1))
+        return _Shortage(needs, keeping.surplus(ledger, 1, bool(needs)))
 
     shortage = team.vote("make room", measure, compare, ballot=_Space, decision=_Shortage, keep_waiting=always)
 

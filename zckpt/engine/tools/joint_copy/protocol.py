@@ -41,6 +41,8 @@ class Origin:
     storage: Storage
     #: If `storage` is a node's folder, with some of the files or none: the id in the checkpoint's manifest.
     spread_id: str | None = None
+    #: To be read in the place of `storage`: a source that has all files on every rank.
+    whole: Source | None = None
 
     @property
     def is_shared(self) -> bool:
@@ -112,7 +114,7 @@ class JointCopy:
 
         def look() -> Source | None:
             try:
-                source = Source.open(origin.storage)
+                source = origin.whole or Source.open(origin.storage)
             except CheckpointError:
                 if origin.is_shared and team.rank == 0:
                     raise

@@ -1,11 +1,10 @@
 """Whether this rank can write to the destination. Where rank 0 can read all files, no other rank has to."""
 
-import contextlib
-import threading
 import time
 
 from zckpt.engine.results import log
 from zckpt.storage.base import Storage
+from zckpt.threads import run_within
 
 # A firewall that drops packets makes a store's client try for minutes.
 _ANSWER_SECONDS = 10.0
@@ -22,24 +21,12 @@ class Reach:
         """Whether the attempt is found from here, and soon."""
         if time.monotonic() < self._next_try:
             return False
-        outcomes: list[str | None] = []
-
-        def look() -> None:
-            try:
-                destination.join(ticket).close()
-            except Exception as error:
-                outcomes.append(str(error))
-            else:
-                outcomes.append(None)
-
-        thread = threading.Thread(target=look, name="zckpt-reach", daemon=True)
-        with contextlib.suppress(RuntimeError):  # see `threads.run_all`
-            thread.start()
-            thread.join(_ANSWER_SECONDS)
-        problem = outcomes[0] if outcomes else f"no answer within {_ANSWER_SECONDS:g} s"
-        if problem is not None:
-            self.note_failure(destination, problem)
-        return problem is None
+        try:
+            run_within(lambda: destination.join(ticket).close(), _ANSWER_SECONDS)
+        except Exception as error:
+            self.note_failure(destination, str(error))
+            return False
+        return True
 
     def note_failure(self, destination: Storage, problem: str) -> None:
         """Leave the next copies to the other ranks."""
