@@ -14,7 +14,9 @@ import torch.distributed as dist
 import zckpt
 from tests.support.ranks import Died, Raised, on_ranks, outcomes
 from tests.torch.recovery.jobs import BLOCK, SHAPES, Cluster, Outcome, assert_is, flip, state_of, total, values
+from zckpt.engine.chunks import native
 from zckpt.engine.tier.restoring import places, repair
+from zckpt.format import digests
 from zckpt.storage.local.storage import LocalStorage
 
 CHUNK = "arrays/large/c.1.0"
@@ -228,3 +230,44 @@ def test_a_repair_of_a_file_that_steps_share_does_not_write_through_the_link(tmp
     assert [outcome.step for outcome in run.restore("abc", saved_on=3)] == [2] * 3
     assert newer.read_bytes() == right
     assert not older.samefile(newer)
+
+
+@pytest.mark.parametrize("holder", [0, 1])
+def test_no_copy_is_taken_by_its_xxh3_because_another_copy_has_its_sha256(cluster, holder):
+    """All ranks need all blocks, as under DDP. One copy is damaged in a way that XXH3 is made not to see."""
+    run = cluster()
+    damaged = run.at(run.holders(2, CHUNK)[holder], 2) / CHUNK
+    right = damaged.read_bytes()[:BLOCK]
+    flip(damaged)
+    wrong = damaged.read_bytes()[:BLOCK]
+
+    def job(rank):
+        real = digests.xxh3_blocks
+        collisions = {real(wrong, BLOCK)[0]: real(right, BLOCK)[0]}
+        digests.xxh3_blocks = lambda data, block: [collisions.get(one, one) for one in real(data, block)]
+        native.reader = None
+        state = {"large": np.zeros(SHAPES["large"], np.float32)}
+        with warnings.catch_warnings(action="ignore"), run.manager("abcd"[rank]) as manager:
+            manager.restore(state, include="large")
+        np.testing.assert_array_equal(state["large"], values("large", 2))
+
+    on_ranks(4, job)
+
+
+def test_a_repair_leaves_a_step_alone_that_another_job_has_saved_anew(cluster, tmp_path_factory):
+    run, anew = cluster(), Cluster(tmp_path_factory.mktemp("anew")).save("abcd", [2], packed=True)
+    flip(run.at("b", 2) / CHUNK)
+
+    def save_anew_during_the_repair(rank):
+        real_pieces = repair._Repair._pieces
+
+        def pieces(self, reads):
+            yield from real_pieces(self, reads)
+            shutil.rmtree(run.at("b", 2))
+            shutil.copytree(anew.at("b", 2), run.at("b", 2))
+
+        repair._Repair._pieces = pieces
+
+    found = run.restore("abcd", before=save_anew_during_the_repair)
+    assert "Another job has saved a step of that number" in found[1].warnings
+    assert not (run.at("b", 2) / CHUNK).exists()

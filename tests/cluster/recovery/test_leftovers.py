@@ -40,6 +40,8 @@ def test_another_runs_step_of_the_same_number_is_neither_read_nor_filled_up(clus
         assert outcome.step == 2
         assert "has lost copies" in outcome.warnings
     assert not (run.at("b", 2) / "packs").exists()
+    (kept,) = run.root.glob("b/step_00000002.other-*")
+    assert (kept / "manifest.json").read_bytes() == (other.at("b", 2) / "manifest.json").read_bytes()
     run.assert_whole_without_any_one("abcd", 2)
 
 

@@ -4,6 +4,7 @@
 |---|---|
 | A step in the ledger | It is tried before the directory's copy, which serves the blocks that no node has |
 | Such a step that cannot be made whole | A warning; once an earlier one has loaded, it leaves the ledger |
+| An earlier step of which no node has anything | It leaves the ledger too |
 | Steps on the nodes, but no ledger that vouches for them | Raise, unless the directory has a later step |
 | No step, but a ledger that has had some or cannot be read | Raise |
 | No trace at all | The run is new. Without a directory it may as well have lost all nodes, so a warning says that |
@@ -37,12 +38,13 @@ from zckpt.engine.save.unseen import warn_without_raising
 from zckpt.engine.state.adapter import Runtime
 from zckpt.engine.tier.ledger import LEDGER
 from zckpt.engine.tier.restoring.faults import Fault, warnings_of
-from zckpt.engine.tier.restoring.holdings import find_holdings
+from zckpt.engine.tier.restoring.holdings import find_absent, find_holdings
 from zckpt.engine.tier.restoring.opening import Copies
 from zckpt.engine.tier.restoring.places import TIERS, Tier
-from zckpt.engine.tier.restoring.repair import chunks_by_file, reads_of, start_repair, stop_repair, wait_for_repair
+from zckpt.engine.tier.restoring.repair import reads_of, start_repair, wait_for_repair
 from zckpt.engine.tier.survey import Survey
 from zckpt.engine.tier.tier import LocalTier
+from zckpt.engine.tools.transfer import files_of_writer
 from zckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from zckpt.format.manifest import Manifest
 
@@ -93,7 +95,7 @@ class Recovery(Restore):
 
         With `verify`, raises CorruptCheckpointError unless every block and index part has an intact copy somewhere.
         """
-        stop_repair()
+        wait_for_repair()
         for candidate in self._list(step):
             try:
                 with contextlib.ExitStack() as cleanup:
@@ -116,7 +118,7 @@ class Recovery(Restore):
     def _verify(self, source: Source) -> None:
         def check_own_share() -> None:
             for part in source.manifest.parts[self._team.rank :: self._team.size]:
-                chunks = [chunk for in_file in chunks_by_file(source, part.rank).values() for chunk in in_file]
+                chunks = [chunk for in_file in files_of_writer(source, part.rank).values() for chunk in in_file]
                 source.fetch(reads_of(source, chunks), "sha256", copy=False)
 
         self._team.each("verify", check_own_share)
@@ -259,13 +261,20 @@ class Recovery(Restore):
         """The state is loaded by now, so a node that cannot be written to is no reason to fail."""
         restored = super()._conclude(loaded, report)
         try:
-            self._tier.drop(self._team, [one.step for one in self._damaged if one.place == ON_NODES])
+            passed_over = [one.step for one in self._damaged if one.place == ON_NODES]
+            self._tier.drop(self._team, [*self._absent_before(loaded.step), *passed_over])
             if loaded.place == ON_NODES:
                 # A new look, since a node that has just got the ledger may have set its folder aside.
                 start_repair(self._team, self._side_team, self._find_copies(loaded.step), self._tier.copies)
         except CheckpointError as error:
             self._warnings.append(f"Step {loaded.step} was restored, but the nodes could not be updated. {error}")
         return restored
+
+    def _absent_before(self, step: int) -> list[int]:
+        """The ledger's earlier steps of which no node has anything, as when all nodes are new."""
+        entries = self._survey.ledger.steps if self._survey.ledger else ()
+        earlier = {entry.step: (self._tier.at(entry.step), entry.id) for entry in entries if entry.step < step}
+        return find_absent(self._team, self._survey.nodes, earlier)
 
     def _is_in_runs(self, candidate: Candidate) -> bool:
         return candidate.place != ON_NODES

@@ -34,6 +34,8 @@ _ANSWER_BYTES = 32 << 20
 # asked anything, so that a busy spell runs at full speed and a quiet one costs little.
 _PAUSE_SHARE = 0.25
 _MAX_PAUSE_SECONDS = 0.03
+# A rank that has just been answered is likely to ask again. It waits this long for that, to spare all an empty round.
+_FOLLOW_UP_SECONDS = 0.005
 
 
 class _Stage(enum.IntEnum):
@@ -125,7 +127,8 @@ class Courier:
         last_busy = time.monotonic()
         try:
             while True:
-                asked, stage = self._collect(min((time.monotonic() - last_busy) * _PAUSE_SHARE, _MAX_PAUSE_SECONDS))
+                pause = min((time.monotonic() - last_busy) * _PAUSE_SHARE, _MAX_PAUSE_SECONDS)
+                asked, stage = self._collect(_FOLLOW_UP_SECONDS if asked else pause)
                 agreed = self._agree(_Round([one.errand for one in asked], stage))
                 if agreed.stage != _Stage.WORKING:
                     self.was_left = agreed.stage == _Stage.LEAVING

@@ -1,5 +1,7 @@
 """Which nodes hold what of one step. It is found out by looking, never from the rule that placed the files."""
 
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -7,6 +9,7 @@ from msgspec import Struct
 
 from zckpt.engine.ranks.failures import sendable
 from zckpt.engine.ranks.team import Team
+from zckpt.engine.ranks.votes import Pooled
 from zckpt.engine.tier.nodes import Nodes
 from zckpt.errors import CheckpointError, CorruptCheckpointError
 from zckpt.format.limits import MAX_MANIFEST_BYTES
@@ -66,6 +69,27 @@ def find_holdings(team: Team, nodes: Nodes, folder: Storage, checkpoint_id: str)
     sender = next(nodes.all[number].leader for number, holding in found.items() if holding.problem is None)
     offer = raw if team.rank == sender else b""
     return Holdings(found, team.vote(_PHASE, lambda: offer, b"".join, ballot=bytes, decision=bytes))
+
+
+def find_absent(team: Team, nodes: Nodes, wanted: Mapping[int, tuple[Storage, str]]) -> list[int]:
+    """On every rank: the steps of which no node has anything. Each comes with its folder here and its checkpoint id."""
+
+    def absent_here() -> list[list[int]]:
+        if not nodes.is_leader:
+            return []
+        return [[step for step, where in wanted.items() if _look(*where)[0] is None]]
+
+    def absent_on_all(pooled: list[Pooled[list[int]]]) -> list[int]:
+        return [step for step in wanted if all(step in one.message for one in pooled)]
+
+    return team.pool(_PHASE, absent_here, absent_on_all, message=list[int], decision=list[int])
+
+
+def holds_another(folder: Storage, checkpoint_id: str) -> bool:
+    """Whether a folder has the intact manifest of another checkpoint."""
+    with contextlib.suppress(CorruptCheckpointError, OSError):
+        return _read_identity(folder)[0] != checkpoint_id
+    return False
 
 
 def _read_identity(folder: Storage) -> tuple[str, bytes]:

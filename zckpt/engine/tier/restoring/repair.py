@@ -13,10 +13,7 @@ import functools
 import os
 import secrets
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-
-import numpy as np
 
 from zckpt.engine.chunks.fetch import Read, threads_for, whole_chunk
 from zckpt.engine.chunks.reuse.files import file_matches
@@ -27,8 +24,10 @@ from zckpt.engine.results import log
 from zckpt.engine.save.planning import documents_of_writer
 from zckpt.engine.save.unseen import new_thread, try_to_start, warn_without_raising
 from zckpt.engine.tier.restoring.courier import Courier
+from zckpt.engine.tier.restoring.holdings import holds_another
 from zckpt.engine.tier.restoring.opening import Copies
 from zckpt.engine.tier.restoring.source import TierSource, batches
+from zckpt.engine.tools.transfer import files_of_writer
 from zckpt.errors import CheckpointError, CorruptCheckpointError
 from zckpt.format.digests import Bytes
 from zckpt.format.index import Entry
@@ -56,27 +55,20 @@ def start_repair(team: Team, side_team: Team, copies: Copies, count: int) -> Non
         repair.run()
 
 
-def wait_for_repair() -> None:
-    """Return once no rank is repairing. A repair that fails gives a warning, and no error."""
-    for repair in list(_running):
+def wait_for_repair(local: Storage | None = None) -> None:
+    """Return once no rank is repairing in `local`, or else anywhere. A repair that fails only gives a warning."""
+    for repair in _repairs_in(local):
         repair.ended.wait()
 
 
-def stop_repair() -> None:
-    """End the repair early, on all ranks. The next restore of the step goes on where it ended."""
-    for repair in list(_running):
+def stop_repair(local: Storage | None = None) -> None:
+    """As `wait_for_repair`, but end it early on all ranks. The next restore of the step goes on where it ended."""
+    for repair in _repairs_in(local):
         repair.stop()
 
 
-def chunks_by_file(source: Source, writer: int) -> dict[str, list[tuple[str, Entry]]]:
-    """One writer's chunk files and packs. Each has its chunks in their order, with their tensors' names."""
-    files: defaultdict[str, list[tuple[str, Entry]]] = defaultdict(list)
-    paths = source.part(writer, "the index").arrays
-    for name, info in source.manifest.arrays().items():
-        if info.path in paths:
-            for entry in source.listed(writer, name).values():
-                files[entry.file].append((name, entry))
-    return {file: sorted(chunks, key=lambda chunk: chunk[1].offset) for file, chunks in files.items()}
+def _repairs_in(local: Storage | None) -> list["_Repair"]:
+    return [repair for repair in list(_running) if local is None or repair.local.url == local.url]
 
 
 def reads_of(source: Source, chunks: Iterable[tuple[str, Entry]]) -> list[Read]:
@@ -97,12 +89,16 @@ def _writers_of_node(copies: Copies, source: Source, count: int) -> list[int]:
 
 
 def _clear_the_way(copies: Copies, writers: list[int]) -> None:
-    """A node that was away may have a rolled-back step, or another run's, under this step's name."""
+    """Another checkpoint may lie under this step's name. It is not known to be this run's, so it is not deleted."""
     nodes = copies.nodes
     is_new_holder = bool(writers) and nodes.number_of[nodes.rank] not in copies.holdings.by_node
     if nodes.is_leader and is_new_holder and copies.folder.is_occupied():
-        copies.folder.remove()
-        log.warning("Removed %s, which is not this run's step of that number.", copies.folder.url)
+        name = f"{os.path.basename(copies.folder.url)}.other-{secrets.token_hex(4)}"
+        copies.folder.rename(name)
+        warn_without_raising(
+            f"{copies.folder.url} was not this run's step of that number. It was renamed to {name}, and takes space "
+            "until you delete it."
+        )
 
 
 class _StoppedError(CheckpointError):
@@ -117,6 +113,7 @@ class _Repair:
     ) -> None:
         self._copies, self._source, self._courier, self._cleanup = copies, source, courier, cleanup
         self._folder = copies.folder
+        self.local = copies.folder.parent()
         ranks = copies.nodes.own.ranks
         self._writers = writers[ranks.index(copies.nodes.rank) :: len(ranks)]
         self._is_stopped = False
@@ -156,6 +153,7 @@ class _Repair:
     def _mend_all(self) -> None:
         raw = self._source.raw
         if self._copies.nodes.is_leader and self._writers and not self._has(MANIFEST, raw):
+            _require_same_step(self._folder, self._source.manifest.id)
             self._folder.put(MANIFEST, raw)
             self._written += 1
         for writer in self._writers:
@@ -166,7 +164,7 @@ class _Repair:
 
     def _mend(self, writer: int) -> None:
         source = self._source
-        files = chunks_by_file(source, writer)
+        files = files_of_writer(source, writer)
         reads = {file: reads_of(source, chunks) for file, chunks in files.items()}
         threads = threads_for(source, [own[0] for own in reads.values()])
         are_intact = run_all(lambda file: self._is_intact(file, files[file]), list(files), threads)
@@ -177,7 +175,7 @@ class _Repair:
         self._write(makers, threads)
         self._write(self._unless_there({part_key(writer): source.part_bytes(writer, "the index")}), threads)
 
-    def _is_intact(self, file: str, chunks: list[tuple[str, Entry]]) -> bool:
+    def _is_intact(self, file: str, chunks: Iterable[tuple[str, Entry]]) -> bool:
         """By XXH3, which finds any accident and leaves the processor to the training."""
         self._check_for_stop()
         entries = [entry for _, entry in chunks]
@@ -197,9 +195,7 @@ class _Repair:
     def _pieces(self, reads: list[Read]) -> Iterator[Bytes]:
         for batch in batches(reads):
             self._check_for_stop()
-            wanted = [(read, np.empty(read.stop - read.start, np.uint8).data) for read in batch]
-            self._source.fetch_stored(wanted, "sha256")
-            yield from (memory for _, memory in wanted)
+            yield from self._source.stored_bytes(batch)
 
     def _check_for_stop(self) -> None:
         if self._is_stopped or self._courier.was_left:
@@ -207,11 +203,17 @@ class _Repair:
 
     def _write(self, makers: dict[str, _Maker], threads: int) -> None:
         if makers:
-            _replace_files(self._folder, makers, threads)
+            _replace_files(self._folder, self._source.manifest.id, makers, threads)
             self._written += len(makers)
 
 
-def _replace_files(folder: Storage, makers: dict[str, _Maker], threads: int) -> None:
+def _require_same_step(folder: Storage, checkpoint_id: str) -> None:
+    """The job that repairs may be one that only reads, beside another that rolls back and saves the step anew."""
+    if holds_another(folder, checkpoint_id):
+        raise CheckpointError("Another job has saved a step of that number there meanwhile.")
+
+
+def _replace_files(folder: Storage, checkpoint_id: str, makers: dict[str, _Maker], threads: int) -> None:
     """Write the files in an attempt that is never committed, and rename them from there into a step's folder.
 
     So a sweep finds what a killed repair leaves, and a damaged file serves its sound blocks until it is replaced.
@@ -224,6 +226,7 @@ def _replace_files(folder: Storage, makers: dict[str, _Maker], threads: int) -> 
             sink.finish()
         written = os.path.join(os.path.realpath(folder.parent().url), attempt.ticket)
         targets = {key: os.path.join(folder.url, key) for key in makers}
+        _require_same_step(folder, checkpoint_id)
         for key, target in targets.items():
             folders.make_folders(os.path.dirname(target))
             folders.rename(os.path.join(written, key), target)

@@ -7,9 +7,13 @@
 
 Whatever the quick way fails at is *pieced together*: the places are asked in turn for the blocks that are still
 lacking, and a block counts once it has its SHA-256. So two copies that are damaged in different blocks make one.
+
+In an ordinary load, one SHA-256 check of a block serves all ranks, since they read the same file. Here they read
+different copies. So XXH3 is enough only for a range whose SHA-256 this very rank has checked in the same place.
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -17,8 +21,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import numpy as np
 
 from zckpt.engine.chunks.blocks import digests_of
 from zckpt.engine.chunks.fetch import Digest, Read, fetch, hand_over, threads_for
@@ -38,6 +40,9 @@ from zckpt.threads import run_all
 
 # The most ranges in one question to another node.
 _MOST_RANGES = 512
+# The most bytes that one question has another node hash. None of them travel, and each question costs a round.
+_HASHED_BYTES = 32 << 20
+_NOTHING = memoryview(b"")
 
 
 class _Order(NamedTuple):
@@ -65,8 +70,7 @@ class _Puzzle:
 
     @staticmethod
     def of(whole: Range, expected: Sequence[str], needed_for: str) -> "_Puzzle":
-        data = np.empty(whole.stop - whole.start, np.uint8).data
-        return _Puzzle(whole, expected, needed_for, data, list(range(len(expected))))
+        return _Puzzle(whole, expected, needed_for, _NOTHING, list(range(len(expected))))
 
     def gap(self) -> Range:
         """From the first block that is lacking to the last."""
@@ -74,13 +78,17 @@ class _Puzzle:
         return Range(file, start + self.lacking[0] * block, min(stop, start + (self.lacking[-1] + 1) * block), block)
 
     def fill(self, gap: memoryview, tier: Tier) -> None:
-        """Keep the intact blocks of what a place has for the gap."""
+        """Keep the intact blocks of what a place has for the gap. The puzzle takes over that memory."""
         block, first = self.range.block, self.lacking[0]
         found = digests_of(gap, block, "sha256")
         intact = {number for number in self.lacking if found[number - first] == self.expected[number]}
+        is_first = self.data is _NOTHING
+        if is_first:  # so the gap is the whole range, and as a rule nothing is ever copied
+            self.data = gap
         for number in intact:
             piece = gap[(number - first) * block :][:block]
-            self.data[number * block : number * block + len(piece)] = piece
+            if not is_first:
+                self.data[number * block : number * block + len(piece)] = piece
             self.served[tier] += len(piece)
         self.lacking = [number for number in self.lacking if number not in intact]
 
@@ -113,7 +121,9 @@ class TierSource(Source):
                 self._nodes[number] = OtherNode(node.name, node.ranks[nodes.rank % len(node.ranks)], courier)
         self._orders: dict[int, _Order] = {}
         self._writer_of_file: dict[str, int] = {}
-        #: The ranges that had to be pieced together. A later pass does not take them by their XXH3 alone.
+        #: The ranges whose SHA-256 this rank has checked.
+        self._checked: set[Range] = set()
+        #: The ranges that had to be pieced together. A later pass does not try them in the quick way.
         self._doubtful: set[Range] = set()
         #: The tiers that each range came from, the last time that its bytes were taken.
         self._served: dict[Range, Mapping[Tier, int]] = {}
@@ -132,10 +142,13 @@ class TierSource(Source):
         """Other nodes' blocks come first, so that no rank holds up the rounds with what it can do alone."""
         rescue = functools.partial(self._rescue, copy=copy)
         by_place: defaultdict[Place | None, list[Read]] = defaultdict(list)
-        for read in reads:
-            by_place[self._quick_place(read, is_taken=copy)].append(read)
+        ranges = [self._range_of(read) for read in reads]
+        for read, wanted in zip(reads, ranges, strict=True):
+            place = self._quick_place(read, wanted, is_taken=copy)
+            by_place[place].append(self._with_digest(read, wanted, digest))
         threads = threads_for(self, reads)
-        errands = _interleaved({place: own for place, own in by_place.items() if isinstance(place, OtherNode)})
+        by_node = {place: own for place, own in by_place.items() if isinstance(place, OtherNode)}
+        errands = _interleaved(by_node, TURN_BYTES if copy else _HASHED_BYTES)
         run_all(lambda errand: rescue(self._take_from(*errand, digest, copy)), errands, threads)
         for place, own in by_place.items():
             if isinstance(place, Folder):
@@ -146,12 +159,16 @@ class TierSource(Source):
                 else:
                     fetch(checkpoint, own, digest, copy=copy, rescue=rescue)
         run_all(rescue, list(batches(by_place[None])), threads)
+        self._checked.update(ranges)
 
     def fetch_stored(self, wanted: Sequence[tuple[Read, memoryview]], digest: Digest) -> None:
         """Always by SHA-256."""
-        pieced = self._piece_reads([read for read, _ in wanted], is_taken=True)
-        for (_, memory), data in zip(wanted, pieced, strict=True):
+        for (_, memory), data in zip(wanted, self.stored_bytes([read for read, _ in wanted]), strict=True):
             memory[:] = data
+
+    def stored_bytes(self, reads: Sequence[Read]) -> list[memoryview]:
+        """The bytes of each read as they are stored, checked by SHA-256."""
+        return self._piece_reads(reads, is_taken=True)
 
     def part_bytes(self, rank: int, needed_for: str) -> bytes:
         expected = self._part_infos.get(rank)
@@ -191,9 +208,15 @@ class TierSource(Source):
             self._orders[writer] = _Order([self._nodes[number] for number in holders] + self._shared, others)
         return self._orders[writer]
 
-    def _quick_place(self, read: Read, *, is_taken: bool) -> Place | None:
+    def _with_digest(self, read: Read, wanted: Range, digest: Digest) -> Read:
+        """The read, to be checked by SHA-256 unless that has been done."""
+        if (read.digest or digest) == "sha256" or wanted in self._checked:
+            return read
+        return dataclasses.replace(read, digest="sha256")
+
+    def _quick_place(self, read: Read, wanted: Range, *, is_taken: bool) -> Place | None:
         """Where to try a read in the quick way; None if it is to be pieced together at once."""
-        likely, wanted = self._order(self.writer(read.info, read.entry.chunk)).likely, self._range_of(read)
+        likely = self._order(self.writer(read.info, read.entry.chunk)).likely
         if not likely or wanted in self._doubtful:
             return None
         if is_taken:
@@ -218,9 +241,10 @@ class TierSource(Source):
         return failed
 
     def _rescue(self, reads: list[Read], *, copy: bool) -> None:
-        for read, data in zip(reads, self._piece_reads(reads, is_taken=copy), strict=True):
-            if copy:
-                hand_over(self, read, data)
+        for batch in batches(reads):
+            for read, data in zip(batch, self._piece_reads(batch, is_taken=copy), strict=True):
+                if copy:
+                    hand_over(self, read, data)
 
     def _piece_reads(self, reads: Sequence[Read], *, is_taken: bool) -> list[memoryview]:
         """The checked bytes of each read."""
@@ -267,12 +291,12 @@ class TierSource(Source):
         return listed[read.start // block : -(-read.stop // block)]
 
 
-def batches(reads: Iterable[Read]) -> Iterator[list[Read]]:
+def batches(reads: Iterable[Read], most_bytes: int = TURN_BYTES) -> Iterator[list[Read]]:
     """Cut reads into what one thread asks for, and holds, at a time."""
     batch: list[Read] = []
     nbytes = 0
     for read in reads:
-        if batch and (nbytes + read.stop - read.start > TURN_BYTES or len(batch) == _MOST_RANGES):
+        if batch and (nbytes + read.stop - read.start > most_bytes or len(batch) == _MOST_RANGES):
             yield batch
             batch, nbytes = [], 0
         batch.append(read)
@@ -281,7 +305,7 @@ def batches(reads: Iterable[Read]) -> Iterator[list[Read]]:
         yield batch
 
 
-def _interleaved(by_node: Mapping[OtherNode, list[Read]]) -> list[tuple[OtherNode, list[Read]]]:
+def _interleaved(by_node: Mapping[OtherNode, list[Read]], most_bytes: int) -> list[tuple[OtherNode, list[Read]]]:
     """Batches for one node after the other, so that no node is asked for everything at once."""
-    queues = [[(node, batch) for batch in batches(reads)] for node, reads in by_node.items()]
+    queues = [[(node, batch) for batch in batches(reads, most_bytes)] for node, reads in by_node.items()]
     return [errand for turn in itertools.zip_longest(*queues) for errand in turn if errand]
