@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 
 import zckpt
 
@@ -54,3 +55,13 @@ def require_checkpoint(path, step):
     assert found.state["step"] == step
     for name, array in whole(step).items():
         np.testing.assert_array_equal(found[name][...], array)
+
+
+def names(*steps):
+    return [f"step_{step:08d}" for step in steps]
+
+
+def error_of(call):
+    with pytest.raises(zckpt.CheckpointError) as caught:
+        call()
+    return str(caught.value)

@@ -282,7 +282,6 @@ class Manager:
             CorruptCheckpointError: With `local`: that step cannot be made whole. Nothing was changed.
             CheckpointError: As from `wait`; or a step that stays is a symbolic link to a later one.
         """
-        self._places.interrupt()
         self.wait()
         self._places.roll_back(type(self)._runtime(), step)
         self._forget_all_but(step)
@@ -362,13 +361,11 @@ class Manager:
 
     def _drop_after(self, step: int) -> None:
         """As `rollback`, but there need be no such step. With -1, the run has none afterwards."""
-        self._places.interrupt()
         self._idle_tier().drop_after(step)
         self._forget_all_but(step)
 
     def _inspect(self, step: int, verify: bool) -> Manifest:
         """The manifest of a step. With `verify`, raises CorruptCheckpointError unless the step can be made whole."""
-        self._places.interrupt()
         return self._idle_tier().inspect(type(self)._runtime(), step, verify=verify)
 
     def _idle_tier(self) -> TieredRun:
