@@ -106,7 +106,7 @@ class TieredRun(Places):
         return dataclasses.replace(request, path=tier.at(step), check_destination=check_destination, store=store)
 
     def wait(self) -> None:
-        wait_for_repair()
+        wait_for_repair(self.home)
         self._copies.wait()
 
     def secure_newest(self) -> None:
@@ -141,7 +141,7 @@ class TieredRun(Places):
         return Recovery(team, runtime, self._runs, request, self._tier, self._team_on("tier-reads"))
 
     def interrupt(self) -> None:
-        stop_repair()
+        stop_repair(self.home)
 
     def roll_back(self, runtime: Runtime, step: int) -> None:
         team = self._team_on("main")
@@ -239,7 +239,7 @@ class TieredRun(Places):
     def _finish_repair(self, team: Team) -> None:
         """A save clears away attempts and old steps, in which the repair after a restore may still be at work."""
         if self._may_be_repairing:
-            work_patiently(team, "finish the repair", wait_for_repair)
+            work_patiently(team, "finish the repair", lambda: wait_for_repair(self.home))
             self._may_be_repairing = False
 
 

@@ -109,7 +109,7 @@ def _require_space(tier: LocalTier, node: Node, need: int, leaving: Sequence[int
     spare = (tier.local.free_bytes() or 0) + sum(tier.at(step).reclaimable_bytes() for step in leaving)
     if need <= spare:
         return
-    set_aside = [name for name in tier.local.children() if name.startswith(folder.OTHER_RUN)]
+    set_aside = [name for name in tier.local.children() if name.startswith((folder.OTHER_RUN, folder.PASSED_OVER))]
     hint = f" Its {set_aside[0]} holds steps that this run does not use." if set_aside else ""
     raise CheckpointError(
         f"The local disk of {node.name} is too full: its share of the step needs {need:,} bytes, and it has {spare:,} "
