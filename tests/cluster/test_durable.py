@@ -16,8 +16,9 @@ from tests.cli.test_gather import flip
 from tests.cluster.test_mirror import assert_holds, on_nodes, sending, state, wait_until, whole
 from tests.support.places import Place
 from tests.support.ranks import on_ranks
-from zckpt.engine.run import durable, tiered
-from zckpt.engine.run.directory import Run
+from zckpt.engine.run.steps.directory import Run
+from zckpt.engine.run.tiered import durable
+from zckpt.engine.run.tiered import places as tiered
 from zckpt.engine.tools.transfer import Transfer
 from zckpt.storage.local.storage import LocalStorage
 

@@ -25,7 +25,7 @@ from tests.support.minio import Endpoint
 from tests.support.places import Place, on_both
 from tests.support.ranks import Died, on_ranks, outcomes
 from zckpt.cli.process import run as run_command
-from zckpt.engine.run.directory import Run
+from zckpt.engine.run.steps.directory import Run
 from zckpt.engine.tools.joint_copy import reach
 from zckpt.engine.tools.transfer import Transfer
 from zckpt.storage import locate

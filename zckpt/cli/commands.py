@@ -294,7 +294,7 @@ def prune(
 ) -> int:
     """Remove a run's old checkpoints and abandoned attempts."""
     from zckpt.cli.runs import prune_run
-    from zckpt.engine.run.retention import Retention
+    from zckpt.engine.run.steps.retention import Retention
 
     if best and keep_best is None:
         raise UsageError("--best needs --keep-best, which names the key of the metadata to go by.")

@@ -13,9 +13,9 @@ from zckpt.cli.values import assignments, cut
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.reader.display import natural_key
 from zckpt.engine.reader.lazy_values import metadata_of
-from zckpt.engine.run.directory import MAX_LOOKS, Run, reason_set_aside, step_name
-from zckpt.engine.run.planner import RemovalPlan, plan_removal
-from zckpt.engine.run.retention import Retention
+from zckpt.engine.run.steps.directory import MAX_LOOKS, Run, reason_set_aside, step_name
+from zckpt.engine.run.steps.planner import RemovalPlan, plan_removal
+from zckpt.engine.run.steps.retention import Retention
 from zckpt.engine.save.request import step_of
 from zckpt.engine.saved.node_folder import is_node_folder
 from zckpt.engine.tier.gathering.choosing import choose_step

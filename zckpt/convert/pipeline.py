@@ -23,7 +23,7 @@ from zckpt.engine.derive.tree import derived
 from zckpt.engine.load.selection import Patterns
 from zckpt.engine.progress import Meter, Progress
 from zckpt.engine.ranks.failures import as_checkpoint_error
-from zckpt.engine.run.directory import reason_set_aside
+from zckpt.engine.run.steps.directory import reason_set_aside
 from zckpt.engine.saved.state import check_whole
 from zckpt.engine.state.buffers import Buffer
 from zckpt.engine.tools import rewrite

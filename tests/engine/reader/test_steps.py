@@ -7,7 +7,7 @@ import pytest
 
 import zckpt
 from tests.support.web import Answer, WebServer
-from zckpt.engine.run.directory import Run
+from zckpt.engine.run.steps.directory import Run
 
 
 def save_steps(directory, steps, **options):

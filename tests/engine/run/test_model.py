@@ -18,7 +18,7 @@ import zckpt
 from tests.engine.run.runs import Full
 from tests.support.disk import state_at, version_of
 from zckpt.cli.runs import prune_run
-from zckpt.engine.run.retention import Retention
+from zckpt.engine.run.steps.retention import Retention
 
 SEEDS = int(os.environ.get("ZCKPT_MODEL_SEEDS", "4"))
 ACTIONS = {

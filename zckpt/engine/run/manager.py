@@ -4,7 +4,7 @@
 |---|---|
 | Is this step to be saved? | `schedule`, and `Manager._is_repeat` |
 | What happens around a save? | `saving`, and `places` |
-| Which old steps go? | `planner` decides, `rotation` removes |
+| Which old steps go? | `steps/planner` decides, `steps/rotation` removes |
 | Which step is loaded? | `restoring` |
 | How do steps reach the mirror? | `mirror` |
 | What changes with `local`? | `tiered` |
@@ -26,12 +26,12 @@ from zckpt.engine.load.selection import Globs
 from zckpt.engine.ranks.failures import as_checkpoint_error
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import LoadReport, SaveResult, log, warn
-from zckpt.engine.run.directory import Run, step_name
 from zckpt.engine.run.places import Places, SharedDirectory
-from zckpt.engine.run.retention import Retention
 from zckpt.engine.run.saving import Saver
 from zckpt.engine.run.schedule import Schedule
-from zckpt.engine.run.tiered import TieredRun
+from zckpt.engine.run.steps.directory import Run, step_name
+from zckpt.engine.run.steps.retention import Retention
+from zckpt.engine.run.tiered.places import TieredRun
 from zckpt.engine.save.background import release_memory
 from zckpt.engine.save.request import SaveRequest, check_step
 from zckpt.engine.state.adapter import Runtime

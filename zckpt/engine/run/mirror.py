@@ -16,9 +16,9 @@ from zckpt.engine.ranks.communicator import Communicator, Solo
 from zckpt.engine.ranks.failures import as_checkpoint_error
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log
-from zckpt.engine.run.directory import Run, step_name
-from zckpt.engine.run.retention import Retention
-from zckpt.engine.run.rotation import Rotation
+from zckpt.engine.run.steps.directory import Run, step_name
+from zckpt.engine.run.steps.retention import Retention
+from zckpt.engine.run.steps.rotation import Rotation
 from zckpt.engine.save.unseen import UnseenErrors, new_thread, try_to_start
 from zckpt.engine.tier.nodes import Nodes
 from zckpt.engine.tier.restoring.holdings import find_holdings

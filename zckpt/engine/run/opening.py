@@ -5,7 +5,7 @@ from typing import Literal
 
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.ranks.failures import as_checkpoint_error
-from zckpt.engine.run.directory import MAX_LOOKS, Run
+from zckpt.engine.run.steps.directory import MAX_LOOKS, Run
 from zckpt.errors import CheckpointNotFoundError, UsageError
 from zckpt.format.limits import MAX_INTEGER
 from zckpt.storage.base import Storage

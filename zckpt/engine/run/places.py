@@ -9,11 +9,11 @@ from typing import TypeAlias
 from zckpt.engine.load.protocol import LoadRequest
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log
-from zckpt.engine.run.directory import Run, step_name
 from zckpt.engine.run.mirror import Mirror
 from zckpt.engine.run.restoring import Restore, Restored, all_steps, roll_back
-from zckpt.engine.run.retention import Retention
-from zckpt.engine.run.rotation import Rotation
+from zckpt.engine.run.steps.directory import Run, step_name
+from zckpt.engine.run.steps.retention import Retention
+from zckpt.engine.run.steps.rotation import Rotation
 from zckpt.engine.save.request import SaveRequest
 from zckpt.engine.state.adapter import Runtime
 from zckpt.engine.tier import bypass

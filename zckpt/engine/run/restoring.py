@@ -15,9 +15,9 @@ from zckpt.engine.load.protocol import Load, LoadRequest
 from zckpt.engine.ranks.failures import require_same, sendable
 from zckpt.engine.ranks.team import Team, always
 from zckpt.engine.results import LoadReport, log
-from zckpt.engine.run.directory import MAX_LOOKS, Run
-from zckpt.engine.run.rotation import warn_without_raising
+from zckpt.engine.run.steps.directory import MAX_LOOKS, Run
 from zckpt.engine.save.request import check_step
+from zckpt.engine.save.unseen import warn_without_raising
 from zckpt.engine.state.adapter import Runtime
 from zckpt.errors import (
     CheckpointError,
@@ -32,7 +32,7 @@ class Candidate(msgspec.Struct, frozen=True):
     """One copy of a step."""
 
     step: int
-    #: The index in `runs`: 0 for the directory, 1 for the mirror. `recovery` adds a place for the local tier.
+    #: The index in `runs`: 0 for the directory, 1 for the mirror. The local tier adds a place of its own.
     place: int
 
 

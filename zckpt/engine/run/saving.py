@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from zckpt.engine.ranks.communicator import Communicator
 from zckpt.engine.results import SaveResult
 from zckpt.engine.run.places import Places
-from zckpt.engine.run.retention import Retention
+from zckpt.engine.run.steps.retention import Retention
 from zckpt.engine.save import background
 from zckpt.engine.save.request import SaveRequest, check_step
 from zckpt.engine.save.unseen import UnseenErrors

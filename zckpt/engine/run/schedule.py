@@ -7,8 +7,8 @@ import msgspec
 
 from zckpt.engine.ranks.failures import require_same
 from zckpt.engine.ranks.team import Team
-from zckpt.engine.run.retention import require_count
 from zckpt.engine.run.sigterm import SigtermListener
+from zckpt.engine.run.steps.retention import require_count
 from zckpt.engine.save.request import check_step
 from zckpt.errors import UsageError
 

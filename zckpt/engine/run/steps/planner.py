@@ -11,9 +11,9 @@ So the newest intact step and the best intact one are never removed.
 from dataclasses import dataclass
 
 from zckpt.engine.progress import Progress
-from zckpt.engine.run.directory import Run
-from zckpt.engine.run.health import Fault
-from zckpt.engine.run.retention import Retention, Scores, best_step
+from zckpt.engine.run.steps.directory import Run
+from zckpt.engine.run.steps.health import Fault
+from zckpt.engine.run.steps.retention import Retention, Scores, best_step
 from zckpt.errors import CheckpointError
 
 

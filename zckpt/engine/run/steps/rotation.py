@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from zckpt.engine.results import log
-from zckpt.engine.run.directory import Run
-from zckpt.engine.run.planner import RemovalPlan, plan_removal
-from zckpt.engine.run.retention import Retention
-from zckpt.engine.save.unseen import warn_without_raising as warn_without_raising
+from zckpt.engine.run.steps.directory import Run
+from zckpt.engine.run.steps.planner import RemovalPlan, plan_removal
+from zckpt.engine.run.steps.retention import Retention
+from zckpt.engine.save.unseen import warn_without_raising
 from zckpt.errors import CheckpointError
 from zckpt.storage.base import Storage
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Literal
 
 from zckpt.engine.results import log
-from zckpt.engine.run.health import Health
+from zckpt.engine.run.steps.health import Health
 from zckpt.engine.save.request import step_name as step_name
 from zckpt.engine.save.request import step_of
 from zckpt.storage.base import Storage

@@ -17,7 +17,7 @@ from zckpt.engine.chunks.fetch import fetch, whole_chunk
 from zckpt.engine.chunks.source import Source, read_manifest
 from zckpt.engine.progress import Progress
 from zckpt.engine.reader.lazy_values import metadata_of
-from zckpt.engine.run.retention import Retention
+from zckpt.engine.run.steps.retention import Retention
 from zckpt.engine.tools.verify import verify
 from zckpt.errors import CheckpointError, CorruptCheckpointError, UsageError
 from zckpt.format.names import MANIFEST

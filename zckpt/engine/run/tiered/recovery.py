@@ -23,7 +23,6 @@ from zckpt.engine.ranks.failures import sendable
 from zckpt.engine.ranks.team import Team, always
 from zckpt.engine.ranks.votes import Pooled
 from zckpt.engine.results import LoadReport
-from zckpt.engine.run.directory import Run
 from zckpt.engine.run.restoring import (
     Candidate,
     Intent,
@@ -34,6 +33,7 @@ from zckpt.engine.run.restoring import (
     intent_of,
     require_new,
 )
+from zckpt.engine.run.steps.directory import Run
 from zckpt.engine.save.unseen import warn_without_raising
 from zckpt.engine.state.adapter import Runtime
 from zckpt.engine.tier.ledger import LEDGER

@@ -17,10 +17,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Literal, NamedTuple
 
 from zckpt.engine.ranks.team import Team
-from zckpt.engine.run.directory import Run
 from zckpt.engine.run.mirror import Mirror, OnNodes
 from zckpt.engine.run.places import TeamOn
-from zckpt.engine.run.retention import Retention, Scores, best_step
+from zckpt.engine.run.steps.directory import Run
+from zckpt.engine.run.steps.retention import Retention, Scores, best_step
 from zckpt.engine.save.unseen import warn_without_raising
 from zckpt.engine.tier.ledger import Entry, Ledger
 from zckpt.engine.tier.tier import LocalTier

@@ -22,12 +22,12 @@ from zckpt.engine.ranks.failures import require_same, sendable
 from zckpt.engine.ranks.patience import work_patiently
 from zckpt.engine.ranks.team import Team
 from zckpt.engine.results import log
-from zckpt.engine.run.directory import Run
-from zckpt.engine.run.durable import PATIENCE_SECONDS, DurableCopies, scores_of
 from zckpt.engine.run.places import Places, TeamOn, require_newest
-from zckpt.engine.run.recovery import ON_NODES, Recovery
 from zckpt.engine.run.restoring import Restored, all_steps, roll_back
-from zckpt.engine.run.retention import Retention
+from zckpt.engine.run.steps.directory import Run
+from zckpt.engine.run.steps.retention import Retention
+from zckpt.engine.run.tiered.durable import PATIENCE_SECONDS, DurableCopies, scores_of
+from zckpt.engine.run.tiered.recovery import ON_NODES, Recovery
 from zckpt.engine.save import background
 from zckpt.engine.save.planned import Planned, Stored
 from zckpt.engine.save.request import SaveRequest, check_step

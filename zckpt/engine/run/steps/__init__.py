@@ -1,0 +1,1 @@
+"""The steps in one directory: which there are, which are intact, and which old ones go."""

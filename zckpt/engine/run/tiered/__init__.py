@@ -1,0 +1,1 @@
+"""What a manager with `local` does in place of its ordinary save and restore. Start at `places`."""
