@@ -14,7 +14,8 @@ from tests.support.ranks import on_ranks
 from zckpt.cli.process import run
 
 WRITERS = {
-    "save": lambda source, path: zckpt.save(path, zckpt.open(source).state),
+    # Two tensors have a chunk for each of the 16 threads.
+    "save": lambda source, path: zckpt.save(path, {name: zckpt.open(source)["w"] for name in "vw"}),
     "compressing save": lambda source, path: zckpt.save(path, zckpt.open(source).state, compression="lz4"),
     "convert": lambda source, path: zckpt.convert(source, path, compression="none"),
     "average": lambda source, path: run(["average", str(path), str(source), str(source)]),
@@ -24,7 +25,7 @@ WRITERS = {
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_compressed_source_that_is_split_by_columns_streams_in_under_256_mib(tmp_path, monkeypatch):
     skip_fsync(monkeypatch)
-    monkeypatch.setenv("ZCKPT_THREADS", "8")
+    monkeypatch.setenv("ZCKPT_THREADS", "16")
     values = np.random.default_rng(0).integers(1 << 29, 1 << 30, (16384, 8192), np.int32).view(np.float32)
     zckpt.save(tmp_path / "whole", {"w": values}, compression="lz4")
     zckpt.reshard(tmp_path / "whole", tmp_path / "columns", world_size=4, axis=1, rechunk=True)
