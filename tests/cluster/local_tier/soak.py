@@ -26,6 +26,7 @@ from tests.cluster.local_tier import soak_job
 from tests.cluster.local_tier.soak_checks import History, require_two_copies, steps_in
 
 NODES = 6
+KEPT_ON_PURPOSE = (".zckpt-probe", ".zckpt-reserve", "other-run", "passed-over")
 #: How long ranks may outlive a dead one, before they are killed as by a launcher.
 GRACE_SECONDS = 1.0
 FAILURES = {"none": 2, "a node left": 4, "a node was wiped": 4, "a node was damaged": 4, "all nodes were wiped": 1}
@@ -214,7 +215,7 @@ class Soak:
             if plan.ends_after:
                 require(stamps and stamps[-1][0] == history.floor, f"the last step is not in the directory: {stamps}")
         for node in self.nodes:
-            names = [path.name for path in node.glob("*") if not path.name.startswith((".zckpt-probe", "other-run"))]
+            names = [path.name for path in node.glob("*") if not path.name.startswith(KEPT_ON_PURPOSE)]
             require(len(names) <= 12, f"leftovers are piling up in {node}: {names}")
 
 

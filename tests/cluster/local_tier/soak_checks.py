@@ -40,9 +40,10 @@ class History:
             seen.add(key)
             if kind == "restored":
                 require(sum(one[:2] == key[:2] for one in seen) == 1, "the ranks restored different steps")
-                restored = self._check_step(event)
+                restored = event["step"]
+                self._check_step(event)
             elif kind == "repaired" and restored and repairs == size:
-                self._settle(*restored)
+                self.is_exposed = False
             elif kind == "saving":
                 self.possible.add((event["step"], event["branch"]))
             elif kind in ("acknowledged", "rolled back"):
@@ -60,10 +61,8 @@ class History:
     def _check_step(self, event):
         step = event["step"] or 0
         require(step >= self.floor, f"step {self.floor} was lost: the restore gave {step}, with {event['warnings']}")
-        if not step:
-            return None
-        require(tuple(event["stamp"]) in self.possible, f"the abandoned save {event['stamp']} came back")
-        return event["stamp"]
+        if step:
+            require(tuple(event["stamp"]) in self.possible, f"the abandoned save {event['stamp']} came back")
 
     def _check_values(self, event, size):
         if event["step"] is None:
