@@ -179,7 +179,9 @@ def test_a_rank_that_is_killed_while_a_restore_updates_the_ledgers_is_named_to_t
         if rank == 1:
             LocalStorage.put = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         run = zckpt.CheckpointManager(None, local=tmp_path / "ac"[rank])
-        return error_of(lambda: run.restore(state_of(0, rank, 2)))
+        with pytest.warns(RuntimeWarning, match="nodes could not be updated. Gave up on rank 1"):
+            assert run.restore(state_of(0, rank, 2)) == 1
+        return error_of(lambda: run.save(2, state_of(2, rank, 2)))
 
     error, death = outcomes(2, job)
     assert death == Died(-signal.SIGKILL)
