@@ -1,6 +1,8 @@
 """The local tier beside DCP on slow shared storage. Each rank is a node, and all of their folders lie on one disk."""
 
 import functools
+import logging
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,6 +35,8 @@ def _bytes_in(folder: Path) -> int:
 
 def _contest(rank: int, settings: Settings, shared: Endpoint, url: str) -> tuple[Samples, float]:
     """In each round a step is saved, a node is replaced with an empty one, and the step is restored from cold disks."""
+    warnings.filterwarnings("ignore", r"Step \d+ has lost copies")  # which is the point here
+    logging.getLogger("zckpt").setLevel(logging.ERROR)
     state, samples, nodes = State(workloads.gpt2()), Samples(), settings.folder / "nodes"
     new_manager = functools.partial(
         zckpt.CheckpointManager,
@@ -59,6 +63,7 @@ def _contest(rank: int, settings: Settings, shared: Endpoint, url: str) -> tuple
         once(lambda: evict(nodes))
         with new_manager() as manager:
             measure_load("zckpt/restore", functools.partial(manager.restore, state.tensors))
+            assert manager.report.tiers["directory"] == 0, "the restore has read the shared storage"
         samples.measure("DCP/save", functools.partial(dcp_save, f"{url}/dcp/{step}", state, shared))
         measure_load("DCP/restore", functools.partial(dcp_load, f"{url}/dcp/{step}", state, shared))
     return samples, max(rooms)

@@ -271,3 +271,27 @@ def test_a_repair_leaves_a_step_alone_that_another_job_has_saved_anew(cluster, t
     found = run.restore("abcd", before=save_anew_during_the_repair)
     assert "Another job has saved a step of that number" in found[1].warnings
     assert not (run.at("b", 2) / CHUNK).exists()
+
+
+@pytest.mark.parametrize("then", ["a rollback", "another manager's restore"])
+def test_a_repair_is_not_cut_short_by(cluster, then):
+    run = cluster()
+    run.lose("b")
+
+    def job(rank):
+        real_mend_all = repair._Repair._mend_all
+
+        def begin_late(self):
+            time.sleep(1)
+            real_mend_all(self)
+
+        repair._Repair._mend_all = begin_late
+        with warnings.catch_warnings(action="ignore"), run.manager("acd"[rank]) as manager:
+            manager.restore(state_of(0, rank, 3), reshard=True, step=1)
+            if then == "a rollback":
+                manager.rollback(1)
+            else:
+                run.manager(f"other-{rank}").restore({})
+
+    on_ranks(3, job)
+    run.assert_whole_without_any_one("acd", 1)

@@ -1,12 +1,15 @@
 """What a restore must not take for the run's steps, and when it must not take the run for a new one."""
 
 import shutil
+import warnings
 
+import numpy as np
 import pytest
 
 import zckpt
 from tests.support.ranks import on_ranks
-from tests.torch.recovery.jobs import Cluster, flip, state_of
+from tests.torch.recovery.jobs import Cluster, flip, state_of, values
+from zckpt.cli.process import run as run_command
 from zckpt.engine.tier.ledger import LEDGER
 
 
@@ -81,3 +84,34 @@ def test_a_directory_that_is_down_does_not_stop_a_restore_from_the_nodes(cluster
     for outcome in run.restore("abcd"):
         assert type(outcome.error) is zckpt.CheckpointError
         assert "Step 3 cannot be made whole from the nodes alone" in str(outcome.error)
+
+
+def test_a_step_that_was_passed_over_because_nodes_were_left_out_can_still_be_gathered(cluster):
+    run = cluster(has_directory=True)
+    shutil.rmtree(run.root / "shared" / "step_00000002")
+    left = "".join(sorted(set("abcd") - set(run.holders(2, "index/00001.json"))))
+
+    def go_on(job, restored, steps):
+        def one_rank(rank):
+            with warnings.catch_warnings(action="ignore"), run.manager(job[rank], keep=1) as manager:
+                assert manager.restore(state_of(0, rank, len(job)), reshard=True) == restored
+                for step in steps:
+                    manager.save(step, state_of(7, rank, len(job)))
+
+        on_ranks(len(job), one_rank)
+
+    go_on(left, 1, [2])
+    go_on("abcd", 2, [3, 4])
+    assert run_command(["gather", *map(str, run.root.glob("?/passed-over-*")), str(run.root / "out")]) == 0
+    np.testing.assert_array_equal(zckpt.open(run.root / "out").state["large"], values("large", 2))
+
+
+def test_steps_that_were_only_on_lost_nodes_are_not_listed_after_a_restore(tmp_path):
+    run = Cluster(tmp_path, has_directory=True).save("ab", [1, 2, 3], durable_every=2)
+
+    def job(rank):
+        with warnings.catch_warnings(action="ignore"), run.manager("xy"[rank]) as manager:
+            assert manager.restore(state_of(0, rank, 2)) == 3
+            assert manager.steps() == [2, 3]
+
+    on_ranks(2, job)
