@@ -79,7 +79,7 @@ def test_one_process_restores_a_meta_model_from_its_node_and_the_directory(train
         with torch.device("meta"):
             model = new_model()
         with warnings.catch_warnings(action="ignore"), run.manager("b") as manager:
-            assert manager.restore({"model": model}, reshard=True, include="model.**", device="cpu") == 2
+            assert manager.restore({"model": model}, reshard=True, include="model", device="cpu") == 2
         assert manager.report.tiers["local"] + manager.report.tiers["directory"] == manager.report.bytes
         return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
 
