@@ -317,6 +317,32 @@ dist.destroy_process_group()
     assert_holds(Place(str(tmp_path / "mirror")), 1, 2)
 
 
+def test_a_rank_that_fails_exits_without_waiting_for_the_mirror_and_rank_0_goes_on(tmp_path):
+    program = """
+import sys, pathlib, torch.distributed as dist, zckpt
+from tests.cluster.test_mirror import sending, state, wait_until
+folder, rank = pathlib.Path(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+slow = sending(lambda _: rank or wait_until((folder / "has left").exists))
+slow.__enter__()
+run = zckpt.CheckpointManager(folder / "run", mirror=folder / "mirror", background=False)
+for step in (1, 2):
+    run.save(step, state(step))
+sys.exit(3 * rank)
+"""
+    command = [sys.executable, "-c", program, str(tmp_path)]
+    with subprocess.Popen([*command, "0"]) as first, subprocess.Popen([*command, "1"]) as second:
+        try:
+            assert second.wait(200) == 3
+            assert not list((tmp_path / "mirror").glob("step_*"))
+            (tmp_path / "has left").touch()
+            assert first.wait(200) == 0
+        finally:
+            first.kill()
+            second.kill()
+    assert_holds(Place(str(tmp_path / "mirror")), 1, 2)
+
+
 def on_nodes(tmp_path, rank, directory, **options):
     """A manager on a node of its own."""
     warnings.simplefilter("ignore")

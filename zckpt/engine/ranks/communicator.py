@@ -23,8 +23,11 @@ class Communicator(Protocol):
     size: int
     #: How many seconds this rank waits for another.
     timeout: float
-    #: The same object for all communicators that share their connections, and so must take turns.
-    channel: object = None
+
+    @property
+    def channel(self) -> object:
+        """The same object for all communicators that share their connections, and so must take turns."""
+        return None
 
     def gather(self, data: bytes, phase: str) -> list[bytes]:
         """Every rank's bytes on rank 0; nothing on the others."""

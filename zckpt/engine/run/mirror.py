@@ -9,7 +9,7 @@ import dataclasses
 import threading
 import time
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from zckpt.engine.chunks.source import Source
 from zckpt.engine.ranks.communicator import Communicator, Solo
@@ -172,10 +172,13 @@ class Mirror:
 
     def _try_together(self, job: _Job, origin: Origin, team: Team) -> bool:
         """False if rank 0 is to copy alone. It sees all files, so the others only make it faster."""
-        copy = self._joint_copy(job, origin, team)
+        helping = team if team.rank == 0 else Team(cast(Communicator, _UntilExit(team.communicator)))
+        copy = self._joint_copy(job, origin, helping)
         try:
-            if self._meet(job, team):
-                self._carry_out(copy, job, team)
+            if self._meet(job, team):  # also at exit, since a rank that never comes is missed only at the timeout
+                self._carry_out(copy, job, helping)
+                # A rank that left in the last vote would be missed by some only, and they would await it next time.
+                team.each("end the copy", lambda: None)
         except _OutOfStepError:
             return False
         except CheckpointError as error:
@@ -249,6 +252,25 @@ class Mirror:
 
 class _OutOfStepError(CheckpointError):
     """The other ranks are at a later copy, and take no part in this one."""
+
+
+class _UntilExit:
+    """The communicator of a rank that only helps. It hangs up once its program has ended.
+
+    A launcher restarts a job when a failed rank exits, and that must not wait for a mirror that is slow or hung.
+    """
+
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+
+    def broadcast(self, data: bytes, phase: str) -> bytes:
+        """Every vote and every heartbeat comes by here."""
+        if not threading.main_thread().is_alive():
+            self._communicator.abandon()
+        return self._communicator.broadcast(data, phase)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._communicator, name)
 
 
 def _is_connected(team: Team) -> bool:
