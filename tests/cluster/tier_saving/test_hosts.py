@@ -18,8 +18,10 @@ import torch.distributed as dist
 
 import zckpt
 from tests.cluster.test_networks import NEW_HOST_NAME, NEW_NETWORK, NEW_USER, end_with_parent, ip, unshare
-from tests.engine.tier.jobs import state_of
+from tests.engine.tier.jobs import error_of, state_of
 from tests.support.ranks import Raised, alone
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="namespaces are Linux's")
 
 HOSTS, PER_HOST, KEEP = 4, 2, 2
 NEW_MOUNTS, BIND = 0x00020000, 4096
@@ -93,15 +95,19 @@ def start(*call):
     return process
 
 
+def enter_namespaces():
+    user, group = os.getuid(), os.getgid()
+    unshare(NEW_USER | NEW_MOUNTS | NEW_NETWORK)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"0 {user} 1")
+    Path("/proc/self/gid_map").write_text(f"0 {group} 1")
+
+
 def cluster(folder):
     """Each rank's outcome in each job. None if namespaces cannot be made here."""
-    user, group = os.getuid(), os.getgid()
     (folder / "disk").mkdir()
     try:
-        unshare(NEW_USER | NEW_MOUNTS | NEW_NETWORK)
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"0 {user} 1")
-        Path("/proc/self/gid_map").write_text(f"0 {group} 1")
+        enter_namespaces()
         mount("none", folder / "disk", "tmpfs", 0, DISK)
         ip("link add name switch type bridge", "link set switch up", "link add name test0 type veth peer name test1")
     except (OSError, subprocess.CalledProcessError):
@@ -121,7 +127,6 @@ def cluster(folder):
     return found
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="namespaces are Linux's")
 def test_disks_without_a_free_byte_rotate_and_the_job_outlasts_its_first_host(tmp_path):
     found = alone(cluster, tmp_path)
     if found is None:
@@ -129,3 +134,20 @@ def test_disks_without_a_free_byte_rotate_and_the_job_outlasts_its_first_host(tm
     assert not isinstance(found, Raised), found.trace
     assert not [outcome for _, outcome in found if isinstance(outcome, str)][:1]
     assert found == [("train", [4, 5])] * 8 + [("resume", 5)] * 6
+
+
+def test_a_second_mount_of_the_directory_is_refused_as_local(tmp_path):
+    def job():
+        for name in ("run", "local"):
+            (tmp_path / name).mkdir()
+        try:
+            enter_namespaces()
+            mount(str(tmp_path / "run"), tmp_path / "local", "", BIND, "")
+        except OSError:
+            return None
+        return error_of(lambda: zckpt.CheckpointManager(tmp_path / "run", local=tmp_path / "local"))
+
+    error = alone(job)
+    if error is None:
+        pytest.skip("namespaces cannot be made here")
+    assert "the directory or the mirror itself" in error

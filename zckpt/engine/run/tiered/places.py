@@ -253,12 +253,12 @@ def _require_separate(local: Storage, runs: Sequence[Run]) -> None:
 
 
 def _is_same_folder(local: Storage, other: Storage) -> bool:
-    """Also by way of a symbolic link or a second mount. The nodes' rotation would delete the directory's steps."""
+    """Also by way of a second mount. The nodes' rotation would delete the directory's steps."""
     if not isinstance(other, LocalStorage):
         return False
     with contextlib.suppress(OSError):
         return os.path.samefile(local.url, other.url)
-    return os.path.realpath(local.url) == os.path.realpath(other.url)
+    return local.url == other.url
 
 
 def _steps_of(ledger: Ledger | None) -> list[int]:
