@@ -18,6 +18,8 @@ _NODES = 4
 _COPIES = 2
 _KEEP = 2
 _SLOWDOWN = 10
+# DCP seeks for each tensor, and s3fs then reads 50 MiB ahead by default: several times the state would cross the link.
+_READ_AHEAD = 16 << 10
 
 
 def _disk_rate(rank: int, settings: Settings) -> float:
@@ -65,7 +67,8 @@ def _contest(rank: int, settings: Settings, shared: Endpoint, url: str) -> tuple
             measure_load("zckpt/restore", functools.partial(manager.restore, state.tensors))
             assert manager.report.tiers["directory"] == 0, "the restore has read the shared storage"
         samples.measure("DCP/save", functools.partial(dcp_save, f"{url}/dcp/{step}", state, shared))
-        measure_load("DCP/restore", functools.partial(dcp_load, f"{url}/dcp/{step}", state, shared))
+        load = functools.partial(dcp_load, f"{url}/dcp/{step}", state, shared, default_block_size=_READ_AHEAD)
+        measure_load("DCP/restore", load)
     return samples, max(rooms)
 
 
@@ -81,5 +84,11 @@ def local(settings: Settings) -> str:
         cells += [samples.spread(restore), samples.ratio(restore, "DCP/restore")]
         rows.append([name, *cells, samples.peak(save, restore)])
     times = table(["", "Save committed, s", "x DCP", "Restore after a lost node, s", "x DCP", "Extra MiB"], rows)
-    facts = table(["Disk, MB/s", "Local room, x copies x steps"], [[f"{rate / 1e6:.0f}", f"{room:.2f}"]])
-    return f"{times}\n\n{facts}"
+    nbytes = workloads.nbytes(workloads.gpt2())
+    facts = {
+        "Disk, MB/s": f"{rate / 1e6:.0f}",
+        "The state once over the link, s": f"{nbytes * _SLOWDOWN / rate:.2f}",
+        "Fetched by DCP's restore, x state": f"{link.down.nbytes / (settings.rounds * nbytes):.2f}",
+        "Local room, x copies x steps": f"{room:.2f}",
+    }
+    return f"{times}\n\n{table(facts, [facts.values()])}"

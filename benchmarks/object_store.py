@@ -25,11 +25,11 @@ def dcp_save(url: str, state: State, server: Endpoint) -> None:
     dcp.save(state.tensors, storage_writer=FsspecWriter(url, sync_files=False, **_s3fs_options(server)))
 
 
-def dcp_load(url: str, state: State, server: Endpoint) -> None:
+def dcp_load(url: str, state: State, server: Endpoint, **s3fs_options: Any) -> None:
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
     # With s3fs's default cache, each rank may download a file twice.
-    reader = FsspecReader(url, **_s3fs_options(server), default_cache_type="bytes")
+    reader = FsspecReader(url, **_s3fs_options(server), default_cache_type="bytes", **s3fs_options)
     dcp.load(state.tensors, storage_reader=reader)
 
 
