@@ -8,7 +8,7 @@ import pytest
 import zckpt
 from tests.support.places import ENCODINGS
 from tests.support.ranks import on_ranks
-from tests.torch.recovery.jobs import BLOCK, SHAPES, flip, total, values
+from tests.torch.recovery.jobs import BLOCK, SHAPES, flip, state_of, total, values
 from zckpt.engine.chunks import native
 
 CHUNK = "arrays/large/c.1.0"
@@ -76,7 +76,13 @@ def test_a_step_that_cannot_be_made_whole_is_passed_over_with_a_warning_and_can_
         assert outcome.step == 1
         assert "Step 2 cannot be made whole from the nodes, so step 1 on the nodes was restored" in outcome.warnings
         assert f"no intact copy of {CHUNK}, needed for 'large'" in outcome.warnings
-    run.save("abcd", [2])
+
+    def go_on(rank):
+        with run.manager("abcd"[rank]) as manager, pytest.warns(RuntimeWarning):
+            manager.restore(state_of(0, rank, 4))
+            manager.save(2, state_of(2, rank, 4))
+
+    on_ranks(4, go_on)
     assert [(outcome.step, outcome.warnings) for outcome in run.restore("dcba")] == [(2, "")] * 4
 
 
