@@ -351,8 +351,7 @@ class CheckpointManager(Manager):
         incremental: Save each step with the one before as its `base`, in the mirror too. Steps then share the files
             that have not changed, so damage to such a file hits all of them.
         local: A folder on each node's own disk or RAM disk. Steps are saved there first, and restored from there.
-            Ranks that see the same folder are one node. The disk holds one step more than `keep` during a save, if it
-            has room.
+            Ranks that see the same folder are one node.
         local_copies: On how many nodes each file lies. With 2, a step outlasts the loss of any one node.
         durable_every: With `local`, copy every save of this many to `directory` in the background. The last is copied
             too, on `close` or SIGTERM, and so are the steps of `keep_every` and `keep_best`.
