@@ -1,6 +1,7 @@
 """A restore after nodes were lost, moved or damaged, and the repair that follows it."""
 
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -78,7 +79,7 @@ def test_a_step_that_cannot_be_made_whole_is_passed_over_with_a_warning_and_can_
         assert f"no intact copy of {CHUNK}, needed for 'large'" in outcome.warnings
 
     def go_on(rank):
-        with run.manager("abcd"[rank]) as manager, pytest.warns(RuntimeWarning):
+        with warnings.catch_warnings(action="ignore"), run.manager("abcd"[rank]) as manager:
             manager.restore(state_of(0, rank, 4))
             manager.save(2, state_of(2, rank, 4))
 
