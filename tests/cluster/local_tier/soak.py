@@ -24,6 +24,8 @@ from pathlib import Path
 from benchmarks.soak import HANG_SECONDS, SoakError, require, serve_store
 from tests.cluster.local_tier import soak_job
 from tests.cluster.local_tier.soak_checks import History, require_two_copies, steps_in
+from zckpt.engine.tier.folder import ledger_in
+from zckpt.storage import locate
 
 NODES = 6
 KEPT_ON_PURPOSE = (".zckpt-probe", ".zckpt-reserve", "other-run", "passed-over")
@@ -72,8 +74,9 @@ class Soak:
         """Of three runs, the first has no directory, and the third finds the second's leftovers on its nodes."""
         self.directory = self.root / f"shared{number}" if number % 3 else None
         self.history = History()
-        if number % 3 != 2:
-            for node in self.all_nodes:
+        for node in self.all_nodes:
+            # Steps without a ledger might be the new run's own, so its first restore would rightly refuse them.
+            if number % 3 != 2 or ledger_in(locate(node)) is None:
                 shutil.rmtree(node, ignore_errors=True)
 
     def play_round(self, life):
