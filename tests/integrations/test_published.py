@@ -54,6 +54,10 @@ def test_load_pretrained_gives_the_weights_and_the_settings(web):
     for source in (f"{web.url}/state", f"{web.url}/state.zip", "state.zip", "shards.zip/shards"):
         loaded(source)
 
+    shutil.copytree("one", "unsure", ignore=shutil.ignore_patterns("config.json"))
+    with pytest.warns(RuntimeWarning, match="forbids config.json"):
+        loaded(f"{web.url}/unsure")
+
     web.requests.clear()
     loaded(f"{web.url}?key=hush", subfolder="shards")
     assert {request.query for request in web.requests} == {"key=hush"}

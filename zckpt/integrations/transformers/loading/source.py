@@ -66,6 +66,11 @@ def open_pretrained(
         if name.startswith(prefix)
     }
     doubts = []
+    if "config.json" in place.forbidden and not prefix:
+        doubts.append(
+            f"The server of {shown} forbids config.json, or has none. If there is one, it may say that these weights "
+            "are quantized, or name other files as the model's. Make it readable."
+        )
     if place.read_json("adapter_config.json") is not None:
         doubts.append(
             f"{shown} also has a PEFT adapter, which from_pretrained would apply. Only the base weights are "
@@ -118,6 +123,8 @@ class _Folder:
 
     def __init__(self, path: str, options: StorageOptions) -> None:
         self.path = path
+        #: The files that `read_json` was refused, and has taken for missing.
+        self.forbidden: set[str] = set()
         self._storage = locate_readable_folder(path, options)
         self._is_file = without_secrets(path).endswith((".safetensors", ".bin", ".index.json"))
         if self._is_file:
@@ -130,6 +137,7 @@ class _Folder:
             return None
         except OSError as error:
             if self._storage.remote and isinstance(error, PermissionError):  # S3 answers so for what does not exist
+                self.forbidden.add(name)
                 return None
             raise unreadable(f"{self._storage.url}/{name}", error) from error
         return _parse(data, f"{self._storage.url}/{name}")
@@ -156,6 +164,8 @@ class _Repository:
 
     def __init__(self, name: str, revision: str | None, subfolder: str) -> None:
         self._name, self._revision, self._subfolder = name, revision, subfolder
+        #: Always empty, since the hub tells a missing file from a forbidden one.
+        self.forbidden: set[str] = set()
         self.path = f"hf://{name}"
         if revision or "/" not in name:  # after a name of one part, a subfolder would pass for the second
             self.path += f"@{urllib.parse.quote(revision or 'main', safe='')}"
