@@ -21,6 +21,9 @@ def surface():
     settings += ["incremental_checkpoints", "checkpoint_include", "checkpoint_exclude"]
     for name in [*settings, "local_checkpoints", "local_every", "local_copies"]:
         yield f"zckpt.integrations.transformers.CheckpointMixin.{name} = {getattr(mixin, name)}"
+    config = importlib.import_module("zckpt.integrations.torchtitan").CheckpointManager.Config
+    for name in inspect.get_annotations(config):
+        yield f"zckpt.integrations.torchtitan.CheckpointManager.Config.{name} = {getattr(config(), name)!r}"
 
 
 def test_signatures_are_the_pinned_ones():
