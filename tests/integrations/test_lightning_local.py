@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import zckpt
@@ -14,7 +15,9 @@ from tests.support.ranks import on_ranks
 from zckpt.integrations.lightning import ModelParallelStrategy
 
 
-def train(folder, nodes, *, seed=1, resume="local", crash_after=None, shared_every=None, **options):
+def train(
+    folder, nodes, *, seed=1, resume="local", crash_after=None, shared_every=None, keeper=None, every=1, **options
+):
     """Returns the states by step."""
 
     def crash(trainer):
@@ -25,8 +28,10 @@ def train(folder, nodes, *, seed=1, resume="local", crash_after=None, shared_eve
     callbacks = [recording(seen), on_batch(crash)]
     if shared_every:
         callbacks.append(every_step(folder / "shared", shared_every))
+    if keeper:
+        callbacks.append(ModelCheckpoint(folder / "shared", save_last=True, **keeper))
     local = nodes and folder / nodes[dist.get_rank()]
-    strategy = functools.partial(ModelParallelStrategy, local=local, local_every=1, background=True)
+    strategy = functools.partial(ModelParallelStrategy, local=local, local_every=every, background=True)
     with contextlib.suppress(InterruptedError):
         trainer = fit(
             folder, *callbacks, seed=seed, resume=resume, strategy=strategy, loader=StatefulDataLoader, **options
@@ -87,5 +92,35 @@ def test_local_steps_and_those_of_model_checkpoint_stand_in_for_one_another(tmp_
         spoil(folder := crashed("lost", 3))
         with pytest.raises(zckpt.CorruptCheckpointError, match="No local step"):
             train(folder, "ab", shared_every=5)
+
+    on_ranks(2, job, timeout=900)
+
+
+def test_a_resume_is_never_silently_from_scratch_or_from_a_stale_step(tmp_path):
+    def job(rank):
+        with pytest.warns(RuntimeWarning, match="no node has a trace"):
+            train(tmp_path / "ledger", "ab", crash_after=2)
+        (tmp_path / "ledger" / "ab"[rank] / "zckpt-ledger.json").unlink()
+        with pytest.raises(zckpt.CorruptCheckpointError, match="holds step 2"):
+            train(tmp_path / "ledger", "ab")
+
+        # The second run's only checkpoint is that at the end of an epoch.
+        train(tmp_path / "again", "ab", resume=None, crash_after=8, every=7)
+        per_epoch = {"keeper": {"save_on_train_epoch_end": True}, "every": 7}
+        with pytest.warns(RuntimeWarning, match="will remove step 7"):
+            train(tmp_path / "again", "ab", resume=None, crash_after=5, **per_epoch)
+        assert min(train(tmp_path / "again", "ab", crash_after=5, **per_epoch)) == 4
+
+        weights = {"keeper": {"every_n_train_steps": 2, "save_weights_only": True}}
+        train(tmp_path / "weights", "ab", resume=None, crash_after=2, **weights)
+        assert min(train(tmp_path / "weights", "ab", crash_after=3, **weights)) == 2
+
+        train(tmp_path / "damaged", "ab", resume=None, crash_after=2, shared_every=2)
+        if rank == 0:
+            manifest = tmp_path / "damaged/shared/last.ckpt/manifest.json"
+            manifest.chmod(0o644)
+            manifest.write_text("{")
+        with pytest.warns(RuntimeWarning, match="local step 1, although .*last.ckpt may be newer"):
+            train(tmp_path / "damaged", "ab", crash_after=1, shared_every=2)
 
     on_ranks(2, job, timeout=900)

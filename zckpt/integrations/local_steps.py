@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from zckpt.engine.results import LoadReport, warn
-from zckpt.engine.run.manager import Manager
+from zckpt.engine.run.trainers import TrainerManager
+from zckpt.engine.save.unseen import warn_without_raising
 from zckpt.engine.state.adapter import Runtime
 from zckpt.errors import CorruptCheckpointError, UsageError
 from zckpt.format.manifest import Manifest
@@ -66,10 +67,10 @@ class LocalSteps:
         if type(every) is not int or every < 1:
             raise UsageError(f"local_every is {every!r:.80}. It must be a whole number of steps, 1 or more.")
 
-        class TrainerManager(Manager):
+        class WithRuntime(TrainerManager):
             _runtime = staticmethod(runtime)
 
-        self._manager = TrainerManager(None, _KEEP, local=folder, local_copies=copies, **options)
+        self._manager = WithRuntime(None, _KEEP, local=folder, local_copies=copies, **options)
         self._folder = folder
         self._every = every
         self._owner = owner
@@ -83,7 +84,7 @@ class LocalSteps:
     @functools.cached_property
     def _steps_at_start(self) -> list[int]:
         """Listed once, since a listing after a restore would wait for the repair of its copies."""
-        return self._manager._acknowledged_steps()
+        return self._manager.agreed_steps()
 
     def resume(self, newer_than: int, load: Callable[[SavedStep], T], *, verify_first: bool = False) -> T | None:
         """The result of `load` for the newest step in which it finds no damage. None if there is no such step.
@@ -100,13 +101,8 @@ class LocalSteps:
         return None
 
     def _open(self, step: int, *, verify: bool) -> SavedStep:
-        def load(state: dict[Any, Any], **options: Any) -> LoadReport:
-            self._manager._places.interrupt()  # a second part need not wait for the repair, which it takes up again
-            self._manager.restore(state, step=step, **options)
-            assert self._manager.report is not None
-            return self._manager.report
-
-        saved = SavedStep(f"step {step} in {self._folder}", self._manager._inspect(step, verify), load)
+        manifest = self._manager.inspect(step, verify=verify)
+        saved = SavedStep(f"step {step} in {self._folder}", manifest, functools.partial(self._manager.load, step))
         owner = saved.metadata.get(_OWNER)
         if owner != self._owner:
             raise UsageError(
@@ -116,7 +112,10 @@ class LocalSteps:
         return saved
 
     def require_none_lost(self) -> None:
-        """Call this if a resume has found nothing. Raises if that is because of damage."""
+        """Call this if a resume has found nothing. Raises if that is because of damage, and warns if it may be."""
+        if not self._steps_at_start:
+            for text in self._manager.require_new():
+                warn_without_raising(text)
         if self._broken:
             problems = "".join(f"\n  step {step}: {problem}" for step, problem in self._broken.items())
             raise CorruptCheckpointError(
@@ -132,30 +131,37 @@ class LocalSteps:
         for one in later:
             problem = self._broken.get(one, "This run was not told to resume from it.")
             warn(f"Training goes on from step {step}, and will remove step {one} in {self._folder}. {problem}")
+        if not self._steps_at_start:
+            try:
+                self._manager.require_new()
+            except CorruptCheckpointError as error:
+                warn(f"Training goes on from step {step}, without the local steps. {error}")
 
     def is_due(self, step: int) -> bool:
         """Whether the interval asks for this step, and it is new."""
         return step % self._every == 0 and step > self._last
 
     def note_own_save(self, step: int) -> None:
-        """The trainer saves this step itself. A local save of it would only make training wait for that one."""
-        self._remove_later_steps()
+        """The trainer has a checkpoint of this step to resume from. A local save would only make training wait."""
+        self.remove_later_steps()
         self._last = step
 
     def save(self, step: int, state: dict[str, Any], metadata: Mapping[str, Any], part: Part, model: str) -> None:
         """Start a save in the background. `part` has patterns over the names inside the entry named `model`."""
-        self._remove_later_steps()
+        self.remove_later_steps()
         self._last = step
         metadata = {**metadata, _OWNER: self._owner}
-        self._manager._select_within = model
-        self._manager.save(step, state, metadata=metadata, include=part.include, exclude=part.exclude)
+        self._manager.save_part(step, state, metadata, within=model, include=part.include, exclude=part.exclude)
 
-    def _remove_later_steps(self) -> None:
-        """Not before the first save, so that a job that was started by mistake can still be stopped."""
+    def remove_later_steps(self) -> None:
+        """Call this before each of the trainer's own saves, or a resume would prefer those steps to it.
+
+        They stay until the first save, so that a job that was started by mistake can still be stopped.
+        """
         if self._has_later_steps:
-            self._manager._drop_after(self._last)
+            self._manager.drop_after(self._last)
             self._has_later_steps = False
 
     def finish(self) -> None:
         """Wait for the last save, and raise its error. There is no vote, since trainers call this after errors too."""
-        self._manager._finish_alone()
+        self._manager.finish_alone()

@@ -229,6 +229,8 @@ class CheckpointManager(checkpointer.CheckpointManager):  # type: ignore[misc]
         to_hf: bool = False,
     ) -> Future[zckpt.SaveResult] | None:
         """Save one step. `state_dict` has the model's tensors at its top level, beside the other states."""
+        if self._local:
+            self._local.remove_later_steps()
         _team().lead("clear the step's folder", lambda: self._clear(checkpoint_id, to_hf=to_hf))
         if to_hf:
             super().dcp_save(state_dict, checkpoint_id, async_mode, enable_garbage_collection, to_hf)

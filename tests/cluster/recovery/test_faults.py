@@ -1,6 +1,7 @@
 """Restores from the local tier in rarer straits: failing disks and ranks, object stores, and stopped repairs."""
 
 import errno
+import functools
 import os
 import shutil
 import threading
@@ -17,6 +18,7 @@ from tests.torch.recovery.jobs import BLOCK, SHAPES, Cluster, Outcome, assert_is
 from zckpt.engine.chunks import native
 from zckpt.engine.tier.restoring import places, repair
 from zckpt.format import digests
+from zckpt.runtime import current_runtime
 from zckpt.storage.local.storage import LocalStorage
 
 CHUNK = "arrays/large/c.1.0"
@@ -177,10 +179,11 @@ def test_inspecting_a_step_finds_what_a_restore_would_and_changes_nothing(cluste
 
     def job(rank):
         with run.manager("acd"[rank]) as manager:
-            assert manager._inspect(2, verify=False).step == 2
-            assert manager._inspect(1, verify=True).tensors["large"].shape == SHAPES["large"]
+            inspect = functools.partial(manager._places.inspect, current_runtime())
+            assert inspect(2, verify=False).step == 2
+            assert inspect(1, verify=True).tensors["large"].shape == SHAPES["large"]
             with pytest.raises(zckpt.CorruptCheckpointError, match=CHUNK):
-                manager._inspect(2, verify=True)
+                inspect(2, verify=True)
             assert manager.steps() == [1, 2]
 
     on_ranks(3, job)

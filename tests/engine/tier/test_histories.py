@@ -83,7 +83,7 @@ def test_a_step_that_a_restore_gave_up_is_listed_until_the_next_save_and_never_d
     run = manager("b")
     with pytest.warns(RuntimeWarning, match="Step 3 cannot be made whole"):
         assert restored(run) == (2, 2)
-    assert (run.steps(), run._acknowledged_steps(), listed(tmp_path / "run")) == ([2], [2], [1, 2, 3])
+    assert (run.steps(), run._places.agreed_steps(), listed(tmp_path / "run")) == ([2], [2], [1, 2, 3])
     save(run, 3, plus=100)
     with warnings.catch_warnings(action="ignore"):
         assert restored(manager("a")) == (3, 103)

@@ -17,6 +17,7 @@ from tests.engine.tier.jobs import (
     state_of,
 )
 from tests.support.ranks import on_ranks
+from zckpt.engine.run.trainers import TrainerManager
 from zckpt.engine.tier import files
 from zckpt.storage.local import sink
 
@@ -126,14 +127,27 @@ def test_saves_go_on_while_the_directory_is_down_and_the_last_reaches_it_afterwa
     require_checkpoint(tmp_path / "mount" / "run" / "step_00000002", 2)
 
 
+def test_the_error_for_steps_without_a_ledger_names_the_node_that_has_them(tmp_path):
+    with alone(None, tmp_path / "old") as run:
+        run.save(5, state_of(5, 0, 1))
+    (tmp_path / "old/zckpt-ledger.json").unlink()
+
+    def job(rank):
+        run = zckpt.CheckpointManager(None, local=tmp_path / ["new", "old"][rank])
+        with pytest.raises(zckpt.CorruptCheckpointError, match=r"/old \(rank 1\) holds step 5"):
+            run.restore({})
+
+    on_ranks(2, job)
+
+
 def test_a_run_whose_steps_were_all_dropped_starts_afresh(tmp_path):
     with alone(None, tmp_path) as run:
         run.save(5, state_of(5, 0, 1))
-        run._drop_after(-1)
+    TrainerManager(None, local=tmp_path, local_copies=1).drop_after(-1)
     with alone(None, tmp_path) as run:
         assert run.restore(state_of(0, 0, 1)) is None
         run.save(1, state_of(1, 0, 1))
-        assert run._acknowledged_steps() == [1]
+    assert run.steps() == [1]
     assert folders_in(tmp_path) == names(1)
 
 

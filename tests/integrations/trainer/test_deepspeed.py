@@ -94,6 +94,35 @@ def test_a_killed_run_resumes_with_its_stage_with_another_on_three_ranks_and_wit
     assert_same({name: plain[name] for name in unbroken}, unbroken)
 
 
+def test_an_engine_loses_a_node_and_resumes_from_a_local_step(tmp_path):
+    class Crash(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 5:
+                raise InterruptedError
+
+    def job(rank):
+        def on_nodes(stage, nodes, **options):
+            trainer = with_deepspeed(tmp_path / f"run{stage}", stage, save_steps=3, **options)
+            trainer.local_checkpoints, trainer.local_every = tmp_path / f"{nodes[rank]}{stage}", 1
+            return trainer
+
+        for stage in (2, 3):
+            stock = with_deepspeed(tmp_path / "stock", stage, stock=True, save_strategy="no")
+            stock.train()
+            with pytest.raises(InterruptedError):
+                on_nodes(stage, "ab", callbacks=[Crash()]).train()
+            resumed = on_nodes(stage, "bc", model=tiny_model(seed=7))
+            start = AtTheStart(lambda trainer=resumed: trainer.state.global_step)
+            resumed.add_callback(start)
+            with pytest.warns(RuntimeWarning):  # of the files that were on the lost node
+                resumed.train(resume_from_checkpoint=True)
+            assert start.found == 5
+            assert_same(losses(resumed), losses(stock))
+            assert_same(masters_and_moments(resumed), masters_and_moments(stock))
+
+    on_ranks(2, job, timeout=600)
+
+
 def test_an_engines_own_schedule_goes_on_and_the_best_model_is_loaded(tmp_path):
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
 

@@ -117,14 +117,43 @@ def test_the_local_steps_of_another_output_dir_are_refused(tmp_path):
         train(tmp_path / "second", "../node", resume=True)
 
 
-def test_local_steps_have_the_optimizer_and_the_chosen_part_of_the_model(tmp_path):
+def test_local_steps_without_a_readable_ledger_are_not_passed_over_silently(tmp_path):
+    train(tmp_path, "node", crash_after=7)
+    (tmp_path / "node/zckpt-ledger.json").write_text("{")
+    with pytest.warns(RuntimeWarning, match="goes on from step 4, without the local steps.*holds step 7"):
+        train(tmp_path, "node", resume=True, crash_after=6)
+    assert min(train(tmp_path, "node", resume=True)) == 6
+
+
+def test_a_resume_does_not_skip_the_evaluation_and_the_checkpoint_at_the_end_of_an_epoch(tmp_path, monkeypatch):
+    def crash(*args, **kwargs):
+        raise MemoryError
+
+    options = {"save_strategy": "epoch", "eval_strategy": "epoch", "max_steps": 12}
+    unbroken = train(tmp_path / "unbroken", None, stock=True, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(transformers.Trainer, "evaluate", crash)
+        with pytest.raises(MemoryError):
+            train(tmp_path, "node", **options)
+    resumed = train(tmp_path, "node", resume=True, **options)
+    assert steps_in(tmp_path / "out") == [10, 12]
+    assert_same(resumed, since(9, unbroken))
+
+
+def test_a_trial_of_a_search_leaves_no_local_steps(tmp_path):
+    train(tmp_path, "node", crash_after=2, settings={"hp_search_backend": "optuna"})
+    assert not list(tmp_path.glob("node/step_*"))
+
+
+@pytest.mark.parametrize("last", [4, 6])  # Trainer saves the model of step 4 too
+def test_local_steps_have_the_optimizer_and_the_chosen_part_of_the_model(tmp_path, last):
     settings = {"checkpoint_include": ["*lora_*", "*modules_to_save*"], "incremental_checkpoints": True}
     options = {"setup": "lora", "save_only_model": True, "settings": settings}
     unbroken = train(tmp_path / "unbroken", None, **options)
-    train(tmp_path, "node", crash_after=6, **options)
+    train(tmp_path, "node", crash_after=last, **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*anew")
-        assert_same(train(tmp_path, "node", resume=True, **options), since(6, unbroken))
+        assert_same(train(tmp_path, "node", resume=True, **options), since(last, unbroken))
 
 
 def test_a_set_up_with_trainers_own_checkpoints_refuses_local_ones(tmp_path):

@@ -8,6 +8,7 @@
 | Which step is loaded? | `restoring` |
 | How do steps reach the mirror? | `mirror` |
 | What changes with `local`? | `tiered` |
+| What more do the trainers need? | `trainers` |
 """
 
 import contextlib
@@ -36,7 +37,6 @@ from zckpt.engine.save.background import release_memory
 from zckpt.engine.save.request import SaveRequest, check_step
 from zckpt.engine.state.adapter import Runtime
 from zckpt.errors import CheckpointError, UsageError
-from zckpt.format.manifest import Manifest
 from zckpt.storage import Path, StorageOptions, locate
 
 
@@ -45,7 +45,7 @@ class Manager:
 
     #: Set by the public subclass, since the engine does not know torch.
     _runtime: Callable[[], Runtime] = Runtime
-    #: For a trainer's subclass: the entry of the state inside which `include` and `exclude` choose.
+    #: For `TrainerManager`: the entry of the state inside which `include` and `exclude` choose.
     _select_within = ""
 
     def __init__(
@@ -352,26 +352,6 @@ class Manager:
         finally:
             if self._schedule.sigterm:
                 self._schedule.sigterm.close()
-
-    # For the trainers, which keep local steps beside checkpoints of their own. All ranks must call these.
-
-    def _acknowledged_steps(self) -> list[int]:
-        """As `steps`, and the same on all ranks."""
-        return self._idle_tier().agreed_steps()
-
-    def _drop_after(self, step: int) -> None:
-        """As `rollback`, but there need be no such step. With -1, the run has none afterwards."""
-        self._idle_tier().drop_after(step)
-        self._forget_all_but(step)
-
-    def _inspect(self, step: int, verify: bool) -> Manifest:
-        """The manifest of a step. With `verify`, raises CorruptCheckpointError unless the step can be made whole."""
-        return self._idle_tier().inspect(type(self)._runtime(), step, verify=verify)
-
-    def _idle_tier(self) -> TieredRun:
-        assert isinstance(self._places, TieredRun)
-        self.wait()
-        return self._places
 
 
 def _team(manager: type[Manager], group: Any, timeout: float | None, channel: str) -> Team:

@@ -1,12 +1,15 @@
 """When Lightning saves a step on the nodes' own disks, and when it resumes from one."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from zckpt.engine.chunks.source import Source
+from zckpt.engine.ranks.failures import sendable
 from zckpt.engine.ranks.team import Team
 from zckpt.errors import CorruptCheckpointError
+from zckpt.format.values import entries
 from zckpt.integrations.lightning import framework, stock_files
+from zckpt.integrations.lightning.state import OPTIMIZERS
 from zckpt.integrations.local_steps import NO_STEP, LocalSteps
 from zckpt.storage import StorageOptions, locate
 
@@ -35,19 +38,31 @@ class LocalSaves(framework.Callback):
             self._save(self.steps)
 
 
-def last_checkpoint(team: Team, trainer: Any, storage_options: StorageOptions) -> tuple[str | None, int]:
-    """The path and the step of what `ckpt_path="last"` stands for on rank 0.
+class Last(NamedTuple):
+    """What `ckpt_path="last"` stands for."""
 
-    The step is NO_STEP unless zckpt can read it. A local step is then preferred, and without one the load says why.
-    """
+    path: str | None
+    #: NO_STEP unless zckpt can resume from it. A local step is then preferred, and without one the load says why.
+    step: int = NO_STEP
+    #: Why its step is not known.
+    doubt: str = ""
 
-    def look() -> tuple[str | None, int]:
+
+def last_checkpoint(team: Team, trainer: Any, storage_options: StorageOptions) -> Last:
+    """Rank 0's, on all ranks."""
+
+    def look() -> Last:
         path = framework.last_checkpoint(trainer)
-        if path is None or stock_files.is_checkpoint(path):
-            return path, NO_STEP
+        if path is None:
+            return Last(None)
+        if stock_files.is_checkpoint(path):
+            return Last(path, doubt="Lightning saved it without zckpt. To resume from it, pass ckpt_path='last'.")
         try:
-            return path, Source.open(locate(path, storage_options)).manifest.step or 0
-        except CorruptCheckpointError:
-            return path, NO_STEP
+            manifest = Source.open(locate(path, storage_options)).manifest
+        except CorruptCheckpointError as error:
+            return Last(path, doubt=sendable(str(error)))
+        if OPTIMIZERS not in (entries(manifest.state) or {}):  # as with save_weights_only
+            return Last(path)
+        return Last(path, manifest.step or 0)
 
-    return team.lead("find the last checkpoint", look, decision=tuple[str | None, int])
+    return team.lead("find the last checkpoint", look, decision=Last)

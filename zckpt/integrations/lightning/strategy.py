@@ -156,6 +156,8 @@ class ModelParallelStrategy(framework.StockStrategy):
         )
         request = self._saving.apply(request)
         self._wait()
+        if self._local_saves:
+            self._local_saves.steps.remove_later_steps()
         with lightning_io.explaining_hyperparameters():
             if replaces_other_kind:
                 stock_files.save_and_swap(runtime, request, os.path.abspath(path))
@@ -233,13 +235,16 @@ class ModelParallelStrategy(framework.StockStrategy):
             return asked
         self._wait()
         team = Team(TorchRuntime().communicator(None, None))
-        last, last_step = last_checkpoint(team, self._trainer(), self._storage_options)
-        self._local_checkpoint = steps.resume(last_step, self._load_local_step)
+        last = last_checkpoint(team, self._trainer(), self._storage_options)
+        self._local_checkpoint = steps.resume(last.step, self._load_local_step)
         if self._local_checkpoint is not None:
+            if last.doubt:
+                step = self._local_checkpoint["global_step"]
+                warn(f"Resuming from the local step {step}, although {last.path} may be newer. {last.doubt}")
             return LOCAL
-        if last is None:
+        if last.path is None:
             steps.require_none_lost()
-        return last
+        return last.path
 
     def _load_local_step(self, step: SavedStep) -> dict[str, Any]:
         assert self.model is not None

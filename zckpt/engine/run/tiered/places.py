@@ -137,6 +137,11 @@ class TieredRun(Places):
         request = LoadRequest(path=self.home, state={})
         return self._recovery(self._team_on("main"), runtime, request).inspect(step, verify=verify)
 
+    def require_new(self, runtime: Runtime) -> list[str]:
+        """For a run without steps: raise CorruptCheckpointError if it has had any. Returns warnings."""
+        request = LoadRequest(path=self.home, state={})
+        return self._recovery(self._team_on("main"), runtime, request).require_new()
+
     def _recovery(self, team: Team, runtime: Runtime, request: LoadRequest) -> Recovery:
         return Recovery(team, runtime, self._runs, request, self._tier, self._team_on("tier-reads"))
 

@@ -107,6 +107,11 @@ class Recovery(Restore):
                 self._damaged[candidate] = str(error)
         raise self._nothing_loads(step)
 
+    def require_new(self) -> list[str]:
+        """For a run without steps: raise what a restore would raise, or return its warnings. Nothing is changed."""
+        self._list(None)
+        return self._warnings
+
     def _open(self, candidate: Candidate, cleanup: contextlib.ExitStack) -> Source:
         if candidate.place == ON_NODES:
             source, _ = self._find_copies(candidate.step).open(self._team, self._side_team, cleanup)
@@ -126,13 +131,15 @@ class Recovery(Restore):
     def _list(self, step: int | None) -> list[Candidate]:
         """The newest first, and of each step the nodes' copies first."""
         self._survey = self._tier.look(self._team)
-        unvouched = self._team.vote("list the steps", self._unvouched_step, max, ballot=int, decision=int)
+        unvouched, holder = self._team.vote(
+            "list the steps", self._unvouched_step, _highest, ballot=int, decision=tuple[int, int]
+        )
 
         def list_candidates(intents: list[Intent]) -> _Listing:
             wanted = agreed_step(intents)
             candidates, outages = self._all_candidates()
             if unvouched > max((one.step for one in candidates), default=-1) and wanted is None:
-                raise self._no_ledger(unvouched)
+                raise self._no_ledger(unvouched, holder)
             if wanted is not None:
                 return _Listing(self._only(wanted, candidates), outages)
             if not candidates:
@@ -208,11 +215,12 @@ class Recovery(Restore):
             ]
         return []
 
-    def _no_ledger(self, step: int) -> CorruptCheckpointError:
+    def _no_ledger(self, step: int, rank: int) -> CorruptCheckpointError:
+        nodes = self._survey.nodes
         return CorruptCheckpointError(
-            f"The nodes hold step {step} in {self._tier.local.url}, but no readable {LEDGER} says whether it belongs "
-            "to this run. Put a copy of the ledger back, or gather the nodes' folders into an ordinary checkpoint. "
-            "To go on without their steps, empty those folders."
+            f"{nodes.all[nodes.number_of[rank]].name} holds step {step}, but no readable {LEDGER} says whether it "
+            "belongs to this run. Put a copy of the ledger back, or gather the nodes' folders into an ordinary "
+            "checkpoint. To go on without their steps, empty those folders."
         )
 
     def _find_copies(self, step: int) -> Copies:
@@ -299,3 +307,8 @@ class Recovery(Restore):
         return CorruptCheckpointError(
             f"{error} If nodes that hold the run's files were left out of this job, start it again with them."
         )
+
+
+def _highest(steps: list[int]) -> tuple[int, int]:
+    """The highest of the ranks' steps, and the first rank that has it."""
+    return max(steps), steps.index(max(steps))

@@ -11,7 +11,7 @@ import transformers
 from transformers.trainer_callback import ExportableState
 
 from zckpt.format.values import Decoder, entries
-from zckpt.integrations.local_steps import LocalSteps, SavedStep
+from zckpt.integrations.local_steps import NO_STEP, LocalSteps, SavedStep
 from zckpt.integrations.transformers.trainer import contents, folders
 from zckpt.integrations.transformers.trainer.position import Batching
 from zckpt.torch.adapters import partial
@@ -23,6 +23,25 @@ class LocalCheckpoints:
     def __init__(self, steps: LocalSteps) -> None:
         self.steps = steps
         self._with_embeddings: bool | None = None
+        self._last_asked = NO_STEP
+
+    def is_due(self, trainer: transformers.Trainer) -> bool:
+        """Ask whenever Trainer may have evaluated and saved: after each step, and again at the end of an epoch.
+
+        An epoch's last step is due only the second time, or a resume would skip that epoch's evaluation and checkpoint.
+        """
+        step, control = trainer.state.global_step, trainer.control
+        is_second_time = step == self._last_asked
+        self._last_asked = step
+        ends_epoch = (trainer.state.epoch or 0) % 1 == 0 or control.should_epoch_stop or control.should_training_stop
+        return self.steps.is_due(step) and (is_second_time or not ends_epoch)
+
+    def before_own_save(self, trainer: transformers.Trainer) -> None:
+        """A checkpoint with only the model does not take the place of a local step."""
+        if trainer.args.save_only_model:
+            self.steps.remove_later_steps()
+        else:
+            self.steps.note_own_save(trainer.state.global_step)
 
     def save(self, trainer: transformers.Trainer, batching: Batching | None, part: partial.Part) -> None:
         """Copy the state, and return. It has the optimizer even with `save_only_model`, since it serves to resume."""

@@ -97,7 +97,8 @@ class CheckpointMixin(transformers.Trainer):
         local = self._zckpt_saver.local
         chosen: str | Path | SavedStep
         if asked is True:
-            chosen = resuming.newest_good_step(all_ranks(), self.__run, local.steps if local else None)
+            steps = local.steps if local else None
+            chosen = resuming.newest_good_step(all_ranks(), self.__run, steps, prefer_local=self.args.save_only_model)
         else:
             chosen = asked
         if isinstance(chosen, SavedStep):
@@ -108,7 +109,8 @@ class CheckpointMixin(transformers.Trainer):
         return str(chosen)
 
     def __open_local_checkpoints(self) -> LocalCheckpoints | None:
-        if self.local_checkpoints is None:
+        # A search's trials share output_dir, so a later run in it would resume from the last trial.
+        if self.local_checkpoints is None or self.hp_search_backend is not None:
             return None
         steps = LocalSteps(
             self.local_checkpoints,
@@ -140,7 +142,7 @@ class CheckpointMixin(transformers.Trainer):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(*args, **kwargs)
         local = self._zckpt_saver.local
-        if local and local.steps.is_due(self.state.global_step):
+        if local and local.is_due(self):
             self._zckpt_saver.wait()
             self.store_flos()
             local.save(self, self.__course.batching if self.__course else None, self.__checked_part())
@@ -158,7 +160,7 @@ class CheckpointMixin(transformers.Trainer):
         part = self.__checked_part()
         pushes = setups.pushes_checkpoints(self.args)
         if self._zckpt_saver.local:
-            self._zckpt_saver.local.steps.note_own_save(self.state.global_step)
+            self._zckpt_saver.local.before_own_save(self)
         self._zckpt_saver.prepare(folder)
         if pushes or self.export_checkpoints:
             self.save_model(str(folder), _internal_call=True)

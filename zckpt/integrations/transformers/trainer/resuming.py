@@ -28,8 +28,11 @@ class Resumed(NamedTuple):
     step: SavedStep
 
 
-def newest_good_step(team: Team, run: Path, local: LocalSteps | None) -> Path | SavedStep:
-    """The highest step that is finished and intact: a folder in `run`, or a local step. Warns of each higher one."""
+def newest_good_step(team: Team, run: Path, local: LocalSteps | None, *, prefer_local: bool) -> Path | SavedStep:
+    """The highest step that is finished and intact: a folder in `run`, or a local step. Warns of each higher one.
+
+    `prefer_local` decides between the two for one and the same step.
+    """
     steps = team.lead("list the steps", lambda: _survey(run), decision=list[tuple[str, bool]])
     damaged: list[Path] = []
     problems: list[str] = []
@@ -45,7 +48,8 @@ def newest_good_step(team: Team, run: Path, local: LocalSteps | None) -> Path | 
 
     for name, is_finished in reversed(steps):
         folder = run / name
-        step = newer_local_step(folders.number(folder))
+        number = folders.number(folder)
+        step = newer_local_step(number - 1 if prefer_local else number)
         if step is not None:
             pass_over_the_rest(step.name)
             return step
