@@ -212,7 +212,7 @@ class _Writer:
         """Write the next bytes."""
         while data:
             file = self._files[0]
-            self._open = self._open or self._sink.new_file(file.key)
+            self._open = self._open or self._sink.new_spare(file.key)
             count = min(len(data), file.size - self._open.size)
             self._digest.update(data[:count])
             self._open.add(data[:count])

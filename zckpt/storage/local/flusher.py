@@ -24,6 +24,8 @@ class Flusher:
         self._lock = threading.Lock()
         #: A duplicate of each waiting file's descriptor, by its path.
         self._waiting: dict[str, Descriptor] = {}
+        #: The paths whose pages are given back once they are on the disk.
+        self._uncached: set[str] = set()
         self._bytes = 0
         self._since = time.monotonic()
         self._idle = threading.Event()
@@ -41,6 +43,10 @@ class Flusher:
                 self._start()
         if not is_queued:
             syscalls.start_writeback(file.fd, 0, 0)
+
+    def keep_out_of_cache(self, path: str) -> None:
+        """For a file that nobody is about to read. Its pages then serve the next writes, and push nothing else out."""
+        self._uncached.add(path)
 
     def _start(self) -> None:
         self._idle.clear()
@@ -76,6 +82,9 @@ class Flusher:
                 syscalls.sync_file(batch[last].fd)
             except OSError as error:
                 self._fail(error, last)
+            for path, file in batch.items():
+                if path in self._uncached:
+                    syscalls.drop_from_cache(file.fd)
             self._close(batch)
 
     def _close(self, files: dict[str, Descriptor]) -> None:

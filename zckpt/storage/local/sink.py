@@ -84,7 +84,7 @@ class LocalSink(Sink):
         return f"{self._root}/{key}"
 
     def write(self, key: str, pieces: Iterable[Bytes]) -> None:
-        new = self.new_file(key)
+        new = NewFile(self._prepare_path(key), self._flusher)
         try:
             for piece in pieces:
                 new.add(piece)
@@ -93,9 +93,11 @@ class LocalSink(Sink):
             raise
         self.keep(new)
 
-    def new_file(self, key: str) -> NewFile:
-        """Begin a file, for a caller that fills several by turns. Pass it to `keep`, or else close it."""
-        return NewFile(self._prepare_path(key), self._flusher)
+    def new_spare(self, key: str) -> NewFile:
+        """Begin a spare copy of a file, which need not stay in the page cache. Pass it to `keep`, or else close it."""
+        path = self._prepare_path(key)
+        self._flusher.keep_out_of_cache(path)
+        return NewFile(path, self._flusher)
 
     def keep(self, new: NewFile) -> None:
         """Take a file that is complete, to sync it with the others."""

@@ -1,5 +1,6 @@
 """System calls that `os` lacks, or that differ between platforms."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -42,6 +43,13 @@ def start_writeback(fd: int, offset: int, length: int) -> None:
     """Have the disk start on these bytes now; a length of 0 means all. Only a hint: `sync_file` reports failures."""
     if _sync_file_range:
         _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
+
+
+def drop_from_cache(fd: int) -> None:
+    """Free those of a file's pages that are on the disk already. It is only a hint."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sync_file(fd: int) -> None:
