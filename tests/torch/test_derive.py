@@ -135,6 +135,7 @@ def test_a_history_of_all_parameters_does_not_follow_a_change_to_one(tmp_path):
         zckpt.load(tmp_path / "c", state, derive=lambda saved: saved | {"model/1.weight": saved["model/1.weight"].T})
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_methods_and_functions_mean_what_torchs_do(tmp_path):
     def recipe(saved):
         w = saved["w"]

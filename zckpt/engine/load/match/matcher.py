@@ -24,6 +24,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from zckpt.engine.chunks.source import Source
 from zckpt.engine.load.match import containers, per_rank
 from zckpt.engine.load.match.classes import rules
 from zckpt.engine.load.match.classes.changes import Changes
@@ -242,7 +243,10 @@ class Matcher(Matching):
 
     def _explain_unreferenced_tensors(self) -> None:
         """A load follows the saved tree, so it cannot find a tensor that only the manifest's table has."""
-        names = self.saved.source.manifest.unreferenced_tensors()
+        source = self.saved.source
+        if not isinstance(source, Source):
+            return  # `derive` leaves tensors out of the tree on purpose
+        names = source.manifest.unreferenced_tensors()
         if names:
             advice = (
                 f"The checkpoint lists the tensors {some(names)}, but its saved state does not refer to them, so no "
