@@ -77,17 +77,21 @@ def local(settings: Settings) -> str:
     rate = run(_NODES, _disk_rate, settings)
     with running_minio() as server, Link(server.port, rate / _SLOWDOWN) as link:
         samples, room = run(_NODES, _contest, settings, Endpoint(link.port), server.new_url())
+    nbytes = workloads.nbytes(workloads.gpt2())
+    link_seconds = nbytes * _SLOWDOWN / rate
     rows = []
     for name in ("zckpt", "DCP"):
-        save, restore = f"{name}/save", f"{name}/restore"
-        cells = [samples.spread(save), samples.ratio(save, "DCP/save")]
-        cells += [samples.spread(restore), samples.ratio(restore, "DCP/restore")]
-        rows.append([name, *cells, samples.peak(save, restore)])
-    times = table(["", "Save committed, s", "x DCP", "Restore after a lost node, s", "x DCP", "Extra MiB"], rows)
-    nbytes = workloads.nbytes(workloads.gpt2())
+        cells = []
+        for operation in ("save", "restore"):
+            key = f"{name}/{operation}"
+            to_link = samples.median(key) / link_seconds
+            cells += [samples.spread(key), samples.ratio(key, f"DCP/{operation}"), f"{to_link:.2f}"]
+        rows.append([name, *cells, samples.peak(f"{name}/save", f"{name}/restore")])
+    ratios = ["x DCP", "x link"]
+    times = table(["", "Save committed, s", *ratios, "Restore after a lost node, s", *ratios, "Extra MiB"], rows)
     facts = {
         "Disk, MB/s": f"{rate / 1e6:.0f}",
-        "The state once over the link, s": f"{nbytes * _SLOWDOWN / rate:.2f}",
+        "The state once over the link, s": f"{link_seconds:.2f}",
         "Fetched by DCP's restore, x state": f"{link.down.nbytes / (settings.rounds * nbytes):.2f}",
         "Local room, x copies x steps": f"{room:.2f}",
     }
