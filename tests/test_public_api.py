@@ -58,7 +58,7 @@ def command_surface():
                 continue
             flags = [one for one in (info.default, *info.param_decls) if isinstance(one, str)]
             kind = (typing.get_args(kind) or [kind])[0]
-            value = "|".join(kind) if issubclass(kind, enum.Enum) else kind.__name__
+            value = "|".join(kind) if isinstance(kind, enum.EnumType) else kind.__name__
             ending = "(required)" if is_required else f"= {parameter.default}"
             yield f"{prefix} {' '.join(flags) or '--' + parameter.name.replace('_', '-')} {value} {ending}"
         yield " ".join([prefix, *arguments])
