@@ -8,15 +8,13 @@ NEWEST = $(shell sh .ci/newest-python)
 MINIO = $(or $(ZCKPT_MINIO),$(shell command -v minio),$(CURDIR)/.tools/minio/bin/minio)
 PACKAGING = pyproject.toml setup.py $(shell find zckpt -name '*.[ch]')
 
-.PHONY: demo test test-with-torch test-without-torch test-integrations test-cluster test-gpu lint bench release-check
+.PHONY: demo test test-without-torch test-integrations test-cluster test-gpu lint bench release-check
 .PHONY: cpu-torch minio zarrita nfs-kernel
 
 demo: .venv/.demo
 	.venv/bin/python examples/demo.py
 
-test: test-with-torch test-without-torch
-
-test-with-torch: .venv/.dev minio zarrita
+test: .venv/.dev minio zarrita
 	ZCKPT_MINIO=$(wildcard $(MINIO)) ZCKPT_ZARRITA=$(wildcard $(CURDIR)/.tools/zarrita) .venv/bin/python -m pytest $(PYTEST)
 
 test-without-torch: .venv-readers/.ready
