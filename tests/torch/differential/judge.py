@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_flatten_with_path
 
 import zckpt
 from tests.torch.differential.job import Job
-from tests.torch.differential.routes import ROUTES
+from tests.torch.differential.routes import ROUTES, save_through_lightning, save_wrapped
 from tests.torch.differential.runs import References, Run, cause_of, difference, go_on, resume, shaped_like_the_saved
 from zckpt.torch.adapters.dcp_calls import is_kept_whole
 
@@ -85,7 +85,10 @@ class Trial:
             route.save(self._saver, path)
         except (Exception, CheckpointException) as raised:
             error = cause_of(raised)
-            if isinstance(error, zckpt.CheckpointError) and "Fraction" in str(error):  # it would need a pickle
+            # These would need a pickle. SWALR's state holds the function only before torch 2.10.
+            is_hidden = route.save in (save_wrapped, save_through_lightning)
+            unsupported = ("Fraction", "anneal_func") if is_hidden else ("Fraction",)
+            if isinstance(error, zckpt.CheckpointError) and any(name in str(error) for name in unsupported):
                 return Verdict(REFUSED, str(error))
             return Verdict(WRONG, f"the save raised {error!r:.600}")
         return None
