@@ -235,10 +235,13 @@ def test_damage_is_never_mirrored_and_the_error_is_raised_once_on_all_ranks(tmp_
 @pytest.mark.parametrize(("lost", "how"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)], ids=["0 dies", "1 is stopped"])
 def test_no_rank_waits_for_ever_for_another_in_a_copy(tmp_path, lost, how):
     def job(rank):
+        first = threading.Lock()  # A second sending thread must not stop the rank again once it is continued.
+
         def go(file):
             if rank == lost:
                 wait_until((tmp_path / "saved").exists)
-                os.kill(os.getpid(), how)
+                if first.acquire(blocking=False):
+                    os.kill(os.getpid(), how)
 
         def copy_has_ended():
             return "zckpt-background" not in [thread.name for thread in threading.enumerate()]
